@@ -1,0 +1,133 @@
+"""Read any supported checkpoint as Hugging Face's tensors, and build the model from them.
+
+MLX reads a tensor from disk when it is first evaluated, so all of this costs no memory.
+"""
+
+import re
+from pathlib import Path
+from typing import cast
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten
+
+from config import Config, model_args, read_config, read_json
+from errors import InputError, reading
+from hub import has_gpu, weight_files
+from model import Mistral
+from tokenizer import Tokenizer
+
+_NATIVE_NAMES = {
+    "tok_embeddings": "embed_tokens",
+    "output": "lm_head",
+    "attention": "self_attn",
+    "attention_norm": "input_layernorm",
+    "ffn_norm": "post_attention_layernorm",
+    "feed_forward": "mlp",
+    "wq": "q_proj",
+    "wk": "k_proj",
+    "wv": "v_proj",
+    "wo": "o_proj",
+    "w1": "gate_proj",
+    "w2": "down_proj",
+    "w3": "up_proj",
+}
+_UNUSED = re.compile("inv_freq|vision_|multi_modal_projector|patch_merger|pre_mm_projector")
+
+
+def _rename(name: str) -> str:
+    """A tensor's path in `Mistral`: Hugging Face's name, without its wrappers."""
+    parts = [part for part in name.split(".") if part not in ("model", "language_model")]
+    return ".".join(_NATIVE_NAMES.get(part, part) for part in parts)
+
+
+def _read_weights(folder: Path, head_dim: int) -> dict[str, mx.array]:
+    if not (files := weight_files(folder)):
+        raise InputError(
+            f"{folder} has no safetensors or npz weights, and pickle checkpoints (.bin, .pth) are "
+            "never opened because they can run code; use a safetensors copy of the model"
+        )
+    weights = {}
+    for path in files:
+        with reading(path, "it is missing, truncated or corrupt, so download it again"):
+            for name, tensor in cast(dict[str, mx.array], mx.load(str(path))).items():
+                if re.search("weight_scale|qscale_", name):
+                    raise InputError("unsupported FP8 weights; use the model's BF16 or MLX version")
+                if re.search(r"\.attention\.w[qk]\.", name):
+                    # Mistral's own RoPE pairs neighbouring rows; ours pairs a head's two halves.
+                    pairs = tensor.reshape(-1, head_dim // 2, 2, tensor.shape[-1])
+                    tensor = pairs.swapaxes(1, 2).reshape(tensor.shape)
+                if not _UNUSED.search(name):
+                    weights[_rename(name)] = tensor
+    return weights
+
+
+def _check(model: Mistral, weights: dict[str, mx.array], folder: Path) -> None:
+    expected = dict(tree_flatten(model.parameters()))
+    remedy = "download or convert the model again"
+    if missing := sorted(expected.keys() - weights.keys()):
+        raise InputError(f"{folder} lacks the tensor {hugging_face_name(missing[0])}; {remedy}")
+    for name, tensor in weights.items():
+        if name not in expected:
+            raise InputError(f"{folder} has a tensor {name} that its config leaves out; {remedy}")
+        if tensor.shape != (shape := expected[name].shape):
+            raise InputError(f"{name} is {tensor.shape}, but the config says {shape}; {remedy}")
+        if _is_float(expected[name]) and not _is_float(tensor):  # MLX reads FP8 as plain bytes
+            raise InputError(f"{name} is FP8 or integer; use the model's BF16 or MLX version")
+
+
+def _is_float(tensor: mx.array) -> bool:
+    return mx.issubdtype(tensor.dtype, mx.floating)
+
+
+def hugging_face_name(path: str) -> str:
+    return path if path.startswith("lm_head") else f"model.{path}"
+
+
+def read_model(folder: Path, dtype: str | None = None) -> tuple[Mistral, Config]:
+    """The model with its weights still on disk, and the config that describes it."""
+    config = read_config(folder)
+    weights = _read_weights(folder, config["head_dim"])
+    if config.get("tie_word_embeddings") is None:
+        config["tie_word_embeddings"] = "lm_head.weight" not in weights
+    elif "lm_head.weight" in weights:
+        config["tie_word_embeddings"] = False
+    model = Mistral(model_args(config))
+
+    if stored := config.get("quantization"):
+        # Beside the defaults stand exceptions for single layers, under the layers' names.
+        shared = {key: stored[key] for key in ("group_size", "bits", "mode") if key in stored}
+        own = {_rename(key): value for key, value in stored.items() if isinstance(value, dict)}
+        with reading(f"the quantization settings in {folder}"):
+            nn.quantize(
+                model,
+                class_predicate=lambda path, _: f"{path}.scales" in weights
+                and own.get(path, shared),
+            )
+        config["quantization"] = shared | {hugging_face_name(k): v for k, v in own.items()}
+
+    _check(model, weights, folder)
+    model.load_weights(list(weights.items()))
+    if dtype:
+        model.set_dtype(getattr(mx, dtype))
+    return model, config
+
+
+def load_folder(
+    folder: Path, dtype: str | None = None, pure_mlx: bool = False
+) -> tuple[Mistral, Tokenizer]:
+    model, config = read_model(folder, dtype)
+    tokenizer = Tokenizer(folder)
+
+    # These sources often disagree, and a model that misses its stop runs into the next turn.
+    generation = read_json(folder / "generation_config.json")
+    for ids in (config.get("eos_token_id"), generation.get("eos_token_id"), tokenizer.eos_id):
+        model.eos_ids |= set(ids if isinstance(ids, list) else [ids]) - {None}
+
+    with reading(f"the weights in {folder}"):
+        if not (pure_mlx or has_gpu()):
+            from cpu import accelerate
+
+            accelerate(model)
+        mx.eval(model.parameters())
+    return model, tokenizer
