@@ -1,0 +1,41 @@
+"""One row of logits to one token.
+
+The token depends on the logits, the text before it and the seed, and on nothing else. There is
+no random stream for a rejected draft to disturb, so a seed gives one text with any drafter.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Sampler:
+    temp: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int = 0
+
+    def __call__(self, logits: np.ndarray, history: Sequence[int]) -> int:
+        if self.repetition_penalty != 1:
+            ids, penalty, logits = np.asarray(history), self.repetition_penalty, logits.copy()
+            seen = logits[ids]
+            logits[ids] = np.where(seen > 0, seen / penalty, seen * penalty)
+        if self.temp == 0:
+            return int(logits.argmax())
+
+        weights = np.exp((logits.astype(np.float64) - logits.max()) / self.temp)  # the best has 1
+        if self.top_k or self.top_p < 1:
+            ranked = np.sort(weights)[::-1][: self.top_k or None]
+            mass = ranked.cumsum()
+            weights[weights < ranked[np.searchsorted(mass, self.top_p * mass[-1])]] = 0
+        weights[weights < self.min_p] = 0
+
+        # A race: each token waits a random time divided by its weight, and the first one wins
+        # with exactly its probability. Unlike a walk along the cumulative sum, rounding noise in
+        # the logits changes the winner only in a photo finish.
+        waits = np.random.default_rng([self.seed, len(history)]).standard_exponential(len(weights))
+        return int((weights / waits).argmax())
