@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from draft import Draft, Drafter, common_prefix
+from draft import Draft, Drafter, common_prefix, longest_first
 from errors import InputError
 from model import Mistral
 from sampling import Sampler
@@ -39,7 +39,7 @@ class PromptLookup(Drafter):
         most_recent: bool = False,
     ) -> None:
         self._n_draft, self._short_tail, self._most_recent = n_draft, short_tail, most_recent
-        self._sizes = range(ngram_max, ngram_min - 1, -1)
+        self._sizes = longest_first(ngram_max, ngram_min)
         super().__init__(self._sizes)
 
     def propose(self) -> Draft:
@@ -118,7 +118,7 @@ class PromptLookupDecoder:
             # 4. Rewind: keep the rows on that path. The newest token was picked but not fed,
             #    so again the cache holds every token but the last.
             cache.keep(step.rows)
-            drafter._advance(step.tokens)
+            drafter._advance(step.tokens, len(draft.tokens))
             yield step
 
     def _accept(self, draft: Draft, logits: np.ndarray) -> Step:
@@ -156,7 +156,7 @@ def check_prompt(prompt: Sequence[int], model: Mistral) -> None:
     if len(prompt) >= context:
         raise InputError(
             f"the prompt has {len(prompt):,} tokens, which fill the model's context of "
-            f"{context:,}; shorten it"
+            f"{context:,}; shorten it, or start a new chat"
         )
     if not 0 <= min(prompt) <= max(prompt) < model.args.vocab_size:
         raise InputError("the prompt has ids that the model lacks; use the model's own tokenizer")

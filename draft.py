@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-BOUNDARY = -1  # stands between two sources; no model has this id, so no draft crosses it
+from errors import InputError
+
+BOUNDARY = -1  # ends each source; no model has this id, so no draft crosses it
 
 
 @dataclass
@@ -42,7 +44,9 @@ class Draft:
 
     def _children(self) -> dict[tuple[int, int], int]:
         """(row, token) -> the row that guesses `token` after `row`."""
-        return {edge: row for row, edge in enumerate(zip(self.parents, self.tokens, strict=True), 1)}
+        return {
+            edge: row for row, edge in enumerate(zip(self.parents, self.tokens, strict=True), 1)
+        }
 
 
 class NgramIndex:
@@ -93,7 +97,7 @@ class Drafter:
 
     def add_source(self, tokens: Sequence[int]) -> None:
         """Offer text to copy from, which the model never sees."""
-        for token in (BOUNDARY, *tokens):
+        for token in (*tokens, BOUNDARY):
             self._sources.append(token)
 
     def _start(self, history: Sequence[int]) -> None:
@@ -104,10 +108,19 @@ class Drafter:
         for token in history[shared:]:
             self._text.append(token)
 
-    def _advance(self, tokens: Sequence[int]) -> None:
-        """The pass for the last draft has ended, and emitted these tokens."""
+    def _advance(self, tokens: Sequence[int], n_guesses: int) -> None:
+        """A pass has checked `n_guesses` of the last draft, and emitted these tokens."""
         for token in tokens:
             self._text.append(token)
+
+
+def longest_first(ngram_max: int, ngram_min: int) -> range:
+    if not 1 <= ngram_min <= ngram_max:
+        raise InputError(
+            f"n-grams cannot run from {ngram_min} up to {ngram_max}; set --ngram-min from 1 to "
+            "--ngram-max"
+        )
+    return range(ngram_max, ngram_min - 1, -1)
 
 
 def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
