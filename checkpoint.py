@@ -4,6 +4,7 @@ MLX reads a tensor from disk when it is first evaluated, so all of this costs no
 """
 
 import re
+import sys
 from pathlib import Path
 from typing import cast
 
@@ -12,8 +13,8 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from config import Config, model_args, read_config, read_json
-from errors import InputError, reading
-from hub import has_gpu, weight_files
+from errors import InputError, note, reading
+from hub import has_gpu, locate, weight_files
 from model import Mistral
 from tokenizer import Tokenizer
 
@@ -101,8 +102,9 @@ def read_model(folder: Path, dtype: str | None = None) -> tuple[Mistral, Config]
         with reading(f"the quantization settings in {folder}"):
             nn.quantize(
                 model,
-                class_predicate=lambda path, _: f"{path}.scales" in weights
-                and own.get(path, shared),
+                class_predicate=lambda path, _: (
+                    f"{path}.scales" in weights and own.get(path, shared)
+                ),
             )
         config["quantization"] = shared | {hugging_face_name(k): v for k, v in own.items()}
 
@@ -113,21 +115,42 @@ def read_model(folder: Path, dtype: str | None = None) -> tuple[Mistral, Config]
     return model, config
 
 
-def load_folder(
-    folder: Path, dtype: str | None = None, pure_mlx: bool = False
+def eos_ids(folder: Path, tokenizer: Tokenizer) -> frozenset[int]:
+    """The sources often disagree, and a model that misses its stop runs into the next turn."""
+    found = {tokenizer._eos_id}
+    for config in (read_config(folder), read_json(folder / "generation_config.json")):
+        ids = config.get("eos_token_id")
+        found.update(ids if isinstance(ids, list) else [ids])
+    return frozenset(i for i in found if i is not None)
+
+
+def load(
+    name: str | Path | None = None, dtype: str | None = None, pure_mlx: bool = False
 ) -> tuple[Mistral, Tokenizer]:
+    """Load a folder or a Hugging Face repo. The arguments are main.py's flags of those names."""
+    folder = locate(name)
     model, config = read_model(folder, dtype)
     tokenizer = Tokenizer(folder)
-
-    # These sources often disagree, and a model that misses its stop runs into the next turn.
-    generation = read_json(folder / "generation_config.json")
-    for ids in (config.get("eos_token_id"), generation.get("eos_token_id"), tokenizer.eos_id):
-        model.eos_ids |= set(ids if isinstance(ids, list) else [ids]) - {None}
-
+    model.eos_ids = eos_ids(folder, tokenizer)
     with reading(f"the weights in {folder}"):
-        if not (pure_mlx or has_gpu()):
-            from cpu import accelerate
+        if sys.platform == "linux" and not (pure_mlx or has_gpu()):
+            from cpu import accelerate, weight_bytes
 
+            if config.get("quantization"):
+                note(
+                    f"With no GPU, the quantized weights expand to {weight_bytes(model) / 1e9:.1f} "
+                    "GB of memory. --pure-mlx keeps them small, but is far slower."
+                )
             accelerate(model)
         mx.eval(model.parameters())
     return model, tokenizer
+
+
+def load_draft_model(name: str, tokenizer: Tokenizer, dtype: str | None, pure_mlx: bool) -> Mistral:
+    """Load a model to draft for the one that `tokenizer` belongs to."""
+    folder = locate(name)
+    if Tokenizer(folder)._vocabulary != tokenizer._vocabulary:
+        raise InputError(
+            f"the draft model {name} has a different vocabulary; use one from the model's own family"
+        )
+    return load(folder, dtype, pure_mlx)[0]

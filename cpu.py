@@ -116,6 +116,13 @@ def _attend(
     return output.reshape(H, L, D)
 
 
+def weight_bytes(model: Mistral) -> int:
+    """The memory that the weights will take here, where quantized ones are expanded."""
+    layers = [layer for layer in model.modules() if "weight" in layer]
+    values = sum(x.weight.size * 32 // getattr(x, "bits", 32) for x in layers)
+    return values * model.norm.weight.dtype.size
+
+
 def accelerate(model: Mistral) -> None:
     """Swap the leaves in place. Each weight leaves MLX as it is read, so it is held only once."""
     # OpenBLAS's own threads would also fight NumKong's. Its builds name this call differently.

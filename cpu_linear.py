@@ -24,7 +24,7 @@ import numpy as np
 
 # Idle OpenMP threads spin for milliseconds by default, which is ruinous beside another busy
 # program. This is still long enough to span the gaps within a pass. It is read on import.
-os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+os.environ.setdefault("GOMP_SPINCOUNT", "25000")
 
 import numkong
 
@@ -86,6 +86,8 @@ class Linear:
         fold = 4 // L if L <= 2 and self._depth % 64 == 0 else 1
         if fold > 1:  # a copy of x for each quarter, with zeros where it would meet the others
             x = (_DIAGONAL[fold] * x[:, None]).reshape(fold * L, -1)
+        elif L > 2 and L % 4:  # whole groups of four are quicker than a ragged end
+            return Linear.__call__(self, x[np.arange(L + -L % 4) % L])[:L]
         packed = nk.dots_pack(nk.astype(x, self._kind))
         y = np.empty((L, 4 // fold, fold, quarter), np.float32)
         for i, operand in enumerate(self._operands[fold]):

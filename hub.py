@@ -9,7 +9,12 @@ from config import read_config, read_json
 from errors import InputError, note
 
 # A repo may hold the same weights in several of these forms. The first that exists is used.
-_WEIGHTS = ("model*.safetensors", "weights*.safetensors", "consolidated*.safetensors", "weights.npz")
+_WEIGHTS = (
+    "model*.safetensors",
+    "weights*.safetensors",
+    "consolidated*.safetensors",
+    "weights.npz",
+)
 TOKENIZER_FILES = (
     "tokenizer.model*",
     "tokenizer.json",
@@ -18,13 +23,15 @@ TOKENIZER_FILES = (
     "chat_template.j*",
     "generation_config.json",
 )
+_SMALL_FILES = ("config.json", "params.json", "model*.index.json", *TOKENIZER_FILES)
+MODEL_FILES = (*_SMALL_FILES, *_WEIGHTS)
 
 
 def has_gpu() -> bool:
     return mx.default_device() == mx.gpu
 
 
-def default_model() -> str:
+def _default_model() -> str:
     if Path("mlx_model").exists():
         return "./mlx_model"
     if has_gpu():
@@ -42,8 +49,11 @@ def weight_files(folder: Path) -> list[Path]:
     return found
 
 
-def locate(name: str | Path) -> Path:
+def locate(name: str | Path | None) -> Path:
     """The folder `name`, or the cached copy of the Hugging Face repo `name`."""
+    if name is None:
+        name = _default_model()
+        note(f"Using {name}; --model chooses another.")
     path = Path(name).expanduser()
     if path.is_dir():
         return path
@@ -92,7 +102,7 @@ def _download(repo: str) -> Path:
     logging.set_verbosity_error()
     disable_progress_bars()
     try:
-        folder = fetch("config.json", "params.json", "model*.index.json", *TOKENIZER_FILES)
+        folder = fetch(*_SMALL_FILES)
     finally:
         enable_progress_bars()
     read_config(folder)  # refuse an unsupported model before fetching gigabytes of it

@@ -138,14 +138,14 @@ class Tokenizer:
                     "read); copy one in from the model's Hugging Face or MLX version"
                 )
         self._mistral = mistral
-        self.vocabulary: dict[str, int] = self._codec.vocabulary
-        self.eos_id = self.vocabulary.get(self._named.get("eos_token", "</s>" if mistral else ""))
-        self.has_layout = mistral or (template is not None and has_json)
+        self._vocabulary: dict[str, int] = self._codec.vocabulary
+        self._eos_id = self._vocabulary.get(self._named.get("eos_token", "</s>" if mistral else ""))
+        self._has_layout = mistral or (template is not None and has_json)
 
     def encode(self, text: str, bos: bool = True) -> list[int]:
         """Plain text, after the BOS token if the model uses one."""
         if self._mistral or isinstance(self._codec, _SentencePiece):
-            return [self.vocabulary["<s>"]] * bos + self._codec.encode(text)
+            return [self._vocabulary["<s>"]] * bos + self._codec.encode(text)
         return self._codec.encode(text, bos)
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -166,7 +166,7 @@ class Tokenizer:
 
     def _instruct(self, turns: Sequence[str], system: str | None) -> list[int]:
         """Mistral's own layouts. The templates in its MLX repos put spaces in the wrong places."""
-        encode, control = self._codec.encode, self.vocabulary
+        encode, control = self._codec.encode, self._vocabulary
         v1 = "[INST]" not in control  # the markers are plain text there
         ids, turns = [control["<s>"]], list(turns)
         if system and "[SYSTEM_PROMPT]" in control:  # v7 and later

@@ -1,0 +1,123 @@
+"""Write any supported checkpoint as a local folder in mlx-lm's format, quantized if asked."""
+
+import json
+import shutil
+import signal
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from errors import InputError, Parser, note, run_command
+
+_SHARD_BYTES = 5 * 2**30
+
+
+def _parse() -> Namespace:
+    parser = Parser(description=__doc__)
+    add = parser.add_argument
+    add("--hf-path", required=True, metavar="REPO_OR_DIR", help="a Hugging Face repo or a folder")
+    add("--mlx-path", type=Path, default="mlx_model", metavar="DIR", help="default: mlx_model")
+    add("-q", "--quantize", action="store_true", help="quantize the weights")
+    add("--q-bits", type=int, choices=[2, 3, 4, 5, 6, 8], help="default: 4")
+    add("--q-group-size", type=int, choices=[32, 64, 128], help="default: 64")
+    add("--dtype", choices=["float32", "float16", "bfloat16"], help="default: the weights' own")
+    add("--force", action="store_true", help="replace the model in a folder that is not empty")
+    args = parser.parse_args()
+    if (args.q_bits or args.q_group_size) and not args.quantize:
+        parser.error("--q-bits and --q-group-size need -q")
+    args.mlx_path = target = args.mlx_path.expanduser().resolve()
+    if target.is_file():
+        raise InputError(f"{target} is a file; give --mlx-path a folder")
+    if target == Path(args.hf_path).expanduser().resolve():
+        raise InputError(f"{target} is the source; give --mlx-path another folder")
+    if target.exists() and any(target.iterdir()) and not args.force:
+        raise InputError(f"{target} is not empty; choose another --mlx-path, or add --force")
+    return args
+
+
+def _write_model(source: Path, folder: Path, args: Namespace) -> None:
+    import mlx.core as mx  # here, so that --help answers at once
+    import mlx.nn as nn
+    from mlx.utils import tree_flatten
+
+    from checkpoint import hugging_face_name, read_model
+
+    model, config = read_model(source, args.dtype)
+    if args.quantize:
+        if config.get("quantization"):
+            raise InputError(f"{args.hf_path} is quantized already; drop -q")
+        bits, group = args.q_bits or 4, args.q_group_size or 64
+        nn.quantize(
+            model,
+            group,
+            bits,
+            class_predicate=lambda _, x: (
+                hasattr(x, "to_quantized") and x.weight.shape[1] % group == 0
+            ),
+        )
+        config["quantization"] = {"group_size": group, "bits": bits, "mode": "affine"}
+    if config.get("quantization"):
+        config["quantization_config"] = config["quantization"]
+    config["dtype"] = config["torch_dtype"] = str(model.norm.weight.dtype).rpartition(".")[2]
+
+    shards: list[dict[str, mx.array]] = [{}]
+    for path, tensor in dict(tree_flatten(model.parameters())).items():
+        if sum(t.nbytes for t in shards[-1].values()) + tensor.nbytes > _SHARD_BYTES:
+            shards.append({})
+        shards[-1][hugging_face_name(path)] = tensor
+    del model  # so that a shard leaves memory once it is written
+
+    files: dict[str, str] = {}
+    total = sum(tensor.nbytes for shard in shards for tensor in shard.values())
+    mx.set_cache_limit(0)
+    for i, shard in enumerate(shards, 1):
+        name = f"model-{i:05}-of-{len(shards):05}" if len(shards) > 1 else "model"
+        note(f"Writing {name}.safetensors")
+        for key, tensor in shard.items():
+            mx.eval(tensor)  # one at a time, or all their sources would be in memory together
+            files[key] = f"{name}.safetensors"
+        try:
+            mx.save_safetensors(str(folder / name), shard, {"format": "mlx"})
+        except RuntimeError as error:
+            raise InputError(f"cannot write {args.mlx_path} ({error}); free some space") from error
+        shard.clear()
+    index = {"metadata": {"total_size": total}, "weight_map": files}
+    for name, content in (("config.json", config), ("model.safetensors.index.json", index)):
+        (folder / name).write_text(json.dumps(content, indent=2, sort_keys=True))
+
+
+def _run() -> None:
+    args = _parse()
+    from hub import MODEL_FILES, TOKENIZER_FILES, locate
+    from tokenizer import Tokenizer
+
+    source, target = locate(args.hf_path), args.mlx_path
+    Tokenizer(source)  # a folder without one would be of no use
+
+    # Work beside the target, which changes only once everything is written.
+    staging = target.with_name(f".{target.name}.partial")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+    shutil.rmtree(staging, ignore_errors=True)
+    try:
+        staging.mkdir(parents=True)
+        _write_model(source, staging, args)
+        for path in (path for pattern in TOKENIZER_FILES for path in source.glob(pattern)):
+            shutil.copyfile(path, staging / path.name)
+        if target.exists():  # replace the model's files, and leave any others alone
+            for path in [path for pattern in MODEL_FILES for path in target.glob(pattern)]:
+                path.unlink()
+            for path in staging.iterdir():
+                shutil.move(path, target / path.name)
+        else:
+            staging.rename(target)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+    note(f"Done. Run it with --model {target}")
+
+
+def main() -> None:
+    run_command(_run)
+
+
+if __name__ == "__main__":
+    main()

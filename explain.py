@@ -1,0 +1,53 @@
+"""One pass, drawn for `--explain`."""
+
+from collections.abc import Iterator, Sequence
+
+from decoder import Step
+from tokenizer import Tokenizer
+
+LEGEND = "✓ marks a guess that was kept. A percentage is the estimated chance of reaching it."
+
+
+def green(text: str, color: bool) -> str:
+    return f"\x1b[32m{text}\x1b[0m" if color else text
+
+
+def explain(
+    number: int, step: Step, before: Sequence[int], tokenizer: Tokenizer, color: bool
+) -> Iterator[str]:
+    """The lines for pass `number`, which continued the tokens `before`."""
+    draft = step.draft
+    lead = tokenizer.encode("a", bos=False)  # keeps a leading space from being dropped
+
+    def quote(ids: Sequence[int]) -> str:
+        text = tokenizer.decode([*lead, *ids])[len(tokenizer.decode(lead)) :]
+        return repr(text) if text else " ".join(f"<{i}>" for i in ids)  # repr spells out controls
+
+    def guess(row: int) -> str:
+        chance = f" {draft.probabilities[row - 1]:.0%}" if draft.probabilities else ""
+        label = quote([draft.tokens[row - 1]]) + chance
+        return green(f"✓{label}", color) if row in step.rows else label
+
+    def children(row: int) -> list[int]:
+        return [child for child, parent in enumerate(draft.parents, 1) if parent == row]
+
+    def branches(row: int, indent: str) -> Iterator[str]:
+        for child in (siblings := children(row)):
+            run = [child]  # guesses that follow one another share a line
+            while len(after := children(run[-1])) == 1:
+                run += after
+            fork, stem = ("└ ", "  ") if child == siblings[-1] else ("├ ", "│ ")
+            for i in range(0, len(run), 5):
+                yield indent + (stem if i else fork) + "  ".join(map(guess, run[i : i + 5]))
+            yield from branches(run[-1], indent + stem)
+
+    context = quote(before[-min(draft.matched or 4, 12) :])
+    if draft.matched:
+        yield f"pass {number}: a match of length {draft.matched}, ending in {context}"
+    else:
+        yield f"pass {number}: no match, after {context}"
+    yield from branches(0, "  ")
+    *kept, own = step.tokens
+    verdict = "corrects to" if children(step.rows[-1]) else "adds"
+    summary = f"kept {len(kept)} of {len(draft.tokens)}" if draft.tokens else "no draft"
+    yield f"  {summary}; the model {verdict} {quote([own])}"
