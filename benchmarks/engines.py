@@ -1,0 +1,148 @@
+"""This decoder and its peers behind one interface. Each decodes greedily, from the same ids.
+
+An engine is a function that loads a model and returns its settings by name, the plain one first.
+"""
+
+import os
+import time
+from argparse import Namespace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import mlx.core as mx
+
+from benchmarks.gguf_file import write_gguf
+from checkpoint import eos_ids, load, load_draft_model
+from decoder import PromptLookupDecoder
+from draft import Drafter
+from drafters import ModelDrafter, find_drafter
+from hub import has_gpu
+from tokenizer import Tokenizer
+
+_LOOKUP_SIZES = (2, 4, 10)  # tried for each peer, to find its best
+
+
+@dataclass(frozen=True)
+class Run:
+    tokens: list[int]  # with the final EOS
+    prefill_seconds: float  # to the first token
+    decode_seconds: float
+    passes: int | None = None  # after the prompt's
+
+
+Setting = Callable[[list[int], int], Run]  # prompt ids, token limit
+
+
+def _timed(tokens: Iterable[int], limit: int, stops: frozenset[int]) -> Run:
+    found, times = [], [time.perf_counter()]
+    for token in tokens:
+        found.append(int(token))
+        times.append(time.perf_counter())
+        if token in stops or len(found) == limit:
+            break
+    return Run(found, times[1] - times[0], times[-1] - times[1])
+
+
+def ours(folder: Path, args: Namespace) -> dict[str, Setting]:
+    model, tokenizer = load(folder, args.dtype, args.pure_mlx)
+
+    def run(new_drafter: Callable[[], Drafter], prompt: list[int], limit: int) -> Run:
+        # All is new for each prompt, as in a run of main.py, so auto pays for its learning.
+        sizes = []
+
+        def tokens() -> Iterable[int]:
+            for step in PromptLookupDecoder(model, new_drafter()).steps(prompt, limit):
+                sizes.append(len(step.tokens))
+                yield from step.tokens
+
+        timed = _timed(tokens(), limit, model.eos_ids)
+        return Run(timed.tokens, timed.prefill_seconds, timed.decode_seconds, len(sizes) - 1)
+
+    drafters = {"plain": Drafter} | {name: find_drafter(name) for name in args.drafters}
+    if args.draft_model:
+        small = load_draft_model(args.draft_model, tokenizer, args.dtype, args.pure_mlx)
+        drafters["draft model"] = partial(ModelDrafter, small)
+    return {name: partial(run, new_drafter) for name, new_drafter in drafters.items()}
+
+
+def mlx_lm(folder: Path, args: Namespace) -> dict[str, Setting]:
+    """It has no prompt lookup."""
+    from mlx_lm.generate import generate_step
+    from mlx_lm.utils import load_model
+
+    model, stops = load_model(folder)[0], eos_ids(folder, Tokenizer(folder))
+    if args.dtype:
+        model.set_dtype(getattr(mx, args.dtype))
+
+    def run(prompt: list[int], limit: int) -> Run:
+        steps = generate_step(mx.array(prompt), model, max_tokens=limit)
+        return _timed((token for token, _ in steps), limit, stops)
+
+    return {"plain": run}
+
+
+def transformers(folder: Path, args: Namespace) -> dict[str, Setting]:
+    import torch
+    from transformers import AutoModelForCausalLM, logging
+
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    device = "cpu" if not has_gpu() else "cuda" if torch.cuda.is_available() else "mps"
+    model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=args.dtype or "auto")
+    model.to(device)
+    stops = sorted(eos_ids(folder, Tokenizer(folder)))
+    ends: list[float] = []  # of each pass
+
+    def clock(_module: object, _inputs: object, output: Any) -> None:
+        output.logits[0, -1, 0].item()  # wait for the device
+        ends.append(time.perf_counter())
+
+    model.register_forward_hook(clock)
+
+    def run(n_draft: int | None, prompt: list[int], limit: int) -> Run:
+        ends.clear()
+        began = time.perf_counter()
+        output = model.generate(
+            torch.tensor([prompt], device=device),
+            do_sample=False,
+            repetition_penalty=1.0,
+            max_new_tokens=limit,
+            eos_token_id=stops,
+            prompt_lookup_num_tokens=n_draft,
+        )
+        tokens = output[0, len(prompt) :].tolist()[:limit]
+        return Run(tokens, ends[0] - began, time.perf_counter() - ends[0], len(ends) - 1)
+
+    return {"plain": partial(run, None)} | {f"lookup {n}": partial(run, n) for n in _LOOKUP_SIZES}
+
+
+def llama_cpp(folder: Path, args: Namespace) -> dict[str, Setting]:
+    from llama_cpp import Llama
+    from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
+
+    stops, threads = eos_ids(folder, Tokenizer(folder)), os.cpu_count()
+    temporary = TemporaryDirectory()
+    write_gguf(folder, args.dtype, Path(temporary.name, "model.gguf"))
+
+    def run(n_draft: int | None, prompt: list[int], limit: int) -> Run:
+        model = Llama(
+            str(Path(temporary.name, "model.gguf")),
+            n_ctx=len(prompt) + limit + 16,
+            n_gpu_layers=-1,
+            n_threads=None if has_gpu() else threads,  # its default leaves half the cores idle
+            draft_model=LlamaPromptLookupDecoding(num_pred_tokens=n_draft) if n_draft else None,
+            logits_all=bool(n_draft),  # its lookup fails on long prompts without this
+            verbose=False,
+        )
+        model.eval(prompt[:2])  # page the weights in
+        model.reset()
+        return _timed(model.generate(prompt, temp=0, repeat_penalty=1.0), limit, stops)
+
+    return {"plain": partial(run, None)} | {f"lookup {n}": partial(run, n) for n in _LOOKUP_SIZES}
+
+
+ENGINES = {"ours": ours, "mlx-lm": mlx_lm, "transformers": transformers, "llama.cpp": llama_cpp}

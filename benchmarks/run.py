@@ -1,0 +1,114 @@
+"""Time every setting of every engine on every prompt, interleaved, and sum up.
+
+Each engine lives in a process of its own, so that their threads and peak memory stay apart. Only
+one works at a time. The order is shuffled for each prompt, so that drift favours none of them.
+"""
+
+import random
+import resource
+import sys
+from argparse import Namespace
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+from benchmarks.engines import ENGINES, Run, Setting
+from benchmarks.workload import read_workload
+from errors import note
+from hub import has_gpu, locate
+from tokenizer import Tokenizer
+
+_settings: dict[str, Setting] = {}  # in an engine's process
+
+
+def _load(engine: str, folder: Path, args: Namespace, sample: list[int]) -> list[str]:
+    _settings.update(ENGINES[engine](folder, args))
+    for setting in _settings.values():
+        setting(sample[:8], 4)  # warm up
+    return list(_settings)
+
+
+def _run(setting: str, prompt: list[int], limit: int) -> tuple[Run, int]:
+    run = _settings[setting](prompt, limit)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return run, max(peak * (1 if sys.platform == "darwin" else 1024), mx.get_peak_memory())
+
+
+@dataclass(frozen=True)
+class Trial:
+    category: str
+    prompt_tokens: int
+    runs: dict[tuple[str, str], Run]  # by engine and setting
+
+
+def _speed(runs: list[Run]) -> float:
+    return sum(len(run.tokens) - 1 for run in runs) / sum(run.decode_seconds for run in runs)
+
+
+def summarise(trials: list[Trial], engine: str, setting: str) -> dict[str, Any] | None:
+    """Speed-ups are over our plain decoding of the same prompts. Changes are from its own plain."""
+    key, base = (engine, setting), ("ours", "plain")
+    ran = [t for t in trials if key in t.runs]
+    timed = [t for t in ran if len(t.runs[key].tokens) > 1 and len(t.runs[base].tokens) > 1]
+    if not timed:
+        return None
+
+    def speedup(some: list[Trial]) -> float:
+        return _speed([t.runs[key] for t in some]) / _speed([t.runs[base] for t in some])
+
+    runs, each = [t.runs[key] for t in timed], [speedup([t]) for t in timed]
+    passes = sum(run.passes or 0 for run in runs)
+    return {
+        "engine": engine,
+        "setting": setting,
+        "tokens_per_second": _speed(runs),
+        "speedup": speedup(timed),
+        "speedup_range": [min(each), max(each)],
+        "by_category": {
+            category: speedup([t for t in timed if t.category == category])
+            for category in dict.fromkeys(t.category for t in timed)
+        },
+        "tokens_per_pass": sum(len(run.tokens) - 1 for run in runs) / passes if passes else None,
+        "prompt_tokens_per_second": sum(t.prompt_tokens for t in timed)
+        / sum(run.prefill_seconds for run in runs),
+        "replies": len(ran),
+        "changed_replies": sum(t.runs[key].tokens != t.runs[engine, "plain"].tokens for t in ran),
+    }
+
+
+def run_benchmark(args: Namespace) -> list[dict[str, Any]]:
+    workload = read_workload(args.data, args.per_category)
+    folder = locate(args.model)
+    tokenizer = Tokenizer(folder)
+    prompts = [(category, tokenizer.encode_chat([text])) for category, text in workload]
+    shortest = min((ids for _, ids in prompts), key=len)
+    peers = [] if args.peers is None else args.peers or list(ENGINES)[1:]
+
+    with ExitStack() as stack:
+        workers, jobs = {}, []
+        for engine in ["ours", *peers]:
+            workers[engine] = stack.enter_context(ProcessPoolExecutor(1, get_context("spawn")))
+            try:
+                names = workers[engine].submit(_load, engine, folder, args, shortest).result()
+                jobs += [(engine, name) for name in names]
+            except Exception as error:  # not installed, or it cannot read this model
+                if engine == "ours":
+                    raise
+                note(f"Leaving out {engine}: {error}")
+
+        trials, peaks, shuffler = [], {}, random.Random(0)
+        for i, (category, ids) in enumerate(prompts * args.repeats, 1):
+            note(f"Prompt {i} of {len(prompts) * args.repeats}: {category}")
+            trials.append(trial := Trial(category, len(ids), {}))
+            for engine, name in shuffler.sample(jobs, len(jobs)):
+                # Without a GPU, mlx-lm would take minutes to read each longer prompt.
+                if engine != "mlx-lm" or has_gpu() or ids is shortest:
+                    job = workers[engine].submit(_run, name, ids, args.max_tokens)
+                    trial.runs[engine, name], peaks[engine] = job.result()
+    rows = [summarise(trials, engine, name) for engine, name in jobs]
+    return [row | {"peak_memory_bytes": peaks[row["engine"]]} for row in rows if row]

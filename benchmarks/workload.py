@@ -1,0 +1,44 @@
+"""The prompts that `bench.py run` times: its own, or those of a Spec-Bench file."""
+
+import json
+from collections import Counter
+from pathlib import Path
+
+from errors import InputError, reading
+from inputs import join
+
+_EXAMPLES = Path(__file__).parent.parent / "examples"
+_BUILT_IN = [  # category, file, request
+    ("code edit", "inventory.py", "Rewrite this code with the class renamed to Warehouse."),
+    ("code edit", "retry.js", "Rewrite this function with let in place of var."),
+    ("summary", "tides.txt", "Summarise this article in one paragraph."),
+    ("summary", "outage.txt", "Summarise this report for a manager."),
+    ("question", "tides.txt", "According to the text, why are the tides in Fundy so large?"),
+    ("question", "outage.txt", "What caused the errors, and which changes were agreed?"),
+    ("maths", "", "A train covers 180 km in 2 hours, then 120 km in 3. What is its mean speed?"),
+    ("maths", "", "Pens cost $3 and pads $5. I buy 14 items for $54. How many are pens? Explain."),
+    ("open chat", "", "Write a short story about a lighthouse that is afraid of the dark."),
+    ("open chat", "", "I want to start running. What advice would you give a beginner?"),
+]
+
+
+def read_workload(path: Path | None, per_category: int | None) -> list[tuple[str, str]]:
+    """(category, prompt). Of a Spec-Bench question, only the first turn is used."""
+    if path is None:
+        prompts = [
+            (category, join([name and (_EXAMPLES / name).read_text("utf-8"), request]))
+            for category, name, request in _BUILT_IN
+        ]
+    else:
+        with reading(path, "give lines of JSON with a category and a list of turns"):
+            records = [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
+            prompts = [(str(r["category"]), str(r["turns"][0])) for r in records]
+        if not prompts:
+            raise InputError(f"{path} has no prompts; give a file in Spec-Bench's format")
+    seen: Counter[str] = Counter()
+    chosen = []
+    for category, prompt in prompts:
+        seen[category] += 1
+        if per_category is None or seen[category] <= per_category:
+            chosen.append((category, prompt))
+    return chosen
