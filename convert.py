@@ -58,6 +58,11 @@ def _write_model(source: Path, folder: Path, args: Namespace) -> None:
         config["quantization"] = {"group_size": group, "bits": bits, "mode": "affine"}
     if config.get("quantization"):
         config["quantization_config"] = config["quantization"]
+    # mlx-lm cannot load these two spellings. Without them, the config says the same to us.
+    if "full_attention" not in config["layer_types"]:
+        del config["layer_types"]
+    if config["model_type"] == "ministral":
+        config["model_type"] = "mistral"
     config["dtype"] = config["torch_dtype"] = str(model.norm.weight.dtype).rpartition(".")[2]
 
     shards: list[dict[str, mx.array]] = [{}]

@@ -140,6 +140,10 @@ class Tokenizer:
         self._mistral = mistral
         self._vocabulary: dict[str, int] = self._codec.vocabulary
         self._eos_id = self._vocabulary.get(self._named.get("eos_token", "</s>" if mistral else ""))
+        # From v7 on. An older tekken may list the token too, but its template does not use it.
+        self._system_block = "[SYSTEM_PROMPT]" in self._vocabulary and bool(
+            pieces or template is None or "SYSTEM_PROMPT" in template
+        )
         self._has_layout = mistral or (template is not None and has_json)
 
     def encode(self, text: str, bos: bool = True) -> list[int]:
@@ -169,7 +173,7 @@ class Tokenizer:
         encode, control = self._codec.encode, self._vocabulary
         v1 = "[INST]" not in control  # the markers are plain text there
         ids, turns = [control["<s>"]], list(turns)
-        if system and "[SYSTEM_PROMPT]" in control:  # v7 and later
+        if system and self._system_block:
             ids += [control["[SYSTEM_PROMPT]"], *encode(system), control["[/SYSTEM_PROMPT]"]]
         elif system:
             host = 0 if v1 else -1
