@@ -139,5 +139,9 @@ def _bench() -> None:
         print(harmless("| " + " | ".join(map(str.ljust, row, widths)) + " |"))
 
 
-if __name__ == "__main__":
+def main() -> None:
     run_command(_bench)
+
+
+if __name__ == "__main__":
+    main()

@@ -123,8 +123,8 @@ def weight_bytes(model: Mistral) -> int:
     return values * model.norm.weight.dtype.size
 
 
-def accelerate(model: Mistral) -> None:
-    """Swap the leaves in place. Each weight leaves MLX as it is read, so it is held only once."""
+def accelerate(model: Any) -> None:
+    """Swap a Mistral's leaves in place. Weights leave MLX one by one, so none is held twice."""
     # OpenBLAS's own threads would also fight NumKong's. Its builds name this call differently.
     blas = ctypes.CDLL(np._core._multiarray_umath.__file__)  # type: ignore[attr-defined]
     for name in ("scipy_openblas_set_num_threads64_", "openblas_set_num_threads"):

@@ -3,6 +3,7 @@
 import runpy
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 from auto import AutoDrafter
 from decoder import PromptLookup, PromptLookupDecoder
@@ -92,7 +93,7 @@ class ModelDrafter(Drafter):
 def find_drafter(name: str | None, **options: int | None) -> Callable[[], Drafter]:
     """What makes the drafter that `--drafter` names. Options that are None keep their defaults."""
     given = {key: value for key, value in options.items() if value is not None}
-    built_in = {
+    built_in: dict[str | None, Any] = {
         None: AutoDrafter,
         "auto": AutoDrafter,
         "lookup": PromptLookup,

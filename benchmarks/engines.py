@@ -40,7 +40,7 @@ Setting = Callable[[list[int], int], Run]  # prompt ids, token limit
 def _timed(tokens: Iterable[int], limit: int, stops: frozenset[int]) -> Run:
     found, times = [], [time.perf_counter()]
     for token in tokens:
-        found.append(int(token))
+        found.append(token)
         times.append(time.perf_counter())
         if token in stops or len(found) == limit:
             break
@@ -80,7 +80,7 @@ def mlx_lm(folder: Path, args: Namespace) -> dict[str, Setting]:
 
     def run(prompt: list[int], limit: int) -> Run:
         steps = generate_step(mx.array(prompt), model, max_tokens=limit)
-        return _timed((token for token, _ in steps), limit, stops)
+        return _timed((int(token) for token, _ in steps), limit, stops)
 
     return {"plain": run}
 

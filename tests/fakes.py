@@ -1,0 +1,98 @@
+"""Models and drafters that need no files."""
+
+import sys
+from types import SimpleNamespace
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+import pytest
+
+from decoder import PromptLookupDecoder
+from draft import Draft, Drafter
+from hub import has_gpu
+from model import Mistral, ModelArgs
+from rope import RoPEArgs
+
+needs_cpu_py = pytest.mark.skipif(
+    sys.platform != "linux" or has_gpu(), reason="cpu.py is for Linux without a GPU"
+)
+BACKENDS = ["pure-mlx", pytest.param("cpu.py", marks=needs_cpu_py)]
+
+
+def tiny(backend="pure-mlx", window=None, vocab=24, dtype=mx.float32, bits=None, context=4096):
+    """A small Mistral with random weights."""
+    mx.random.seed(0)
+    model = Mistral(
+        ModelArgs(64, 128, 4, 2, 16, vocab, 1e-5, context, RoPEArgs(1e4), (window,) * 2)
+    )
+    model.apply(lambda w: w * 4 if w.ndim == 2 else w)  # so that the context sways the pick
+    model.set_dtype(dtype)
+    if bits:
+        nn.quantize(model, 64, bits)
+    if backend == "cpu.py":
+        from cpu import accelerate
+
+        accelerate(model)
+    return model
+
+
+class _TokenCache:
+    def __init__(self):
+        self.tokens, self.fed = [], []
+
+    offset = property(lambda self: len(self.tokens))
+
+    def keep(self, rows):
+        self.tokens += [self.fed[row] for row in rows]
+
+    def truncate(self, length):
+        del self.tokens[length:]
+
+
+class Scripted:
+    """A model whose logits, or whose pick, are `rule(all the tokens that a row can see)`."""
+
+    prefill_step = 512
+    make_cache = _TokenCache
+
+    def __init__(self, rule, eos=(), vocab=100, context=10**6):
+        self.rule, self.eos_ids, self.rows_fed = rule, frozenset(eos), []
+        self.args = SimpleNamespace(vocab_size=vocab, max_position_embeddings=context)
+
+    def __call__(self, tokens, cache, positions=None, mask=None, last_only=False):
+        cache.fed = list(tokens)
+        self.rows_fed.append(len(tokens))
+        rows = [[True] * len(tokens)] if last_only else mask
+        logits = np.zeros((len(rows), self.args.vocab_size), np.float32)
+        for out, row in zip(logits, rows, strict=True):
+            said = self.rule(
+                cache.tokens + [t for t, sees in zip(tokens, row, strict=True) if sees]
+            )
+            if np.isscalar(said):
+                out[said] = 50
+            else:
+                out[:] = said
+        return logits
+
+
+def reciting(prompt, reply, **options):
+    """A model that answers `prompt` with `reply`, over and over."""
+    return Scripted(lambda seen: reply[(len(seen) - len(prompt)) % len(reply)], **options)
+
+
+class Guessing(Drafter):
+    """A drafter that proposes `rule(the text so far)`: a Draft, or a list for a chain."""
+
+    def __init__(self, rule):
+        super().__init__()
+        self.rule = rule
+
+    def propose(self):
+        draft = self.rule(self.tokens)
+        return draft if isinstance(draft, Draft) else Draft(list(draft))
+
+
+def generate(model, prompt, limit, drafter=None, sampler=None):
+    """With no drafter, this is plain decoding."""
+    return list(PromptLookupDecoder(model, drafter or Drafter(), sampler).generate(prompt, limit))
