@@ -10,10 +10,10 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from heapq import heappop, heappush
+from heapq import heappop, heappush, nlargest
 from itertools import count, islice
 from math import exp, log
-from operator import mul
+from operator import itemgetter, mul
 
 from budget import Budget
 from draft import BOUNDARY, Draft, Drafter, longest_first
@@ -21,18 +21,22 @@ from draft import BOUNDARY, Draft, Drafter, longest_first
 # Position -> how many tokens before it match. Negative positions index the sources from the end.
 _Matches = dict[int, int]
 
-_MAX_MATCHES = 12
+_ROOT_MATCHES, _DEEP_MATCHES = 12, 4  # deeper guesses matter less, and there are many of them
 _CONVINCING = 12  # a match this long needs no shorter ones beside it
 _NEARBY = 24  # copying tends to resume within this many tokens of where it left off
 _RATE = 0.01
 # For the features in `_expand`: a logistic regression on Mistral-7B's replies, rounded.
-_WEIGHTS = (-2.5, 0.6, 2.3, 0.5, 0.5, 0.7, 0.0)
+_WEIGHTS = (-2.5, 0.6, 2.3, 0.5, 0.5, 0.7, 0.0, -3.0)
 
 
 @dataclass(slots=True)
 class _Node:
     matches: _Matches
     probability: float = 1.0  # given its parent
+    longest: int = 0  # of the matches
+    source: int = 0  # where the longest one found this token
+    votes: int = 0
+    nearby: bool = False
     features: tuple[float, ...] = ()
     children: dict[int, "_Node"] | None = None
 
@@ -46,14 +50,17 @@ class AutoDrafter(Drafter):
         self._n_draft = n_draft
         self._budget = Budget()
         self._weights = list(_WEIGHTS)
+        self._indexes = [(self._text, 0)]  # each with the shift of its positions
         self._source_starts: list[int] = []
         self._root = _Node({})
         self._anchor = 0  # where the last copy was taken from
+        self._hit_rate = 0.2  # how often, of late, some match had the model's pick
         self._common: list[tuple[int, float]] = []
 
     def add_source(self, tokens: Sequence[int]) -> None:
         self._source_starts.append(len(self._sources.tokens))
         super().add_source(tokens)
+        self._indexes[1:] = [(self._sources, len(self._sources.tokens))]
 
     def propose(self) -> Draft:
         self._budget.start()
@@ -88,13 +95,13 @@ class AutoDrafter(Drafter):
             tree.probabilities.append(probability)
             yield probability
 
-    def _find(self, matches: _Matches, path: tuple[int, ...]) -> None:
+    def _find(self, matches: _Matches, path: tuple[int, ...], limit: int) -> None:
         """Add matches for the end of `path` from the index: long ones first, then recent ones."""
         for n in self._sizes:
-            for text, shift in ((self._text, 0), (self._sources, len(self._sources.tokens))):
+            for text, shift in self._indexes:
                 if n > len(path) or not (found := text.after(path[-n:])):
                     continue
-                room = _MAX_MATCHES - len(matches)
+                room = limit - len(matches)
                 if room <= 0:
                     return
                 if len(found) > room:  # too many, so make sure of the next one after the anchor
@@ -105,30 +112,42 @@ class AutoDrafter(Drafter):
 
     def _expand(self, node: _Node, path: tuple[int, ...], origin: int) -> dict[int, _Node]:
         """The tokens that may follow `path`, which starts at `origin` and may end in guesses."""
-        if max(node.matches.values(), default=0) < _CONVINCING:
-            self._find(node.matches, path)
-        text, sources = self.tokens, self._sources.tokens
-        groups: dict[int, _Matches] = {}
-        total = 0
+        if node.longest < _CONVINCING:
+            self._find(node.matches, path, _ROOT_MATCHES if node is self._root else _DEEP_MATCHES)
+        elif len(node.matches) > _DEEP_MATCHES:
+            node.matches = dict(nlargest(_DEEP_MATCHES, node.matches.items(), itemgetter(1)))
+
+        text, sources = self._text.tokens, self._sources.tokens
+        children = node.children = {}
+        total, anchor = 0, self._anchor
         for at, length in node.matches.items():
             # A match that overlaps the draft reads on in the draft, so repeats never run dry.
             token = sources[at] if at < 0 else text[at] if at < origin else path[at - origin]
-            groups.setdefault(token, {})[at + 1] = length + 1
+            child = children.get(token) or children.setdefault(token, _Node({}))
+            child.matches[at + 1] = length + 1
+            if length >= child.longest:
+                child.longest, child.source = length + 1, at
+            child.nearby |= 0 <= at - anchor < _NEARBY
+            child.votes += length * length
             total += length * length
-        groups.pop(BOUNDARY, None)
+        children.pop(BOUNDARY, None)
 
-        node.children = {}
-        for token, matches in groups.items():
-            votes = longest = nearby = 0
-            for at, length in matches.items():
-                votes += (length - 1) ** 2
-                longest = length if length > longest else longest
-                nearby |= 0 < at - self._anchor <= _NEARBY
-            share, foreign = votes / total, max(matches) < 0
-            features = 1, log(longest - 1), share, log(share), log(len(matches)), nearby, foreign
-            probability = 1 / (1 + exp(-sum(map(mul, self._weights, features))))
-            node.children[token] = _Node(matches, probability, features)
-        return node.children
+        cold = max(0.5 - self._hit_rate, 0)  # while little is copied, short matches are chance
+        for child in children.values():
+            length, share, foreign = child.longest - 1, child.votes / total, child.source < 0
+            support, doubt = log(len(child.matches)), cold / length
+            child.features = (
+                1,
+                log(length),
+                share,
+                log(share),
+                support,
+                child.nearby,
+                foreign,
+                doubt,
+            )
+            child.probability = 1 / (1 + exp(-sum(map(mul, self._weights, child.features))))
+        return children
 
     def _start(self, history: Sequence[int]) -> None:
         super()._start(history[:-1])
@@ -152,11 +171,10 @@ class AutoDrafter(Drafter):
             children = self._expand(self._root, path, len(self.tokens) - len(path))
         for guess, child in children.items():
             step = _RATE * ((guess == token) - child.probability)
-            self._weights = [
-                w + step * x for w, x in zip(self._weights, child.features, strict=True)
-            ]
+            for i, x in enumerate(child.features):
+                self._weights[i] += step * x
+        self._hit_rate += 0.05 * ((token in children) - self._hit_rate)
         self._text.append(token)
         self._root = children.get(token) or _Node({})
-        matches = self._root.matches
-        if matches and matches[longest := max(matches, key=matches.__getitem__)] > 3:
-            self._anchor = longest - 1
+        if self._root.longest > 3:
+            self._anchor = self._root.source

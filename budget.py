@@ -20,7 +20,7 @@ _LOG_ROWS = np.log(np.arange(1, MAX_GUESSES + 2))
 _SHAPE = 0.25**2 * np.minimum.outer(_LOG_ROWS, _LOG_ROWS)  # a random walk along the curve
 _DRIFT = 0.04**2 + _SHAPE / 2000  # in one pass: of the level, and far more slowly of the shape
 _NOISE = 0.1**2  # of one timing
-_OPTIMISM = 0.5  # standard deviations off the cost of a size, so that untried sizes get tried
+_OPTIMISM = 0.4  # standard deviations off the cost of a size, so that untried sizes get tried
 
 
 class Budget:

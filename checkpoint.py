@@ -151,6 +151,6 @@ def load_draft_model(name: str, tokenizer: Tokenizer, dtype: str | None, pure_ml
     folder = locate(name)
     if Tokenizer(folder)._vocabulary != tokenizer._vocabulary:
         raise InputError(
-            f"the draft model {name} has a different vocabulary; use one from the model's own family"
+            f"the draft model {name} has a different vocabulary; use one of the model's family"
         )
     return load(folder, dtype, pure_mlx)[0]

@@ -1,6 +1,6 @@
 """What a draft is, and what every drafter starts from: the text so far, indexed by n-gram."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -52,9 +52,9 @@ class Draft:
 class NgramIndex:
     """A text, and where each of its n-grams occurs. Any operation costs the same at any length."""
 
-    def __init__(self, sizes: Iterable[int]) -> None:
+    def __init__(self, sizes: Sequence[int]) -> None:
         self.tokens: list[int] = []
-        self._sizes = sorted(sizes)
+        self._sizes, self._longest = sizes, max(sizes, default=1)
         self._after: dict[tuple[int, ...], list[int]] = {}
 
     def after(self, ngram: Sequence[int]) -> Sequence[int]:
@@ -62,7 +62,8 @@ class NgramIndex:
         return self._after.get(tuple(ngram), ())
 
     def _tails(self) -> list[tuple[int, ...]]:
-        return [tuple(self.tokens[-n:]) for n in self._sizes if n <= len(self.tokens)]
+        tail = tuple(self.tokens[-self._longest :])
+        return [tail[-n:] for n in self._sizes if n <= len(tail)]
 
     def append(self, token: int) -> None:
         # An n-gram is filed once it has a follower, so the text's tail never matches itself.
