@@ -99,7 +99,9 @@ class AutoDrafter(Drafter):
         """Add matches for the end of `path` from the index: long ones first, then recent ones."""
         for n in self._sizes:
             for text, shift in self._indexes:
-                if n > len(path) or not (found := text.after(path[-n:])):
+                # Any large source has short matches by chance, so its matches count one less.
+                length = n - 1 if shift else n
+                if not length or n > len(path) or not (found := text.after(path[-n:])):
                     continue
                 room = limit - len(matches)
                 if room <= 0:
@@ -108,7 +110,7 @@ class AutoDrafter(Drafter):
                     i = bisect_left(found, self._anchor + shift)
                     found = [*found[i : i + 1], *found[-room:]]
                 for position in found:
-                    matches.setdefault(position - shift, n)
+                    matches.setdefault(position - shift, length)
 
     def _expand(self, node: _Node, path: tuple[int, ...], origin: int) -> dict[int, _Node]:
         """The tokens that may follow `path`, which starts at `origin` and may end in guesses."""
