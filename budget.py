@@ -21,6 +21,7 @@ _SHAPE = 0.25**2 * np.minimum.outer(_LOG_ROWS, _LOG_ROWS)  # a random walk along
 _DRIFT = 0.04**2 + _SHAPE / 2000  # in one pass: of the level, and far more slowly of the shape
 _NOISE = 0.1**2  # of one timing
 _OPTIMISM = 0.4  # standard deviations off the cost of a size, so that untried sizes get tried
+_UNSURE = 0.18  # a standard deviation, in the log cost of a plain pass
 
 
 class Budget:
@@ -55,6 +56,8 @@ class Budget:
         c, last = self._covariance, self._last
         doubt = np.sqrt(np.abs(c.diagonal() - 2 * c[last] + c[last, last]))  # beside the last size
         costs = np.exp(self._mean - _OPTIMISM * doubt)
+        if doubt[0] > _UNSURE:  # then drafts may be losing unnoticed, so time a plain pass
+            costs[0] *= 1e-3
         return np.minimum.accumulate(costs[::-1])[::-1].tolist()  # fewer rows never cost more
 
     def choose(self, probabilities: Iterable[float]) -> int:
