@@ -1,0 +1,181 @@
+"""What the drafters guess, and how auto sizes its drafts by a clock that the test controls."""
+
+import random
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from auto import AutoDrafter
+from benchmarks.replay import Reply, read_curves, replay
+from budget import Budget
+from decoder import PromptLookup
+from draft import Draft
+from drafters import NgramDrafter
+
+CURVES = read_curves(Path(__file__).parent.parent / "benchmarks" / "cost_curves.json")
+seeded = settings(max_examples=100, derandomize=True, deadline=None, database=None)
+texts = st.lists(st.integers(0, 3), min_size=2, max_size=60)
+
+
+def fed(drafter, text, split):
+    drafter._start(text[:split])
+    drafter._advance(text[split:], 0)
+    return drafter
+
+
+@seeded
+@given(texts, st.integers(1, 60))
+def test_ngram_appends_a_commonest_follower_of_the_longest_known_context(text, split):
+    draft = fed(NgramDrafter(), text, split).propose().tokens
+    assert len(draft) == (7 if text[-1] in text[:-1] else 0)
+    for i, guess in enumerate(draft):
+        for n in (4, 3, 2, 1):
+            context = (text + draft[:i])[-n:]
+            counts = Counter(text[j] for j in range(n, len(text)) if text[j - n : j] == context)
+            if counts:
+                assert counts[guess] == max(counts.values())
+                break
+
+
+@seeded
+@given(texts, st.integers(1, 60), texts)
+def test_auto_grows_a_tree_best_first_with_no_guess_twice(text, split, source):
+    drafter = AutoDrafter(15)
+    drafter.add_source(source)
+    draft = fed(drafter, text, split).propose()
+    assert draft._clipped(15, 4) == draft
+    assert len(draft._children()) == len(draft.tokens) > 0
+    assert draft.probabilities == sorted(draft.probabilities, reverse=True)
+
+
+def test_auto_branches_where_the_text_does_and_prefers_the_longer_match():
+    draft = fed(AutoDrafter(12), [1, 2, 3, 10, 11, 2, 3, 20, 21, 1, 2, 3], 5).propose()
+    first = [token for token, parent in zip(draft.tokens, draft.parents, strict=True) if not parent]
+    assert first[:2] == [10, 20]
+
+
+@pytest.mark.parametrize("make", [PromptLookup, NgramDrafter, lambda: AutoDrafter(15)])
+def test_drafting_reads_no_more_of_a_long_text_than_of_a_short_one(make):
+    class Counted(list):
+        reads = 0
+
+        def __getitem__(self, index):
+            found = super().__getitem__(index)
+            Counted.reads += len(found) if isinstance(index, slice) else 1
+            return found
+
+    def reads(length):
+        drafter = fed(make(), [7] * length, length)
+        index, Counted.reads = drafter._text, 0
+        index.tokens = Counted(index.tokens)
+        index._after = {ngram: Counted(found) for ngram, found in index._after.items()}
+        assert set(drafter.propose().tokens) == {7}
+        return Counted.reads
+
+    assert 0 < reads(32_000) < 1.5 * reads(1000)
+
+
+def prose(rng, length):
+    """Tokens with Zipf's frequencies and no order, so that matches are common and mislead."""
+    return rng.choices(range(2000), [1 / rank for rank in range(1, 2001)], k=length)
+
+
+def copying(rng, text):
+    """Runs from `text`, with fresh tokens between them."""
+    starts = [rng.randrange(len(text)) for _ in range(40)]
+    return [t for i in starts for t in text[i : i + rng.randrange(12)] + prose(rng, 6)]
+
+
+def speedup(replies, make, curve):
+    score = replay(replies, make, CURVES[curve])
+    return score.tokens / score.cost
+
+
+@pytest.mark.parametrize("curve", CURVES)
+def test_auto_beats_or_nears_plain_decoding_and_the_fixed_draft_on_every_curve(curve):
+    rng = random.Random(0)
+    replies = [Reply(prompt := prose(rng, 400), copying(rng, prompt)) for _ in range(10)]
+    floor = max(speedup(replies, PromptLookup, curve), 0.96 if curve == "linear" else 1.2)
+    assert speedup(replies, AutoDrafter, curve) > floor
+
+
+def test_auto_backs_off_while_it_is_wrong_and_returns_for_a_copy():
+    rng, sizes = random.Random(0), []
+    prompt = prose(rng, 600)
+
+    class Watched(AutoDrafter):
+        def _advance(self, tokens, n_guesses):
+            sizes.append((len(self.tokens), n_guesses))
+            super()._advance(tokens, n_guesses)
+
+    replay([Reply(prompt, prose(rng, 400) + prompt[:400])], Watched, lambda rows: 0.7 + 0.3 * rows)
+    wrong = [n for at, n in sizes if at < 1000]
+    assert sum(wrong) < 0.3 * len(wrong)
+    assert len(sizes) - len(wrong) < 60
+
+
+def test_a_source_that_is_the_reply_is_copied_and_an_unrelated_one_does_no_harm():
+    rng = random.Random(0)
+    replies = [Reply(prompt := prose(rng, 400), copying(rng, prompt)) for _ in range(5)]
+
+    def passes(source):
+        def make(reply):
+            drafter = AutoDrafter()
+            drafter.add_source(source(reply))
+            return drafter
+
+        curve = CURVES["m4-pro-4bit"]
+        return sum(replay([r], lambda r=r: make(r), curve).passes for r in replies)
+
+    assert passes(lambda reply: reply.tokens) * 8 < sum(len(r.tokens) for r in replies)
+    assert passes(lambda _: prose(rng, 20_000)) < 1.03 * passes(lambda _: [])
+
+
+def test_no_draft_runs_from_one_source_into_the_next():
+    for drafter in (PromptLookup(3, short_tail=True), NgramDrafter(3), AutoDrafter(3)):
+        drafter.add_source([1, 2, 3])
+        drafter.add_source([4, 5, 6])
+        draft = fed(drafter, [1, 2], 2).propose()._clipped(9, 9)
+        assert draft._children()[0, 3] == 1 and 1 not in draft.parents
+
+
+class Machine:
+    def __init__(self, noise=0.0):
+        self.now, self.noise, self.rng = 0.0, noise, random.Random(0)
+        self.budget = Budget(lambda: self.now)
+
+    def efficiency(self, cost, probabilities, passes):
+        """The rate of the last half of these passes, as a share of the best possible."""
+        chosen = []
+        for _ in range(passes):
+            self.budget.start()
+            n = self.budget.choose(probabilities)
+            stall = 20 if self.noise and self.rng.random() < 0.05 else 1
+            self.now += cost(n + 1) * stall * self.rng.lognormvariate(0, self.noise)
+            self.budget.stop(n)
+            chosen.append(n)
+        rates = [(1 + sum(probabilities[:n])) / cost(n + 1) for n in range(32)]
+        late = chosen[passes // 2 :]
+        return sum(rates[n] for n in late) / len(late) / max(rates)
+
+
+@pytest.mark.parametrize("curve", CURVES)
+@pytest.mark.parametrize("noise", [0.0, 0.1])
+@pytest.mark.parametrize("confidence", [0.6, 0.97])
+def test_the_budget_finds_a_good_size_through_noise_and_stalls(curve, noise, confidence):
+    chain = [confidence**depth for depth in range(1, 32)]
+    assert Machine(noise).efficiency(CURVES[curve], chain, 200) > (0.8 if noise else 0.9)
+
+
+def test_the_budget_follows_a_cost_that_changes():
+    machine, chain = Machine(), [0.7**depth for depth in range(1, 32)]
+    assert machine.efficiency(CURVES["flat"], chain, 300) > 0.9
+    assert machine.efficiency(lambda rows: 2 + 0.8 * rows, chain, 600) > 0.9
+
+
+def test_a_draft_ends_before_its_first_impossible_guess():
+    assert Draft([1, 2, 99, 3])._clipped(9, 10).tokens == [1, 2]
+    assert Draft([1, 2, 3], [0, 2, 0])._clipped(9, 10).tokens == [1]
