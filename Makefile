@@ -5,7 +5,7 @@ PYTHON ?= python3
 
 demo: .venv/installed
 	.venv/bin/python main.py --compare --color --file examples/inventory.py \
-		--prompt "Rewrite this code with the class renamed to Warehouse."
+		--prompt "Rewrite this code with the method running_low renamed to low_stock. Reply with the code only."
 
 test: .venv-dev/installed
 	.venv-dev/bin/python -m pytest
