@@ -45,7 +45,7 @@ def explain(
     if draft.matched:
         yield f"pass {number}: a match of length {draft.matched}, ending in {context}"
     else:
-        yield f"pass {number}: no match, after {context}"
+        yield f"pass {number}: {'no match, after' if number else 'the prompt, ending in'} {context}"
     yield from branches(0, "  ")
     *kept, own = step.tokens
     verdict = "corrects to" if children(step.rows[-1]) else "adds"

@@ -121,6 +121,9 @@ def parse() -> argparse.Namespace:
     args.system = checked(args.system or "")
     if not args.chat and not join([*args.documents, args.prompt]).strip():
         raise InputError("the prompt is empty; give it some text")
+    for path, text in zip(args.file, args.documents, strict=True):
+        if not text.strip():
+            note(f"{path} is empty, so the model gets nothing from it.")
 
     if args.color is None:
         args.color = sys.stdout.isatty() and not os.environ.get("NO_COLOR")

@@ -159,6 +159,11 @@ def test_escape_codes_in_a_reply_are_data_in_a_pipe_and_spelt_out_for_a_terminal
     assert not re.search("[\x1b\x07\x9b\r]", result.err)
 
 
+def test_an_empty_file_does_not_pass_unnoticed(tmp_path, recite):
+    (tmp_path / "export").touch()
+    assert "export is empty" in recite("a", "b", "--file", tmp_path / "export").err
+
+
 def test_a_long_prompt_reports_progress(command, mistral):
     result = command("main", "--model", mistral, "-m", 1, "--prompt", "word " * 1100)
     assert "Reading the prompt: 1,024 of 1,10" in result.err
