@@ -54,6 +54,10 @@ class KVCache:
         self._stored: list[list[Any]] = [[None, None] for _ in range(n_layers)]
         self._fresh: list[tuple[mx.array, ...]] = [()] * n_layers
 
+    def _allocate(self, which: int, shape: tuple[int, int, int], dtype: Any) -> Any:
+        """Room for a layer's keys (0) or values (1)."""
+        return self._xp.zeros(shape, dtype)
+
     def update(self, layer: int, keys: mx.array, values: mx.array) -> list[mx.array]:
         """Write this pass's (H, L, D) keys and values; return all of them, (H, S + L, D)."""
         H, L, D = keys.shape
@@ -62,7 +66,7 @@ class KVCache:
         self._fresh[layer] = keys, values
         for i, fresh in enumerate((keys, values)):
             if stored[i] is None or stored[i].shape[1] < end:
-                grown = self._xp.zeros((H, end + self._GROWTH, D), keys.dtype)
+                grown = self._allocate(i, (H, end + self._GROWTH, D), keys.dtype)
                 if start:
                     grown[:, :start] = stored[i][:, :start]
                 stored[i] = grown
