@@ -1,0 +1,72 @@
+"""The docs' examples run, and their links and lists are whole."""
+
+import os
+import re
+import subprocess
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+
+import prompt_lookup
+from reply import Reply
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.S | re.M)
+
+
+@pytest.fixture
+def run(tmp_path, smol):
+    """Run a command in a stand-in for the checkout, whose default model is the smallest."""
+    (tmp_path / "mlx_model").symlink_to(smol)
+    for name in ("main.py", "bench.py", "examples"):
+        (tmp_path / name).symlink_to(ROOT / name)
+    (tmp_path / "longest.py").write_text(blocks(ROOT / "docs/write-a-drafter.md", "python")[0])
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+
+    def run(*command):
+        environment = os.environ | {"PYTHONPATH": str(ROOT), "PATH": path}
+        done = subprocess.run(
+            command, cwd=tmp_path, env=environment, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout + done.stderr
+
+    return run
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def test_the_python_runs_and_prints(run, page):
+    assert "".join(run(sys.executable, "-c", code) for code in blocks(page, "python")).strip()
+
+
+def test_the_tutorial_s_drafter_runs_with_a_model_and_is_scored(run):
+    script = "".join(blocks(ROOT / "docs/write-a-drafter.md", "sh"))
+    output = run("bash", "-e", "-c", script)
+    assert int(re.search(r"Drafts: (\d+) of", output)[1]) > 0
+    assert "Speed-up" in output and output.count("modelled speedup") == 2
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
+def test_links_lead_somewhere(page):
+    for link in re.findall(r'(?:\]\(|src=")(?!https:)([^)"]+)', page.read_text("utf-8")):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        assert target.exists(), link
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings], link
+
+
+def test_the_reference_has_every_flag_json_key_and_public_name(command):
+    helps = command("main", "--help").out + command("convert", "--help").out
+    flags = set(re.findall(r"(?<=  |, )--\w[\w-]+", helps)) - {"--help"}
+    assert {"--draft-from", "--q-bits"} <= flags
+    names = flags | {field.name for field in fields(Reply)} | set(prompt_lookup.__all__)
+    reference = (ROOT / "docs/reference.md").read_text("utf-8")
+    assert not names - set(re.findall(r"`([\w-]+)", reference))
