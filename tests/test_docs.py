@@ -24,7 +24,7 @@ def blocks(page, language):
 def run(tmp_path, smol):
     """Run a command in a stand-in for the checkout, whose default model is the smallest."""
     (tmp_path / "mlx_model").symlink_to(smol)
-    for name in ("main.py", "bench.py", "examples"):
+    for name in ("main.py", "bench.py", "benchmarks", "examples"):
         (tmp_path / name).symlink_to(ROOT / name)
     (tmp_path / "longest.py").write_text(blocks(ROOT / "docs/write-a-drafter.md", "python")[0])
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
