@@ -100,7 +100,7 @@ def _run() -> None:
     from prompt_lookup.loading.checkpoint import eos_ids
     from prompt_lookup.loading.config import read_config
     from prompt_lookup.loading.hub import locate
-    from prompt_lookup.loading.tokenizer import Tokenizer
+    from prompt_lookup.tokenizing.tokenizer import Tokenizer
 
     source, target = locate(args.hf_path), args.mlx_path
     read_config(source)

@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from prompt_lookup.adapter import from_mlx_lm as from_mlx_lm
     from prompt_lookup.decoder import PromptLookup as PromptLookup
     from prompt_lookup.decoder import PromptLookupDecoder as PromptLookupDecoder
     from prompt_lookup.draft import Draft as Draft
@@ -20,14 +21,13 @@ if TYPE_CHECKING:
     from prompt_lookup.errors import ContextFullError as ContextFullError
     from prompt_lookup.errors import InputError as InputError
     from prompt_lookup.grammar import Grammar as Grammar
-    from prompt_lookup.loading.adapter import from_mlx_lm as from_mlx_lm
     from prompt_lookup.loading.checkpoint import load as load
-    from prompt_lookup.loading.remembered import load_prior as load_prior
-    from prompt_lookup.loading.tokenizer import Tokenizer as Tokenizer
     from prompt_lookup.sampling import Sampler as Sampler
+    from prompt_lookup.storage.learnt import load_prior as load_prior
     from prompt_lookup.target import Target as Target
     from prompt_lookup.text import Piece as Piece
     from prompt_lookup.text import stream_text as stream_text
+    from prompt_lookup.tokenizing.tokenizer import Tokenizer as Tokenizer
 
 __version__ = "0.2.0"
 
@@ -48,10 +48,10 @@ _HOMES = {
     "Sampler": "sampling",
     "Step": "draft",
     "Target": "target",
-    "Tokenizer": "loading.tokenizer",
-    "from_mlx_lm": "loading.adapter",
+    "Tokenizer": "tokenizing.tokenizer",
+    "from_mlx_lm": "adapter",
     "load": "loading.checkpoint",
-    "load_prior": "loading.remembered",
+    "load_prior": "storage.learnt",
     "stream_text": "text",
 }
 __all__ = list(_HOMES)

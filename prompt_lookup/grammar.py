@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from prompt_lookup.errors import InputError, require
-from prompt_lookup.loading.tokenizer import Tokenizer
 from prompt_lookup.target import Target
+from prompt_lookup.tokenizing.tokenizer import Tokenizer
 
 # A space, or a new line with its indent. With free white space a model may write nothing else for
 # ever, and with none it is so far from its habits that it writes nonsense.

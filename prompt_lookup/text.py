@@ -8,7 +8,7 @@ from typing import NamedTuple
 from prompt_lookup.decoder import Progress, PromptLookupDecoder
 from prompt_lookup.draft import Step
 from prompt_lookup.errors import InputError
-from prompt_lookup.loading.tokenizer import Tokenizer
+from prompt_lookup.tokenizing.tokenizer import Tokenizer
 
 
 class Span(NamedTuple):

@@ -23,7 +23,7 @@ import tomllib
 from prompt_lookup.cpu.leaves import accelerate
 from prompt_lookup.loading.checkpoint import read_model
 from prompt_lookup.loading.hub import locate
-from prompt_lookup.loading.tokenizer import Tokenizer
+from prompt_lookup.tokenizing.tokenizer import Tokenizer
 
 SLOTS, LENGTH = 32, 240  # texts at once, and tokens in each, the request included
 TEMPERATURE, MIN_P = 0.7, 0.1

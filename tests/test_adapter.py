@@ -17,7 +17,7 @@ from mlx_lm.models.cache import ChunkedKVCache
 from fakes import Guessing, generate
 from folders import V2, edit_json
 from prompt_lookup import AutoDrafter, PromptLookupDecoder, from_mlx_lm, load
-from prompt_lookup.loading.adapter import Adapter
+from prompt_lookup.adapter import Adapter
 
 PROMPT, LENGTH = [5, 9, 2, 7, 7, 1, 30, 4, 11, 8, 3], 40
 SHARED = {

@@ -22,8 +22,8 @@ from prompt_lookup import (
 )
 from prompt_lookup.draft import Limits
 from prompt_lookup.drafters import small_model
-from prompt_lookup.loading.remembered import RememberedBudget
 from prompt_lookup.proposals import ask_for_draft, report_step
+from prompt_lookup.storage.learnt import RememberedBudget
 
 CURVES = read_curves()
 seeded = settings(max_examples=100, derandomize=True, deadline=None, database=None)

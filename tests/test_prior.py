@@ -10,7 +10,7 @@ from benchmarks.replay import Reply, read_curves, replay
 from folders import ROOT
 from prompt_lookup import AutoDrafter, Budget, load_prior
 from prompt_lookup.drafters import prior
-from prompt_lookup.loading.remembered import SEPARATOR, RememberedBudget
+from prompt_lookup.storage.learnt import SEPARATOR, RememberedBudget
 from scripts.fit_auto import fit
 from scripts.pack_corpus import is_fit
 

@@ -57,7 +57,7 @@ def drafter_maker(
 ) -> Callable[[pl.Sampler], pl.Drafter]:
     """Loads what the drafter needs, once. The drafters that it then makes share all that."""
     from prompt_lookup.loading.checkpoint import load_draft_model
-    from prompt_lookup.loading.remembered import RememberedBudget
+    from prompt_lookup.storage.learnt import RememberedBudget
 
     kind, options = args.found_drafter
     small = None

@@ -14,7 +14,7 @@ from typing import Any
 import numba
 from numba.core import event
 
-from prompt_lookup.cache_folder import cache_path
+from prompt_lookup.storage.cache_folder import cache_path
 
 # Numba notices a change only in a kernel's own file, and not in what the kernel calls.
 _SOURCES = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]

@@ -1,1 +1,1 @@
-"""From a name or a folder to a model and its tokenizer."""
+"""From a name or a folder to a model: finding its files, and reading its config and weights."""

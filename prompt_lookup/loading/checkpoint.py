@@ -23,10 +23,10 @@ from prompt_lookup.loading.config import (
 )
 from prompt_lookup.loading.files import read_json, weight_files
 from prompt_lookup.loading.hub import locate
-from prompt_lookup.loading.tokenizer import Tokenizer
 from prompt_lookup.machine import has_gpu
 from prompt_lookup.model import Mistral
 from prompt_lookup.target import Target
+from prompt_lookup.tokenizing.tokenizer import Tokenizer
 
 _NATIVE_NAMES = {
     "tok_embeddings": "embed_tokens",
@@ -153,7 +153,7 @@ def load(
     except UnknownArchitectureError as error:
         if not find_spec("mlx_lm"):
             raise
-        from prompt_lookup.loading.adapter import load_with_mlx_lm
+        from prompt_lookup.adapter import load_with_mlx_lm
 
         model, tokenizer = load_with_mlx_lm(folder, error.family)
         set_dtype(model.inner, dtype)

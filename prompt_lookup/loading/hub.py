@@ -7,7 +7,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from prompt_lookup.cache_folder import cache_path, store
 from prompt_lookup.errors import InputError
 from prompt_lookup.loading.config import UnknownArchitectureError, read_config
 from prompt_lookup.loading.files import (
@@ -20,6 +19,7 @@ from prompt_lookup.loading.files import (
 )
 from prompt_lookup.loading.swap import recover
 from prompt_lookup.machine import has_gpu
+from prompt_lookup.storage.cache_folder import cache_path, store
 
 _SMALL_FILES = (*CONFIG_FILES, *TOKENIZER_FILES, "vocab.json", "merges.txt")
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model*", "tekken.json")
@@ -107,7 +107,7 @@ def _download(repo: str, weights: bool, any_architecture: bool) -> Path:
     except UnknownArchitectureError as error:
         if not (any_architecture and find_spec("mlx_lm")):
             raise
-        from prompt_lookup.loading.adapter import check_architecture
+        from prompt_lookup.adapter import check_architecture
 
         check_architecture(folder, error.family)
     _log.info(f"Downloading {repo}")

@@ -24,8 +24,8 @@ import numpy as np
 
 from prompt_lookup.errors import InputError, reading, require
 from prompt_lookup.loading.files import matching, read_json
-from prompt_lookup.loading.tokenizer import Tokenizer
 from prompt_lookup.machine import has_gpu
+from prompt_lookup.tokenizing.tokenizer import Tokenizer
 
 require("a model of mlx-lm's", "mlx-lm", "mlx_lm")
 

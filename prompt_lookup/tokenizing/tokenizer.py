@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from prompt_lookup.errors import ContextFullError, InputError, reading
-from prompt_lookup.loading import vocabulary
-from prompt_lookup.loading.codecs import SentencePiece, TokenizerJSON
 from prompt_lookup.loading.files import matching, read_json
-from prompt_lookup.loading.instruct import Instruct
-from prompt_lookup.loading.messages import Conversation, read_messages
-from prompt_lookup.loading.template import Template, read_templates
+from prompt_lookup.tokenizing import vocabulary
+from prompt_lookup.tokenizing.codecs import SentencePiece, TokenizerJSON
+from prompt_lookup.tokenizing.instruct import Instruct
+from prompt_lookup.tokenizing.messages import Conversation, read_messages
+from prompt_lookup.tokenizing.template import Template, read_templates
 
 _STRETCH = 50_000  # characters of a long text that are encoded at once, which bounds the memory
 

@@ -18,8 +18,8 @@ from tokenizers import (
 )
 
 from prompt_lookup.errors import InputError
-from prompt_lookup.loading.codecs import SentencePiece, byte_alphabet
 from prompt_lookup.loading.files import matching, read_json
+from prompt_lookup.tokenizing.codecs import SentencePiece, byte_alphabet
 
 Settings = dict[str, Any]
 

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from prompt_lookup.cache_folder import cache_path, store
 from prompt_lookup.drafters import prior
 from prompt_lookup.drafters.budget import Budget
-from prompt_lookup.loading.tokenizer import Tokenizer
 from prompt_lookup.machine import hardware, versions
+from prompt_lookup.storage.cache_folder import cache_path, store
+from prompt_lookup.tokenizing.tokenizer import Tokenizer
 
 SEPARATOR = "\f"  # between the corpus's replies
 _PERIOD = 32  # passes after which a cost curve fades and is saved

@@ -12,9 +12,9 @@ import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from prompt_lookup.errors import InputError, reading
-from prompt_lookup.loading.codecs import TokenizerJSON
 from prompt_lookup.loading.files import read_json
-from prompt_lookup.loading.messages import Message
+from prompt_lookup.tokenizing.codecs import TokenizerJSON
+from prompt_lookup.tokenizing.messages import Message
 
 
 def _raise_exception(message: str) -> NoReturn:

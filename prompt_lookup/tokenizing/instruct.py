@@ -10,8 +10,8 @@ from itertools import groupby
 from typing import Any
 
 from prompt_lookup.errors import InputError
-from prompt_lookup.loading.codecs import SentencePiece, TokenizerJSON
-from prompt_lookup.loading.messages import Message, parsed
+from prompt_lookup.tokenizing.codecs import SentencePiece, TokenizerJSON
+from prompt_lookup.tokenizing.messages import Message, parsed
 
 _ARGS_VERSION = 11  # from here on a call is a name and [ARGS], and no longer a list in JSON
 
