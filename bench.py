@@ -10,7 +10,7 @@ from benchmarks.tables import Table, details, print_table, run_table, table_of
 from prompt_lookup.cli.command import Parser, ranged, run_command
 from prompt_lookup.cli.drafting import find_drafter, source_ids
 from prompt_lookup.cli.flags import add_drafter_flags, add_model_flags
-from prompt_lookup.cli.inputs import read_files
+from prompt_lookup.cli.texts import read_files
 from prompt_lookup.errors import InputError
 from prompt_lookup.ranges import SAMPLING, Range
 

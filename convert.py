@@ -15,11 +15,15 @@ from prompt_lookup.loading.swap import recover, replacing
 _SHARD_BYTES = 5 * 2**30
 
 
+def _folder(text: str) -> Path:
+    return Path(text).expanduser().resolve()
+
+
 def _parse() -> Namespace:
     parser = Parser(description=__doc__)
     add = parser.add_argument
     add("--hf-path", required=True, metavar="REPO_OR_DIR", help="a Hugging Face repo or a folder")
-    add("--mlx-path", type=Path, default="mlx_model", metavar="DIR", help="default: mlx_model")
+    add("--mlx-path", type=_folder, default="mlx_model", metavar="DIR", help="default: mlx_model")
     add("-q", "--quantize", action="store_true", help="quantize the weights")
     add("--q-bits", type=int, choices=[2, 3, 4, 5, 6, 8], help="default: 4")
     add("--q-group-size", type=int, choices=[32, 64, 128], help="default: 64")
@@ -28,7 +32,11 @@ def _parse() -> Namespace:
     args = parser.parse_args()
     if (args.q_bits or args.q_group_size) and not args.quantize:
         parser.error("--q-bits and --q-group-size need -q")
-    args.mlx_path = target = args.mlx_path.expanduser().resolve()
+    return args
+
+
+def _check_target(args: Namespace) -> None:
+    target = args.mlx_path
     if target.is_file():
         raise InputError(f"{target} is a file; give --mlx-path a folder")
     if target == Path(args.hf_path).expanduser().resolve():
@@ -36,7 +44,6 @@ def _parse() -> Namespace:
     recover(target)
     if target.exists() and any(target.iterdir()) and not args.force:
         raise InputError(f"{target} is not empty; choose another --mlx-path, or add --force")
-    return args
 
 
 def _write_model(source: Path, folder: Path, args: Namespace) -> None:
@@ -97,6 +104,7 @@ def _write_model(source: Path, folder: Path, args: Namespace) -> None:
 
 def _run() -> None:
     args = _parse()
+    _check_target(args)
     from prompt_lookup.loading.checkpoint import eos_ids
     from prompt_lookup.loading.config import read_config
     from prompt_lookup.loading.hub import locate

@@ -1,87 +1,64 @@
 """The whole path from a prompt to its reply: python main.py --prompt "..."
 
-`run` goes through it from top to bottom, and the two functions below it are its second half.
-Chat and editing are other ways to call those two. The server makes decoders of its own.
+By default it drafts with `auto`, which weighs many matches at once and guesses only as much as
+pays on your machine; `--drafter lookup` runs the plain search that decoder.py shows.
 """
 
 from __future__ import annotations
 
-from argparse import Namespace
 from functools import partial
 
 import prompt_lookup as pl  # its names load when first used, so --help does not wait for MLX
-from prompt_lookup.cli import chat, edit, flags, inputs, serve
+from prompt_lookup.cli import drafting, flags, inputs, modes
 from prompt_lookup.cli.command import run_command
-from prompt_lookup.cli.compare import compare
-from prompt_lookup.cli.drafting import drafter_maker
-from prompt_lookup.cli.reply import Reply, exit_status, print_statistics
+from prompt_lookup.cli.reply import Reply, exit_status, print_results
 from prompt_lookup.cli.screen import Screen
+from prompt_lookup.cli.settings import Settings
 
 
 def run() -> int:
-    args = flags.parse()
+    settings = flags.parse()
+    given = inputs.gather(settings)  # files and stdin come first, so that mistakes show at once
 
     # 1. Load the model.
-    model, tokenizer = pl.load(args.model, args.dtype, args.pure_mlx)
+    model, tokenizer = pl.load(settings.model, settings.dtype, settings.pure_mlx)
 
-    if args.serve:
-        return serve.run(args, model, tokenizer)
-    if args.chat or args.edit:
-        job = chat.run if args.chat else edit.run
-        decoder = build_decoder(args, model, tokenizer)
-        return job(args, model, tokenizer, partial(answer, args, decoder, tokenizer))
+    # 2. Choose a drafter, which decides only how soon the reply comes.
+    #    To try a rule of your own, put it here: new_drafter = lambda: pl.PromptLookup(n_draft=4)
+    new_drafter = drafting.drafter_maker(settings, given, model, tokenizer)
+    if settings.serve:
+        return modes.answer_many(settings, given, model, tokenizer, new_drafter)
 
-    # 2. Encode the prompt, in the chat layout that the model was trained on.
-    text = inputs.join([*args.documents, args.prompt])
-    tokenizer.check_length(text, model.args.max_position_embeddings)
-    if inputs.is_raw(args, tokenizer):
-        prompt_ids = tokenizer.encode(text)
+    # 3. Build the decoder. The sampler and the grammar decide what the reply is.
+    sampler = pl.Sampler(**settings.sampling)
+    grammar = None if given.schema is None else pl.Grammar(tokenizer, given.schema)
+    decoder = pl.PromptLookupDecoder(model, new_drafter(), sampler, grammar)
+    if settings.chat or settings.edit:  # these make their own prompts, and call `answer` for each
+        answer_one = partial(answer, decoder, tokenizer)
+        return modes.converse(settings, given, model, tokenizer, answer_one)
+
+    # 4. Encode the prompt, in the chat layout that the model was trained on.
+    tokenizer.check_length(given.text, model.args.max_position_embeddings)
+    if inputs.is_raw(settings, tokenizer):
+        prompt_ids = tokenizer.encode(given.text)
     else:
-        prompt_ids = tokenizer.encode_chat(text, args.system)
-
-    decoder = build_decoder(args, model, tokenizer)
-    return exit_status(answer(args, decoder, tokenizer, prompt_ids))
-
-
-def build_decoder(
-    args: Namespace, model: pl.Target, tokenizer: pl.Tokenizer
-) -> pl.PromptLookupDecoder:
-    # These two decide what the reply is.
-    sampler = pl.Sampler(**inputs.sampling(args))
-    grammar = None if args.schema is None else pl.Grammar(tokenizer, args.schema)
-
-    # 3. Choose a drafter, which decides only how soon the reply comes.
-    #    To try a rule of your own, put it here: drafter = pl.PromptLookup(n_draft=4)
-    drafter = drafter_maker(args, model, tokenizer)(sampler)
-
-    # 4. Build the decoder. Its loop, in decoder.py, is the technique.
-    return pl.PromptLookupDecoder(model, drafter, sampler, grammar)
+        prompt_ids = tokenizer.encode_chat(given.text, settings.system)
+    return exit_status(answer(decoder, tokenizer, settings, prompt_ids))
 
 
 def answer(
-    args: Namespace, decoder: pl.PromptLookupDecoder, tokenizer: pl.Tokenizer, prompt_ids: list[int]
+    decoder: pl.PromptLookupDecoder, tokenizer: pl.Tokenizer, settings: Settings, ids: list[int]
 ) -> Reply:
     # 5. Stream the reply. A piece is what one pass yields: the kept guesses, and one token more.
-    reply = Reply(prompt_ids)
-    stream = partial(
-        pl.stream_text,
-        tokenizer=tokenizer,
-        prompt_ids=prompt_ids,
-        max_tokens=args.max_tokens,
-        stop=args.stop,
-        continues=bool(args.edit),
-    )
-    with Screen(args, tokenizer, reply) as screen:
-        for piece in stream(decoder, progress=screen.progress):
+    reply = Reply(ids)
+    stream = partial(pl.stream_text, tokenizer=tokenizer, prompt_ids=ids, **settings.text_options)
+    with Screen(settings, tokenizer, reply) as screen:
+        for piece in stream(decoder=decoder, progress=screen.progress):
             reply.add(piece)
             screen.show(piece)
 
-    # 6. Print the statistics.
-    print_statistics(args, reply)
-    if args.compare:
-        compare(reply, decoder, stream)
-    if args.json and not args.edit:
-        reply.print_json(args)
+    # 6. Print the statistics. With --compare, that streams the reply again with no drafts.
+    print_results(settings, reply, decoder, stream)
     return reply
 
 

@@ -1,41 +1,23 @@
 """Mistral in MLX, and a KV cache that can drop rejected rows.
 
 Shapes: L rows in this pass, S rows cached before it, H heads, D values in a head, V tokens in
-the vocabulary. There is no batch axis: a pass works on one text.
-
-Between its leaf modules the forward pass only adds, slices and reshapes. NumPy arrays can do that
-too, which lets prompt_lookup/cpu/ swap the leaves and keep this one definition.
+the vocabulary. There is no batch axis: a pass is a list of rows.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from prompt_lookup.rope import RoPE, RoPEArgs, Rotation
+from prompt_lookup.model_args import ModelArgs
+from prompt_lookup.rope import RoPE, Rotation
+from prompt_lookup.target import AttentionCache
 
-Mask = mx.array | str  # (L, S + L), true where a row may look; or "causal"
-LAYERS_PER_BATCH = 4  # the device starts on each batch while Python builds the next
-
-
-@dataclass(frozen=True)
-class ModelArgs:
-    hidden_size: int
-    intermediate_size: int
-    num_attention_heads: int
-    num_key_value_heads: int
-    head_dim: int
-    vocab_size: int
-    rms_norm_eps: float
-    max_position_embeddings: int
-    rope: RoPEArgs
-    windows: tuple[int | None, ...]  # for each layer, its sliding window or None
-    tie_word_embeddings: bool = False
-    qkv_bias: bool = False  # Qwen2.5
-    qk_norm: bool = False  # Qwen3
+Array = Any  # an mx.array; or a NumPy array, after `Mistral.swap_leaves`
+LAYERS_QUEUED = 4  # the device starts on this many layers while Python prepares the next ones
 
 
 class KVCache:
@@ -74,6 +56,26 @@ class KVCache:
             buffer[:, :, start:end] = fresh
         return [buffer[:, :, :end] for buffer in stored]
 
+    def mask(self, positions: np.ndarray, visible: np.ndarray, window: int | None) -> Any:
+        """Where each row may look, (L, S + L): the cache and `visible`, within any window."""
+        S, L = self.offset, len(positions)
+        slides = window is not None and positions.max() >= window
+        if not slides and visible[-1].all():  # the last row sees all the others only in a chain
+            return "causal"
+        visible = np.concatenate([np.ones((L, S), bool), visible], axis=1)
+        if slides:  # a row sees `window` positions, its own included
+            visible &= np.concatenate([np.arange(S), positions]) > positions[:, None] - window
+        return mx.array(visible)
+
+    def attend(self, layer: int, queries: Array, keys: Array, values: Array, mask: Any) -> Array:
+        """Grouped-query attention: (L, H, D) queries over keys with fewer heads, to (L, H * D)."""
+        L, _, D = queries.shape
+        keys, values = self.update(layer, keys, values)
+        output = mx.fast.scaled_dot_product_attention(
+            _heads_first(queries), keys, values, scale=D**-0.5, mask=mask
+        )
+        return output.swapaxes(1, 2).reshape(L, -1)
+
     def keep(self, rows: Sequence[int]) -> None:
         """Commit these rows of the last pass, and drop its others."""
         start, end = self.offset, self.offset + len(rows)
@@ -105,30 +107,14 @@ def _heads_first(x: mx.array) -> mx.array:
     return mx.expand_dims(x.swapaxes(0, 1), 0)
 
 
-def _attend(queries: mx.array, keys: mx.array, values: mx.array, mask: Mask) -> mx.array:
-    """Grouped-query attention: (L, H, D) queries over keys with fewer heads, to (L, H * D)."""
-    L, _, D = queries.shape
-    output = mx.fast.scaled_dot_product_attention(
-        _heads_first(queries), keys, values, scale=D**-0.5, mask=mask
-    )
-    return output.swapaxes(1, 2).reshape(L, -1)
-
-
-def _mask(S: int, positions: np.ndarray, visible: np.ndarray, window: int | None) -> Mask:
-    """Widen `visible`, (L, L), to take in the cache and a sliding window."""
-    L = len(positions)
-    slides = window is not None and positions.max() >= window
-    if not slides and visible[-1].all():  # the last row sees all the others only in a chain
-        return "causal"
-    visible = np.concatenate([np.ones((L, S), bool), visible], axis=1)
-    if slides:  # a row sees `window` positions, its own included
-        visible &= np.concatenate([np.arange(S), positions]) > positions[:, None] - window
-    return mx.array(visible)
-
-
 @partial(mx.compile, shapeless=True)  # one kernel, and not two
 def _swiglu(gate: mx.array, up: mx.array) -> mx.array:
     return nn.silu(gate) * up
+
+
+class SwiGLU(nn.Module):
+    def __call__(self, gate: mx.array, up: mx.array) -> mx.array:
+        return _swiglu(gate, up)
 
 
 class Attention(nn.Module):
@@ -143,9 +129,8 @@ class Attention(nn.Module):
         if args.qk_norm:
             self.q_norm = nn.RMSNorm(D, eps=args.rms_norm_eps)
             self.k_norm = nn.RMSNorm(D, eps=args.rms_norm_eps)
-        self.attend = _attend
 
-    def __call__(self, x: mx.array, rotate: Rotation, mask: Mask, cache: KVCache) -> mx.array:
+    def __call__(self, x: Array, rotate: Rotation, mask: Any, cache: AttentionCache) -> Array:
         L, D = x.shape[0], self.args.head_dim
         queries = self.q_proj(x).reshape(L, -1, D)  # (L, H, D)
         keys = self.k_proj(x).reshape(L, -1, D)
@@ -153,8 +138,7 @@ class Attention(nn.Module):
         if self.args.qk_norm:
             queries, keys = self.q_norm(queries), self.k_norm(keys)
         queries, keys = rotate(queries, keys)
-        keys, values = cache.update(self.layer, keys, values)
-        return self.o_proj(self.attend(queries, keys, values, mask))
+        return self.o_proj(cache.attend(self.layer, queries, keys, values, mask))
 
 
 class MLP(nn.Module):
@@ -163,9 +147,9 @@ class MLP(nn.Module):
         self.gate_proj = nn.Linear(args.hidden_size, args.intermediate_size, bias=False)
         self.up_proj = nn.Linear(args.hidden_size, args.intermediate_size, bias=False)
         self.down_proj = nn.Linear(args.intermediate_size, args.hidden_size, bias=False)
-        self.swiglu = _swiglu
+        self.swiglu = SwiGLU()
 
-    def __call__(self, x: mx.array) -> mx.array:
+    def __call__(self, x: Array) -> Array:
         return self.down_proj(self.swiglu(self.gate_proj(x), self.up_proj(x)))
 
 
@@ -177,20 +161,20 @@ class TransformerBlock(nn.Module):
         self.post_attention_layernorm = nn.RMSNorm(args.hidden_size, eps=args.rms_norm_eps)
         self.mlp = MLP(args)
 
-    def __call__(self, x: mx.array, rotate: Rotation, mask: Mask, cache: KVCache) -> mx.array:
+    def __call__(self, x: Array, rotate: Rotation, mask: Any, cache: AttentionCache) -> Array:
         x = x + self.self_attn(self.input_layernorm(x), rotate, mask, cache)
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
 class Mistral(nn.Module):
-    takes_drafts = takes_trees = True  # see prompt_lookup/target.py
+    takes_drafts = takes_trees = True  # its cache can drop rows, and it obeys any mask
 
     def __init__(self, args: ModelArgs) -> None:
         super().__init__()
         self.args = args
         self.eos_ids: frozenset[int] = frozenset()
         self.prefill_step = 512  # prompt rows in one pass; it bounds the memory of a pass
-        self.as_array, self.make_mask, self.queue = mx.array, _mask, mx.async_eval
+        self._cache_type: Callable[[int], AttentionCache] = KVCache
         self.embed_tokens = nn.Embedding(args.vocab_size, args.hidden_size)
         self.rope = RoPE(args.head_dim, args.rope)
         self.layers = [TransformerBlock(args, i) for i in range(len(args.windows))]
@@ -198,18 +182,31 @@ class Mistral(nn.Module):
         if not args.tie_word_embeddings:
             self.lm_head = nn.Linear(args.hidden_size, args.vocab_size, bias=False)
 
-    def make_cache(self) -> KVCache:
-        return KVCache(len(self.layers))
+    def make_cache(self) -> AttentionCache:
+        return self._cache_type(len(self.layers))
+
+    def swap_leaves(self, swap: Callable[[str, Any], Any], cache_type: Any) -> None:
+        """The one seam for the CPU path, which is used only where there is no GPU.
+
+        It puts `swap(name, leaf)` in place of each module that has none inside it. Between the
+        leaves and the cache, a pass only adds, slices and reshapes, which NumPy arrays can do
+        too. So the CPU's own kernels can stand in, and this stays the only definition of Mistral.
+        """
+        for parent in self.modules():
+            for name, child in list(parent.items()):
+                if isinstance(child, nn.Module) and len(child.modules()) == 1:
+                    setattr(parent, name, swap(name, child))
+        self._cache_type = cache_type
 
     def __call__(
         self,
         tokens: Sequence[int],
-        cache: KVCache,
+        cache: AttentionCache,
         positions: np.ndarray | None = None,
         mask: np.ndarray | None = None,
         last_only: bool = False,
-    ) -> mx.array:
-        """Logits, (L, V), or (1, V) with `last_only`. They are not evaluated yet.
+    ) -> Array:
+        """Logits, (L, V), or (1, V) with `last_only`. MLX has not finished computing them yet.
 
         Every row sees the cache. `mask`, (L, L), says which rows of this pass it also sees, and
         `positions`, (L,), where it stands in the text. By default the rows form a chain.
@@ -218,12 +215,12 @@ class Mistral(nn.Module):
         positions = S + np.arange(L) if positions is None else positions
         mask = np.tri(L, dtype=bool) if mask is None else mask
         rotate = self.rope.at(positions)
-        masks = {window: self.make_mask(S, positions, mask, window) for window in set(windows)}
+        masks = {window: cache.mask(positions, mask, window) for window in set(windows)}
 
-        x = self.embed_tokens(self.as_array(list(tokens)))
+        x = self.embed_tokens(mx.array(list(tokens)))
         for i, (layer, window) in enumerate(zip(self.layers, windows, strict=True)):
             x = layer(x, rotate, masks[window], cache)
-            if i % LAYERS_PER_BATCH == 0:
-                self.queue(x)
+            if i % LAYERS_QUEUED == 0:
+                mx.async_eval(x)
         x = self.norm(x[-1:] if last_only else x)
         return self.embed_tokens.as_linear(x) if self.args.tie_word_embeddings else self.lm_head(x)

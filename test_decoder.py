@@ -1,4 +1,7 @@
-"""What the decoder promises. Nothing here needs a download: pytest test_decoder.py"""
+"""What the decoder promises. Nothing here needs a download: pytest test_decoder.py
+
+tests/test_decoder_at_length.py runs the same tests for longer, and on the CPU kernels too.
+"""
 
 from collections import Counter
 from functools import cache
@@ -9,10 +12,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fakes import BACKENDS, Guessing, Scripted, fed, generate, reciting, tiny
+from by_the_book import mistral_by_the_book
+from fakes import Guessing, Scripted, fed, generate, reciting, tiny
 from prompt_lookup import (
     AutoDrafter,
     Draft,
+    Drafter,
     InputError,
     ModelDrafter,
     NgramDrafter,
@@ -20,6 +25,7 @@ from prompt_lookup import (
     PromptLookupDecoder,
     Sampler,
 )
+from prompt_lookup.decoder import Generation, decode
 from prompt_lookup.target import to_numpy
 
 seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)
@@ -34,9 +40,24 @@ SAMPLERS = [
 DRAFTERS = [PromptLookup, NgramDrafter, AutoDrafter, lambda: AutoDrafter(15)]
 
 
+@pytest.fixture(scope="module")
+def backend():
+    return "pure-mlx"
+
+
+@pytest.fixture(scope="module")
+def effort():
+    """How many times longer than the shortest the long tests run."""
+    return 1
+
+
 def oracle(text, n):
     """Drafts the next `n` tokens of `text`."""
     return Guessing(lambda seen: text[len(seen) : len(seen) + n])
+
+
+def counting():
+    return Scripted(lambda seen: (seen[-1] + 1) % 100)
 
 
 def logits_without_a_cache(model, text):
@@ -46,18 +67,22 @@ def logits_without_a_cache(model, text):
 # The output is that of plain decoding.
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@seeded
-@given(
-    prompt=st.lists(st.integers(0, 23), min_size=1, max_size=12),
-    window=st.sampled_from([None, 1, 4, 9]),
-    sampler=st.sampled_from(SAMPLERS),
-    limit=st.integers(1, 24),
-    random=st.randoms(use_true_random=True),
-)
-def test_any_tree_of_guesses_gives_the_plain_output(
-    backend, prompt, window, sampler, limit, random
-):
+def test_any_tree_of_guesses_gives_the_plain_output(backend, effort):
+    cases = given(
+        prompt=st.lists(st.integers(0, 23), min_size=1, max_size=12),
+        window=st.sampled_from([None, 1, 4, 9]),
+        sampler=st.sampled_from(SAMPLERS),
+        limit=st.integers(1, 24),
+        random=st.randoms(use_true_random=True),
+    )
+
+    def check(prompt, window, sampler, limit, random):
+        check_any_tree(backend, prompt, window, sampler, limit, random)
+
+    settings(seeded, max_examples=12 * effort)(cases(check))()
+
+
+def check_any_tree(backend, prompt, window, sampler, limit, random):
     model = shared_tiny(backend, window)
     plain = generate(model, prompt, limit, sampler=sampler)
 
@@ -76,29 +101,27 @@ def test_any_tree_of_guesses_gives_the_plain_output(
     assert generate(model, prompt, limit, Guessing(any_tree), sampler) == plain
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("sampler", SAMPLERS)
-def test_every_drafter_gives_the_plain_output(backend, sampler):
+def test_every_drafter_gives_the_plain_output(backend, effort, sampler):
     model, prompt = shared_tiny(backend), [1, 2, 3, 4, 5] * 4
-    plain = generate(model, prompt, 60, sampler=sampler)
+    plain = generate(model, prompt, 12 * effort, sampler=sampler)
     small = ModelDrafter(shared_tiny(backend, 4), sampler=sampler)
     both = AutoDrafter(draft_model=shared_tiny(backend, 4), sampler=sampler)
     for drafter in [small, both, *(make() for make in DRAFTERS), *map(PromptLookup, (0, 1, 4))]:
-        assert generate(model, prompt, 60, drafter, sampler) == plain
+        assert generate(model, prompt, 12 * effort, drafter, sampler) == plain
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("window, prompt_length", [(4, 3), (4, 4), (4, 5), (4, 20), (8, 2)])
 @pytest.mark.parametrize("miss", [0, 1, 4, 9, 10])
-def test_rejected_rows_leave_no_trace_past_the_window(backend, window, prompt_length, miss):
+def test_rejected_rows_leave_no_trace_past_the_window(backend, effort, window, prompt_length, miss):
     model, prompt = shared_tiny(backend, window), list(range(prompt_length))
-    text = prompt + generate(model, prompt, 60)
+    text = prompt + generate(model, prompt, limit := 15 + 9 * effort)
     reference = logits_without_a_cache(model, text)
 
     def misses(seen):
         return [(t + (i == miss)) % 24 for i, t in enumerate(text[len(seen) :][:10])]
 
-    steps = PromptLookupDecoder(model, Guessing(misses)).steps(prompt, 60)
+    steps = PromptLookupDecoder(model, Guessing(misses)).steps(prompt, limit)
     kept = np.concatenate([step.logits[step.rows] for step in steps])
     np.testing.assert_allclose(kept, reference[len(prompt) - 1 : -1], atol=2e-3)
 
@@ -112,9 +135,9 @@ def test_rejected_rows_leave_no_trace_past_the_window(backend, window, prompt_le
         (mx.float16, 4, 0.1),
     ],
 )
-def test_in_pure_mlx_only_a_near_tie_can_flip(dtype, bits, tolerance):
+def test_in_pure_mlx_only_a_near_tie_can_flip(effort, dtype, bits, tolerance):
     model, prompt = tiny(dtype=dtype, bits=bits, vocab=64), [1, 2, 3]
-    drafted = generate(model, prompt, 500, AutoDrafter(7))
+    drafted = generate(model, prompt, 20 * effort**2, AutoDrafter(7))
     cache = model.make_cache()
     for rows, picked in zip([prompt, *([t] for t in drafted)], drafted, strict=False):
         logits = to_numpy(model(rows, cache))[-1]
@@ -122,10 +145,11 @@ def test_in_pure_mlx_only_a_near_tie_can_flip(dtype, bits, tolerance):
         assert logits.max() - logits[picked] <= tolerance
 
 
-def test_sampling_keeps_the_model_s_probabilities_whatever_is_drafted():
+def test_sampling_keeps_the_model_s_probabilities_whatever_is_drafted(effort):
     model = Scripted(lambda seen: np.log([0.5, 0.3, 0.2]), vocab=3)
-    counts = Counter(generate(model, [0], 20_000, Guessing(lambda _: [1]), Sampler(temp=1.0)))
-    assert [counts[t] / 20_000 for t in range(3)] == pytest.approx([0.5, 0.3, 0.2], abs=0.012)
+    n = 4000 * effort
+    counts = Counter(generate(model, [0], n, Guessing(lambda _: [1]), Sampler(temp=1.0)))
+    assert [counts[t] / n for t in range(3)] == pytest.approx([0.5, 0.3, 0.2], abs=1.7 / n**0.5)
 
 
 def test_a_penalty_sees_the_kept_tokens_and_not_the_rejected_ones():
@@ -143,8 +167,7 @@ def test_a_penalty_sees_the_kept_tokens_and_not_the_rejected_ones():
     [([], [2]), ([9, 3, 4], [2]), ([2, 9, 4], [2, 3]), ([2, 3, 9], [2, 3, 4]), ([2, 3], [2, 3, 4])],
 )
 def test_a_pass_keeps_the_matched_prefix_and_one_corrected_token(guesses, emitted):
-    counting = Scripted(lambda seen: seen[-1] + 1)
-    steps = PromptLookupDecoder(counting, Guessing(lambda _: guesses)).steps([0])
+    steps = PromptLookupDecoder(counting(), Guessing(lambda _: guesses)).steps([0])
     assert [next(steps).tokens, next(steps).tokens] == [[1], emitted]
 
 
@@ -180,7 +203,6 @@ def test_stops_at_exactly_the_limit_with_no_eos_defined(limit):
     )
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
 def test_a_draft_is_shortened_to_the_room_left_in_the_context(backend):
     model, prompt = tiny(backend, context=32), [1] * 29
     plain = generate(model, prompt, 50)
@@ -197,14 +219,13 @@ def test_a_prompt_that_cannot_run_is_refused(prompt):
 # The cache.
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
 def test_a_draft_may_cross_a_growth_of_the_cache(backend):
     model = shared_tiny(backend)
-    plain = generate(model, [1], 290)
-    assert generate(model, [1], 290, oracle([1, *plain], 10)) == plain
+    text = [1, *generate(model, [1], 290, PromptLookup())]
+    assert logits_without_a_cache(model, text[:-1]).argmax(axis=-1).tolist() == text[1:]
+    assert generate(model, [1], 290, oracle(text, 10)) == text[1:]
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("length", [1, 2, 7, 8, 9, 64])
 def test_the_prompt_is_read_in_chunks_with_logits_for_its_last_token_only(backend, length):
     model, prompt = tiny(backend), [i * 7 % 24 for i in range(length)]
@@ -248,6 +269,160 @@ def test_the_cache_refuses_to_rewind_forwards_or_below_zero():
             shared_tiny().make_cache().truncate(length)
 
 
+# The model and the sampler are right. A mistake in them would change plain decoding too.
+
+
+@pytest.mark.parametrize("window", [None, 1, 3, 6, 7])
+@pytest.mark.parametrize("options", [{}, {"qkv_bias": True, "qk_norm": True, "tied": True}])
+def test_the_logits_are_those_of_the_textbook_s_mistral(window, options):
+    model, text = tiny(window=window, **options), [3, 1, 4, 1, 5, 9, 2]
+    expected, cache = mistral_by_the_book(model, text), model.make_cache()
+    for start, end in [(0, 3), (3, 4), (4, 7)]:
+        logits = to_numpy(model(text[start:end], cache))
+        np.testing.assert_allclose(logits, expected[start:end], atol=2e-3)
+        cache.keep(range(end - start))
+
+
+def test_the_penalty_lowers_a_seen_token_s_logit_whatever_its_sign():
+    penalised = Sampler(repetition_penalty=2.0)
+    for seen, rival, pick in [
+        (3, 1.6, 1),
+        (3, 1.4, 0),
+        (-1, -1.9, 1),
+        (-1, -2.1, 0),
+        (0.8, 0.5, 1),
+    ]:
+        assert penalised(np.array([seen, rival], float), [0]) == pick
+
+
+@pytest.mark.parametrize(
+    "setting, expected",
+    [
+        ({"top_k": 1}, [1, 0, 0, 0]),
+        ({"top_k": 2}, [4, 3, 0, 0]),
+        ({"top_p": 0.65}, [4, 3, 0, 0]),
+        ({"top_p": 0.75}, [4, 3, 2, 0]),
+        ({"top_k": 2, "top_p": 0.55}, [1, 0, 0, 0]),
+        ({"min_p": 0.4}, [4, 3, 2, 0]),
+        ({"temp": 0.5}, [16, 9, 4, 1]),
+    ],
+)
+def test_each_sampling_setting_leaves_the_right_tokens_in_the_right_shares(setting, expected):
+    sampler, logits = Sampler(**{"temp": 1.0} | setting), np.log([4, 3, 2, 1]) + 5
+    counts = np.bincount([sampler(logits, [0] * n) for n in range(1000)], minlength=4)
+    assert list(counts > 0) == [share > 0 for share in expected]
+    assert counts / 1000 == pytest.approx(np.divide(expected, sum(expected)), abs=0.05)
+
+
+def test_a_sampler_of_one_s_own_is_asked_once_for_each_token_with_the_text_before_it():
+    class Noting(Sampler):
+        def __call__(self, logits, history):
+            seen.append(list(history))
+            return super().__call__(logits, history)
+
+    seen, text = [], list(range(6))
+    assert generate(counting(), [0], 5, oracle(text, 2), Noting()) == text[1:]
+    assert seen == [text[:n] for n in range(1, 6)]
+
+
+# Trouble in a pass.
+
+
+def test_a_pass_that_a_guess_made_overflow_is_run_again_without_guesses():
+    model = Scripted(lambda seen: [np.nan] * 100 if 66 in seen else seen[-1] + 1)
+    assert generate(model, [0], 4, Guessing(lambda _: [66])) == [1, 2, 3, 4]
+    model.rows_fed.clear()
+    with pytest.raises(InputError, match="not finite"):
+        generate(model, [65], 4)
+    assert model.rows_fed == [1, 1]
+
+
+@pytest.mark.parametrize("failing_pass", [0, 1, 2])
+def test_a_cache_is_not_used_again_after_a_pass_was_broken_off(failing_pass):
+    class Failing(Scripted):
+        def __call__(self, tokens, cache, *args, **options):
+            if len(self.rows_fed) == failing_pass:
+                self.rows_fed.append(0)
+                cache.tokens[:] = [50] * (len(cache.tokens) or 1)
+                raise KeyboardInterrupt
+            return super().__call__(tokens, cache, *args, **options)
+
+    decoder = PromptLookupDecoder(Failing(lambda seen: sum(seen) % 100), Drafter())
+    decoder.model.prefill_step = 2
+    with pytest.raises(KeyboardInterrupt):
+        list(decoder.generate([1, 2, 3], 3))
+    assert list(decoder.generate([1, 2, 3], 3)) == [6, 12, 24]
+
+
+# A draft is cut to what the pass can check.
+
+
+def first_draft(model, draft, limit=50):
+    steps = PromptLookupDecoder(model, Guessing(lambda _: draft)).steps([0], limit)
+    next(steps)
+    return next(steps).draft
+
+
+def test_a_model_that_takes_no_trees_gets_one_chain_and_one_that_takes_no_drafts_none():
+    model, tree = counting(), Draft([2, 7, 3, 8], parents=[0, 0, 1, 2])
+    assert first_draft(model, tree) == tree
+    model.takes_trees = False
+    assert first_draft(model, tree) == Draft([2, 3])
+    model.takes_drafts = False
+    assert first_draft(model, tree) == Draft()
+
+
+def test_a_draft_fills_the_room_left_and_holds_only_ids_of_the_vocabulary():
+    assert first_draft(counting(), Draft([2, 3, 4, 5]), limit=5).tokens == [2, 3, 4]
+    assert first_draft(counting(), Draft([-1, 0, 99, 100], [0] * 4)).tokens == [0, 99]
+
+
+# One object holds one reply.
+
+
+def test_a_fork_goes_on_as_its_original_would_and_leaves_it_alone(backend):
+    model, prompt, sampler = shared_tiny(backend), [1, 2, 3] * 3, SAMPLERS[2]
+    whole = prompt + generate(model, prompt, 12, sampler=sampler)
+    reply = Generation(model, prompt, 12, oracle(whole, 2), sampler)
+    steps = decode(model, reply, lambda *_: None)
+    next(steps), next(steps)
+    twin = reply.fork(oracle(whole, 20))
+    assert len(list(decode(model, twin, lambda *_: None))) == 1
+    assert (twin.tokens, reply.tokens) == (whole, whole[:13])
+    list(steps)
+    assert reply.tokens == whole and reply.nbytes >= reply.cache.offset * 2 * 2 * 32 * 4
+
+
+def test_a_reply_that_has_lost_its_cache_to_a_later_one_cannot_go_on():
+    decoder = PromptLookupDecoder(counting())
+    next(earlier := decoder.generate([0]))
+    assert list(decoder.generate([5], 0)) == [] and next(earlier) == 2
+    next(decoder.generate([5]))
+    with pytest.raises(RuntimeError):
+        next(earlier)
+
+
+def test_a_prompt_may_end_in_eos_and_a_reply_may_be_only_that():
+    assert generate(Scripted(lambda seen: seen[-1] + 1, eos=[3]), [3], 2) == [4, 5]
+    assert generate(Scripted(lambda seen: seen[-1] + 1, eos=[3]), [2], 2) == []
+
+
+def test_progress_counts_only_the_part_of_a_prompt_that_is_new():
+    decoder, calls = PromptLookupDecoder(counting()), []
+    decoder.model.prefill_step = 2
+    list(decoder.steps([1, 2, 3], 1))
+    steps = list(decoder.steps([1, 2, 3, 9, 9, 9], 2, lambda *read: calls.append(read)))
+    assert calls == [(2, 3), (3, 3)] and all(0 < step.seconds < 60 for step in steps)
+
+
+def test_a_draft_model_samples_as_each_reply_does():
+    model = Scripted(lambda seen: [0.0] * 100)
+    decoder = PromptLookupDecoder(model, ModelDrafter(model))
+    for seed in (1, 2):
+        decoder.sampler = Sampler(temp=1.0, seed=seed)
+        assert [len(step.tokens) for step in decoder.steps([0], 9)] == [1, 4, 4]
+
+
 # The plain lookup.
 
 
@@ -268,14 +443,30 @@ def test_lookup_skips_a_match_with_a_short_tail_unless_told_otherwise():
     assert look_up([1, 2, 3, 1], short_tail=True) == [2, 3, 1]
 
 
+def test_lookup_copies_ten_tokens_after_up_to_three_and_turns_to_a_source_last():
+    assert fed(PromptLookup(), [*range(20), 0, 1, 2, 3]).propose() == Draft(
+        [*range(4, 14)], matched=3
+    )
+    drafter = PromptLookup(2)
+    drafter.add_source([7, 8, 20, 21])
+    assert fed(drafter, [7, 8]).propose().tokens == [20, 21]
+    assert fed(drafter, [7, 8, 5, 6, 8], 3).propose().tokens == [5, 6]
+
+
 @seeded
-@given(st.lists(st.integers(0, 3), min_size=1, max_size=40), st.booleans(), st.booleans())
-def test_the_index_finds_what_a_scan_would(text, short_tail, most_recent):
+@given(
+    st.lists(st.integers(0, 2), min_size=1, max_size=40),
+    st.integers(1, 5),
+    st.booleans(),
+    st.booleans(),
+)
+def test_the_index_finds_what_a_scan_would(text, longest, short_tail, most_recent):
     def scan():
-        for n in (3, 2, 1):
+        for n in range(longest, 0, -1):
             starts = [i for i in range(n, len(text)) if text[i - n : i] == text[-n:]]
             if starts := [i for i in starts if short_tail or i + 5 <= len(text)]:
                 return text[starts[-1 if most_recent else 0] :][:5]
         return []
 
-    assert look_up(text, n_draft=5, short_tail=short_tail, most_recent=most_recent) == scan()
+    options = {"ngram_max": longest, "short_tail": short_tail, "most_recent": most_recent}
+    assert look_up(text, n_draft=5, **options) == scan()

@@ -6,7 +6,7 @@ import tracemalloc
 
 from prompt_lookup import AutoDrafter, NgramDrafter, PromptLookup, Tokenizer
 from prompt_lookup.cli.drafting import source_ids
-from prompt_lookup.cli.inputs import read_files
+from prompt_lookup.cli.texts import read_files
 from prompt_lookup.loading.hub import locate
 
 

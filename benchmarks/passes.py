@@ -19,6 +19,7 @@ from benchmarks.gguf_file import write_gguf
 from benchmarks.tables import print_table, spread
 from prompt_lookup import load
 from prompt_lookup.cli.command import Parser, ranged, run_command
+from prompt_lookup.cpu.leaves import weight_memory
 from prompt_lookup.loading.hub import locate
 from prompt_lookup.machine import threads
 from prompt_lookup.ranges import Range
@@ -71,7 +72,7 @@ def _measure() -> None:
     model, _ = load(folder := locate(args.model))
     engines = [_ours(model), _llama_cpp(folder, args.context)]
     ids = np.random.default_rng(0).integers(model.args.vocab_size, size=args.context + 8).tolist()
-    parts = np.array_split(model.panels.view(np.int64), threads())
+    parts = np.array_split(weight_memory(model).view(np.int64), threads())
     times: dict[str, Any] = defaultdict(lambda: ([], []))
     for feed in engines:
         feed(ids[:8], 0)  # warm up
@@ -92,7 +93,7 @@ def _measure() -> None:
         peer = [spread(theirs, 1), spread(theirs / ours)] if len(theirs) else ["", ""]
         table.append([name, spread(ours, 1), *peer, spread(ours / times["1 row"][0] / 1000)])
     print_table(table)
-    print(f"The weights take {model.panels.nbytes / 1e9:.2f} GB.")
+    print(f"The weights take {weight_memory(model).nbytes / 1e9:.2f} GB.")
 
 
 if __name__ == "__main__":

@@ -12,16 +12,16 @@ from dataclasses import dataclass, field, fields
 from functools import partial
 from operator import index
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from benchmarks.records import Depths, read_records
-from prompt_lookup import AutoDrafter, Budget, Draft, Drafter, InputError, Step
-from prompt_lookup.decoder import accept
-from prompt_lookup.draft import Limits
+from prompt_lookup import AutoDrafter, Budget, Draft, Drafter, InputError, Sampler, Step
+from prompt_lookup.decoder import Generation, decode
 from prompt_lookup.errors import reading
-from prompt_lookup.proposals import ask_for_draft, begin_reply, report_step
+from prompt_lookup.target import Logits
 
 Curve = Callable[[int], float]  # rows -> the cost of a pass, where one row costs 1
 CURVES = Path(__file__).with_name("cost_curves.json")
@@ -93,31 +93,70 @@ def read_curves(path: Path = CURVES) -> dict[str, Curve]:
         return curves
 
 
+class _NoModel:
+    """Stands in for a model and its cache, and only counts tokens."""
+
+    args = SimpleNamespace(vocab_size=sys.maxsize, max_position_embeddings=sys.maxsize)
+    eos_ids, prefill_step = frozenset({_SOME_EOS}), sys.maxsize
+    takes_drafts = takes_trees = True
+    offset = nbytes = 0
+
+    def make_cache(self) -> "_NoModel":
+        return self
+
+    def __call__(self, tokens: Sequence[int], *_: Any, **__: Any) -> np.ndarray:
+        return np.zeros((1, 1))
+
+    def reserve(self, length: int) -> None:
+        """There is nothing to make room for."""
+
+    def keep(self, rows: Sequence[int]) -> None:
+        self.offset += len(rows)
+
+    def truncate(self, length: int) -> None:
+        self.offset = length
+
+
+class _Replayed(Generation):
+    """A reply whose picks come from a recording, and whose passes take the time of a curve."""
+
+    def __init__(self, reply: Reply, drafter: Drafter, curve: Curve) -> None:
+        prompt = reply.prompt_ids or [_SOME_EOS]
+        limit = len(reply.tokens) if reply.ran_out else sys.maxsize
+        super().__init__(_NoModel(), prompt, limit, drafter, Sampler())
+        self.recording, self.curve, self.score = prompt + reply.tokens, curve, Score()
+
+    @property
+    def finished(self) -> bool:
+        return len(self.tokens) >= len(self.recording)
+
+    def pick(self, logits: Logits, row: int, kept: list[int]) -> int:
+        place = len(self.tokens) + len(kept)
+        return self.recording[place] if place < len(self.recording) else _SOME_EOS
+
+    def draft(self) -> Draft:
+        self._began = time.perf_counter()
+        return super().draft()
+
+    def commit(self, step: Step) -> Step:
+        left = len(self.recording) - len(self.tokens)  # a pick past the recording is dropped
+        cost = self.curve(1 + len(step.draft.tokens))
+        step = super().commit(Step(step.draft, step.rows[:left], step.tokens[:left], None, cost))
+        if len(self.tokens) > self.prompt_length + 1:
+            seconds = time.perf_counter() - self._began
+            self.score += Score(len(step.tokens), 1, len(step.draft.tokens), cost, seconds)
+            self.score.depths.count(step)
+        return step
+
+
 def replay_one(reply: Reply, drafter: Drafter, curve: Curve) -> Score:
-    """The decoder's loop, with the recording for its picks and the curve for its clock."""
-    score, tokens = Score(), reply.tokens
-    if len(tokens) > 1:
-        begin_reply(drafter, reply.prompt_ids + tokens[:1])
-    while (done := 1 + score.tokens) < len(tokens):
-        began, room = time.perf_counter(), len(tokens) - done - 1
-        draft = ask_for_draft(drafter, Limits(room if reply.ran_out else sys.maxsize))
-        rows, picks = _accepted(draft, tokens[done : done + 1 + len(draft.tokens)])
-        step = Step(draft, rows, picks, None, curve(1 + len(draft.tokens)))
-        report_step(drafter, step)
-        score.seconds += time.perf_counter() - began
-        score.tokens += len(picks)
-        score.passes += 1
-        score.drafted += len(draft.tokens)
-        score.cost += step.seconds
-        score.depths.count(step)
-    return score
-
-
-def _accepted(draft: Draft, ahead: list[int]) -> tuple[list[int], list[int]]:
-    """Past the recording's end, the pick is an EOS, which is then dropped."""
-    coming = iter(ahead)
-    rows, picks = accept(draft, lambda _: next(coming, _SOME_EOS), {_SOME_EOS})
-    return rows[: len(ahead)], picks[: len(ahead)]
+    """Run the decoder's own loop, with the recording for its picks and the curve for its clock."""
+    if len(reply.tokens) < 2:
+        return Score()
+    replayed = _Replayed(reply, drafter, curve)
+    for _ in decode(replayed.model, replayed, lambda *_: None):
+        pass
+    return replayed.score
 
 
 def replay(

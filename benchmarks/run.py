@@ -22,7 +22,7 @@ from benchmarks.records import Depths
 from benchmarks.workload import read_workload
 from prompt_lookup import Tokenizer
 from prompt_lookup.cli.command import note
-from prompt_lookup.cli.inputs import read_files
+from prompt_lookup.cli.texts import read_files
 from prompt_lookup.loading.hub import locate
 from prompt_lookup.machine import has_gpu
 
@@ -100,7 +100,7 @@ def summarise(trials: list[Trial], engine: str, setting: str) -> dict[str, Any] 
 
 def run_benchmark(args: Namespace) -> list[dict[str, Any]]:
     workload = read_workload(args.data, args.per_category)
-    args.sources = read_files(args.draft_from)
+    args = Namespace(**vars(args), sources=read_files(args.draft_from))  # for the engines
     folder = locate(args.model, any_architecture=True)
     tokenizer = Tokenizer(folder)
     prompts = [(category, tokenizer.encode_chat([text])) for category, text in workload]

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.records import read_records
-from prompt_lookup.cli.inputs import join
+from prompt_lookup.cli.texts import join
 from prompt_lookup.errors import InputError
 
 _EXAMPLES = Path(__file__).parent.parent / "examples"

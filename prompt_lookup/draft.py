@@ -8,8 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from prompt_lookup.sampling import Rules
+from prompt_lookup.errors import InputError
+from prompt_lookup.sampling import Rules, Sampler
 from prompt_lookup.target import Target
+
+BOUNDARY = -1  # ends each source of text; no model has this id, so no draft runs past it
 
 
 @dataclass
@@ -32,6 +35,16 @@ class Draft:
             self.parents = [row for row, _ in enumerate(self.tokens)]
 
 
+def ngram_sizes(longest: int, shortest: int) -> range:
+    """The sizes that a drafter looks up, the longest first."""
+    if not 1 <= shortest <= longest:
+        raise InputError(
+            f"n-grams cannot run from {shortest} up to {longest}; set --ngram-min from 1 "
+            "to --ngram-max"
+        )
+    return range(longest, shortest - 1, -1)
+
+
 def tree_mask(draft: Draft) -> np.ndarray:
     """(rows, rows): each row sees itself and whatever its parent sees."""
     mask = np.eye(len(draft.tokens) + 1, dtype=bool)
@@ -45,14 +58,15 @@ class Limits:
     """What the coming pass can check. Guesses outside these limits are left out."""
 
     depth: int = sys.maxsize  # guesses on any one path; it is the room left in the reply
-    trees: bool = True  # or else one chain
+    trees: bool = True  # if false, the guesses must form one chain
     vocab_size: int = sys.maxsize
     rules: Rules | None = None  # of the grammar, if there is one
+    sampler: Sampler | None = None  # the reply's, which a draft model imitates
 
     @classmethod
-    def of(cls, model: Target, room: int, rules: Rules | None) -> "Limits":
+    def of(cls, model: Target, room: int, rules: Rules | None, sampler: Sampler) -> "Limits":
         depth = room if model.takes_drafts else 0
-        return cls(depth, model.takes_trees, model.args.vocab_size, rules)
+        return cls(depth, model.takes_trees, model.args.vocab_size, rules, sampler)
 
 
 class _ReadAsArray:
@@ -74,6 +88,11 @@ class Step:
     tokens: list[int]  # the model's pick at each of those rows
     logits: Any = field(default=_ReadAsArray(), repr=False)  # float32, (rows fed, V)
     seconds: float = field(default=0.0, compare=False)  # drafting included
+    shared: bool = field(default=False, compare=False)  # other replies had rows in the pass too
+
+    def timed(self, seconds: float) -> "Step":
+        """A copy with another time. Unlike `dataclasses.replace`, it does not read the logits."""
+        return Step(self.draft, self.rows, self.tokens, vars(self)["logits"], seconds, self.shared)
 
 
 class Drafter:

@@ -4,7 +4,7 @@ The mask is part of sampling, so it changes the reply, and changes it alike for 
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -32,6 +32,7 @@ class Grammar:
         if (schema is None) == (lark is None):
             raise InputError("a Grammar takes a schema or a lark grammar; give one of them")
         self._tokenizer = tokenizer
+        self.is_json = lark is None
         self._grammar = compile_grammar(lark or f"start: {self.json_rule(schema)}")
 
     @staticmethod
@@ -93,23 +94,29 @@ def _vocabulary(tokenizer: Tokenizer, size: int, eos_ids: frozenset[int]) -> Any
 
 
 class _Rules:
-    """Sampling's `Rules`. Guesses are tried on copies, so they cannot disturb the mask."""
+    """How far one reply has got in its grammar. Guesses are tried on copies of that state."""
 
     def __init__(self, matcher: Any, eos_ids: frozenset[int]) -> None:
         self._matcher, self._eos_ids = matcher, eos_ids
         self._tried: dict[tuple[int, ...], tuple[Any, list[int]]] = {}
-        self._check()
+        _check(matcher)
 
-    def masked(self, logits: np.ndarray) -> np.ndarray:
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._check()
+    def __deepcopy__(self, memo: object) -> "_Rules":
+        return _Rules(self._matcher.deep_copy(), self._eos_ids)
+
+    def masked(self, logits: np.ndarray, path: Sequence[int]) -> np.ndarray:
+        matcher = self._matcher
+        if path:
+            matcher = matcher.deep_copy()
+            matcher.consume_tokens(list(path))
+        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+        _check(matcher)
         return np.where(np.unpackbits(bits, count=len(logits), bitorder="little"), logits, -np.inf)
 
-    def advance(self, token: int) -> None:
+    def advance(self, tokens: Sequence[int]) -> None:
         self._tried.clear()
-        if token not in self._eos_ids:
-            self._matcher.consume_token(token)
-            self._check()
+        self._matcher.consume_tokens([token for token in tokens if token not in self._eos_ids])
+        _check(self._matcher)
 
     def allows(self, path: tuple[int, ...]) -> bool:
         matcher, forced = self._after(path[:-1])
@@ -127,8 +134,9 @@ class _Rules:
             self._tried[path] = matcher, matcher.compute_ff_tokens()
         return self._tried[path]
 
-    def _check(self) -> None:
-        """llguidance does not raise."""
-        if self._matcher.is_error():
-            cause = self._matcher.get_error().strip().partition("\n")[0]
-            raise InputError(f"the schema cannot be followed ({cause[:300]}); simplify it")
+
+def _check(matcher: Any) -> None:
+    """llguidance records an error in the matcher, and does not raise it."""
+    if matcher.is_error():
+        cause = matcher.get_error().strip().partition("\n")[0]
+        raise InputError(f"the schema cannot be followed ({cause[:300]}); simplify it")

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 
-Rotation = Callable[[mx.array, mx.array], tuple[mx.array, mx.array]]  # on (L, H, D) queries, keys
+Rotation = Callable[[Any, Any], tuple[Any, Any]]  # turns the queries and the keys, each (L, H, D)
 
 
 @dataclass(frozen=True)
@@ -62,15 +64,16 @@ def _magnitude(args: RoPEArgs) -> float:
     return args.attention_factor or 1 + growth
 
 
-class RoPE:
+class RoPE(nn.Module):
     def __init__(self, head_dim: int, args: RoPEArgs) -> None:
+        super().__init__()
         self.head_dim, self.args = head_dim, args
         self.frequencies = _frequencies(head_dim, args)
         self._periods = mx.array(1 / self.frequencies, mx.float32)  # MLX takes the inverse
-        mx.eval(self._periods)  # a lazy array belongs to the thread that made it
+        mx.eval(self._periods)  # now, because no other thread could evaluate it later
 
     def query_scale(self, positions: np.ndarray) -> np.ndarray:
-        """(L, 1, 1). Only the product of a query and a key counts, so queries take it all."""
+        """(L, 1, 1). Attention multiplies queries by keys, so we scale the queries for both."""
         laps = positions[:, None, None] // self.args.original_max_position_embeddings
         return _magnitude(self.args) ** 2 * (1 + self.args.llama_4_scaling_beta * np.log1p(laps))
 

@@ -10,9 +10,8 @@ from typing import Protocol
 
 import numpy as np
 
-from prompt_lookup.errors import InputError
 from prompt_lookup.ranges import SAMPLING
-from prompt_lookup.target import Logits, Target
+from prompt_lookup.target import Target
 
 
 @dataclass(frozen=True)
@@ -54,10 +53,11 @@ class Sampler:
 class Rules(Protocol):
     """A grammar, as far as one reply has got. A `path` is some guesses beyond that point."""
 
-    def masked(self, logits: np.ndarray) -> np.ndarray:
-        """A copy, with -inf for every token that may not come next."""
+    def masked(self, logits: np.ndarray, path: Sequence[int]) -> np.ndarray:
+        """A copy, with -inf for every token that may not follow the path."""
 
-    def advance(self, token: int) -> None: ...
+    def advance(self, tokens: Sequence[int]) -> None:
+        """These tokens have joined the reply."""
 
     def allows(self, path: tuple[int, ...]) -> bool:
         """Whether the path's last token may follow the others, which are allowed."""
@@ -70,37 +70,6 @@ class Constraint(Protocol):
     def start(self, model: Target) -> Rules: ...
 
 
-class Picker:
-    """Picks the tokens of one reply, and appends each to `history`.
-
-    It is called row by row down the accepted path, so the penalty and the grammar see at each row
-    just what they would in plain decoding.
-    """
-
-    def __init__(
-        self, sampler: Sampler, grammar: Constraint | None, model: Target, history: list[int]
-    ) -> None:
-        self.rules = grammar.start(model) if grammar else None
-        self._sampler, self._history = sampler, history
-        self._greedy = is_greedy(sampler) and not grammar
-
-    def __call__(self, logits: Logits, row: int) -> int:
-        if not logits.finite:
-            raise InputError(
-                "the model's logits are not finite, so it overflowed or its weights are damaged; "
-                "try --dtype bfloat16 or float32"
-            )
-        if self._greedy:
-            token = logits.best[row]
-        elif self.rules:
-            token = self._sampler(self.rules.masked(logits.row(row)), self._history)
-            self.rules.advance(token)
-        else:
-            token = self._sampler(logits.row(row), self._history)
-        self._history.append(token)
-        return token
-
-
 def is_greedy(sampler: Sampler) -> bool:
-    """Whether it always takes the highest logit. A subclass might do anything."""
+    """Whether it always takes the highest logit. A subclass might not, so it never counts."""
     return type(sampler) is Sampler and sampler.temp == 0 and sampler.repetition_penalty == 1

@@ -1,6 +1,7 @@
-"""What the decoder needs of a model. model.py's Mistral is one such, and mlx-lm's can be others."""
+"""What the decoder needs of a model, which it calls the target. A model of your own can be one."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from operator import index
 from typing import Any, Protocol
 
@@ -11,7 +12,7 @@ from prompt_lookup.errors import ContextFullError, InputError
 
 
 class Cache(Protocol):
-    """The server also copies one with `copy.deepcopy`."""
+    """What a model remembers of a text. To fork a reply, it is copied with `copy.deepcopy`."""
 
     @property
     def nbytes(self) -> int: ...
@@ -28,6 +29,16 @@ class Cache(Protocol):
 
     def truncate(self, length: int) -> None:
         """Go back to `length` tokens, or to fewer if that is the nearest place possible."""
+
+
+class AttentionCache(Cache, Protocol):
+    """What our own Mistral needs besides: only its cache knows how the keys are laid out."""
+
+    def mask(self, positions: np.ndarray, visible: np.ndarray, window: int | None) -> Any:
+        """Where each row of a pass may look, in whatever form `attend` takes it."""
+
+    def attend(self, layer: int, queries: Any, keys: Any, values: Any, mask: Any) -> Any:
+        """Store the pass's keys and values, and return the attention of its queries over all."""
 
 
 class Sizes(Protocol):
@@ -60,15 +71,20 @@ class Target(Protocol):
         """MLX or NumPy logits, (rows, V), or (1, V) with `last_only`."""
 
 
+@dataclass
 class Logits:
-    """A pass's logits, left on the device. Only each row's best token comes back at once."""
+    """A pass's logits. They stay on the device, and only each row's best token is read at once."""
 
-    def __init__(self, values: Any) -> None:
-        best, highest = values.argmax(axis=-1), values.max(axis=-1)
-        mx.eval(best, highest)  # the pass's one wait for the device, and where its errors surface
-        self._values = values
-        self.best: list[int] = best.tolist()
-        self.finite = bool(np.isfinite(highest.tolist()).all())  # a NaN anywhere is the maximum
+    _values: Any
+    best: list[int]
+    finite: bool  # false if any logit is NaN, or has overflowed
+
+    def require_finite(self) -> None:
+        if not self.finite:
+            raise InputError(
+                "the model's logits are not finite, so it overflowed or its weights are damaged; "
+                "try --dtype bfloat16 or float32"
+            )
 
     def row(self, i: int) -> np.ndarray:
         return to_numpy(self._values[i])
@@ -76,6 +92,14 @@ class Logits:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         self._values = to_numpy(self._values)
         return np.array(self._values, dtype, copy=copy)
+
+
+def wait_for(values: Any) -> Logits:
+    """Wait until the device has computed a pass's logits. It is the only wait in a pass."""
+    best, highest = values.argmax(axis=-1), values.max(axis=-1)
+    mx.eval(best, highest)
+    finite = bool(np.isfinite(highest.tolist()).all())  # a NaN anywhere makes the maximum NaN
+    return Logits(values, best.tolist(), finite)
 
 
 def to_numpy(values: Any) -> np.ndarray:
@@ -87,7 +111,7 @@ def to_numpy(values: Any) -> np.ndarray:
 
 
 def checked_prompt(prompt: Sequence[int], model: Target) -> list[int]:
-    """A new list of Python's own integers."""
+    """The prompt as a new list of plain integers. One that the model cannot run is refused."""
     try:
         ids = [*map(index, prompt.tolist() if hasattr(prompt, "tolist") else prompt)]
     except TypeError:
@@ -100,3 +124,11 @@ def checked_prompt(prompt: Sequence[int], model: Target) -> list[int]:
     if not 0 <= min(ids) <= max(ids) < model.args.vocab_size:
         raise InputError("the prompt has ids that the model lacks; use the model's own tokenizer")
     return ids
+
+
+def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
+    """How many tokens two texts share at their start."""
+    end, n = min(len(a), len(b)), 0
+    while n + 256 <= end and a[n : n + 256] == b[n : n + 256]:  # far quicker than one by one
+        n += 256
+    return next((i for i in range(n, end) if a[i] != b[i]), end)

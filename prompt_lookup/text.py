@@ -1,6 +1,6 @@
 """A reply as text, piece by piece, cut at the first stop string."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple
@@ -8,6 +8,7 @@ from typing import NamedTuple
 from prompt_lookup.decoder import Progress, PromptLookupDecoder
 from prompt_lookup.draft import Step
 from prompt_lookup.errors import InputError
+from prompt_lookup.sampling import Constraint
 from prompt_lookup.tokenizing.tokenizer import Tokenizer
 
 
@@ -26,6 +27,7 @@ class Piece:
     finish_reason: str | None = None  # on the last piece: "stop" or "length"
     step: Step | None = field(default=None, repr=False)  # none for a last piece with no pass
     ends_in_eos: bool = False
+    stop_string: str | None = None  # the one that ended the reply
 
     @property
     def text(self) -> str:
@@ -52,37 +54,62 @@ def stream_text(
     Some tokenizers drop the space that begins a text. `continues` keeps it, for a reply that
     carries on where its prompt ends.
     """
-    stops = [stop] if isinstance(stop, str) else list(stop or ())
-    if "" in stops:
-        raise InputError("a stop string is empty; give it some text")
-    stream = _TextStream(tokenizer, stops, continues)
+    text = TextOfReply(tokenizer, decoder.model.eos_ids, stop, continues, decoder.grammar)
     for step in decoder.steps(prompt_ids, max_tokens, progress):
+        yield (piece := text.add(step))
+        if piece.finish_reason:
+            return
+    yield text.finish()
+
+
+class TextOfReply:
+    """Turns each pass of one reply into a piece."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        eos_ids: Collection[int],
+        stop: str | Sequence[str],
+        continues: bool,
+        grammar: Constraint | None,
+    ) -> None:
+        stops = [stop] if isinstance(stop, str) else list(stop or ())
+        if "" in stops:
+            raise InputError("a stop string is empty; give it some text")
+        self._stream, self._eos_ids = _TextStream(tokenizer, stops, continues), eos_ids
+        # JSON that a stop string has cut is not complete, so it must not be reported as finished.
+        self._reason_at_stop = "length" if getattr(grammar, "is_json", False) else "stop"
+
+    def add(self, step: Step) -> Piece:
         spans: list[Span] = []
         for i, token in enumerate(step.tokens):
-            if token in decoder.model.eos_ids:
-                yield Piece(
-                    spans + stream.finish(), step.tokens[:i], "stop", step, ends_in_eos=True
-                )
-                return
-            spans += stream.add(token, guessed=i < len(step.tokens) - 1)
-            if stream.stopped:
-                yield Piece(spans, step.tokens[: i + 1], "stop", step)
-                return
-        yield Piece(spans, list(step.tokens), None, step)
-    spans = stream.finish()
-    yield Piece(spans, [], "stop" if stream.stopped else "length")
+            if token in self._eos_ids:
+                return self._last(spans + self._stream.finish(), step.tokens[:i], step, True)
+            spans += self._stream.add(token, guessed=i < len(step.tokens) - 1)
+            if self._stream.stopped:
+                return self._last(spans, step.tokens[: i + 1], step, False)
+        return Piece(spans, list(step.tokens), None, step)
+
+    def finish(self) -> Piece:
+        """The last piece of a reply that has run out of room."""
+        return self._last(self._stream.finish(), [], None, False)
+
+    def _last(self, spans: list[Span], tokens: list[int], step: Step | None, eos: bool) -> Piece:
+        found = self._stream.stopped
+        reason = self._reason_at_stop if found else "stop" if eos else "length"
+        return Piece(spans, tokens, reason, step, eos, found)
 
 
 class _TextStream:
     """Takes ids one at a time, and gives out text once it can no longer change."""
 
     def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], continues: bool) -> None:
-        self.stopped = False
+        self.stopped: str | None = None  # the stop string that has been found
         self._tokenizer, self._stops = tokenizer, stops
         # A token decoded alone would lose its leading space, so the one before goes with it.
         self._context = tokenizer.encode("a", bos=False) if continues else []
-        self._waiting: list[int] = []  # they may end in half a character
-        self._held: list[Span] = []  # a character or a control token each; a stop may begin here
+        self._waiting: list[int] = []  # tokens whose text ends in half a character
+        self._held: list[Span] = []  # single characters and control tokens that may begin a stop
 
     def add(self, token: int, guessed: bool) -> list[Span]:
         if name := self._tokenizer.control_name(token):
@@ -107,7 +134,7 @@ class _TextStream:
     def _release(self, final: bool) -> list[Span]:
         text = "".join(span.text for span in self._held)
         ends = [text.index(stop) for stop in self._stops if stop in text]
-        self.stopped = bool(ends)
+        self.stopped = min((s for s in self._stops if s in text), key=text.index, default=None)
         if not ends and not final:  # hold back what may turn out to begin a stop string
             ends = [i for i in range(len(text)) for s in self._stops if s.startswith(text[i:])]
         room, ready = min(ends, default=len(text)), []

@@ -31,10 +31,14 @@ def tiny(
     sizes=(64, 128, 4, 2, 16),  # hidden, MLP, heads, KV heads, head
     group=64,
     threads=None,
+    tied=False,
+    **options,
 ):
     """A small Mistral with random weights."""
     mx.random.seed(0)
-    model = Mistral(ModelArgs(*sizes, vocab, 1e-5, context, RoPEArgs(1e4), (window,) * 2))
+    model = Mistral(
+        ModelArgs(*sizes, vocab, 1e-5, context, RoPEArgs(1e4), (window,) * 2, tied, **options)
+    )
     model.apply(lambda w: w * 4 if w.ndim == 2 else w)  # so that the context sways the pick
     model.set_dtype(dtype)
     if bits:

@@ -10,7 +10,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from fakes import Scripted
 from prompt_lookup import AutoDrafter, Sampler
-from prompt_lookup.server.app import Settings, serve
+from prompt_lookup.server.app import Options, serve
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -30,12 +30,10 @@ def serving(model, tokenizer, **changes):
 
     def run():
         with suppress(KeyboardInterrupt):
-            serve(
-                Stoppable(), tokenizer, lambda _: AutoDrafter(7), settings, listener, lambda: None
-            )
+            serve(Stoppable(), tokenizer, lambda: AutoDrafter(7), settings, listener, lambda: None)
 
     usual = {"max_tokens": 200, "cache_bytes": 10**9, "api_key": None, "hosts": ()}
-    settings = Settings("tiny", asdict(Sampler()), **usual | changes)
+    settings = Options("tiny", asdict(Sampler()), **usual | changes)
     listener = socket.create_server(("127.0.0.1", 0))
     url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
     (thread := threading.Thread(target=run, daemon=True)).start()

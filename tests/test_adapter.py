@@ -55,6 +55,8 @@ FAMILIES = {
     },
 }
 
+pytestmark = pytest.mark.slow
+
 
 @cache
 def random_model(family, **changes):
@@ -100,7 +102,7 @@ def test_a_decoder_or_its_copy_goes_on_or_back_to_any_later_prompt(family):
     twin = deepcopy(decoder, {id(adapter): adapter})
     for user, prompt in [(twin, text + [1]), (decoder, text + [3, 3]), (decoder, text[:14] + [6])]:
         assert list(user.generate(prompt, 12)) == its_own_tokens(model, prompt, 12)
-    assert decoder._cache.nbytes > 0
+    assert decoder._last.nbytes > 0
 
 
 def test_a_cache_that_cannot_be_rewound_decodes_plainly_and_says_so(monkeypatch, caplog):

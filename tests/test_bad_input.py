@@ -151,6 +151,7 @@ def test_a_draft_model_with_another_vocabulary_is_refused(tmp_path, refused, mis
         "--stop e --max-tokens": (1, sys.maxsize),
     }.items(),
 )
+@pytest.mark.slow
 def test_a_number_works_at_both_ends_of_its_range_and_not_beyond(ask, refused, flag, ends):
     for value in ends:
         flags = "--prompt", "a b a b a", *flag.split(), value

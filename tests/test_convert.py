@@ -15,6 +15,8 @@ from fakes import generate
 from folders import ROOT
 from prompt_lookup.loading.checkpoint import load
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_folder_with_content_is_replaced_only_with_force(tmp_path, command, refused, mistral):
     mine = "notes.txt", "model-lora.safetensors", "tokenizer.model.bak", "weights-old.safetensors"

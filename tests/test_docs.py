@@ -69,6 +69,24 @@ def test_an_exercise_s_change_to_the_decoder_applies_and_breaks_it(number):
     assert list(broken.generate(prompt, 30)) != generate(model, prompt, 30)
 
 
+def test_the_first_exercise_s_answer_passes_its_check_and_wrong_ones_are_told_why():
+    from examples.check_my_answer import first_mistake
+
+    answer = next(block for block in blocks(EXERCISES, "python") if "def accept" in block)
+
+    def told(old="", new=""):
+        assert old in answer
+        exec(answer.replace(old, new), mine := {})
+        return first_mistake(mine)
+
+    assert told() is None
+    assert "longest" in told("(3, 2, 1)", "(1, 2, 3)")
+    assert "itself" in told("range(n, len(text))", "range(len(text), 0, -1)")
+    assert "one token more" in told("picks[: n + 1]", "picks[:n]")
+    assert "IndexError" in told("n < len(draft) and ", "")
+    assert "no function" in told("def accept", "def except_")
+
+
 @pytest.mark.parametrize("name", ["Fork", "Doubling", "Timed"])
 def test_an_exercise_s_drafter_saves_passes(name):
     exec("".join(blocks(EXERCISES, "python")), answers := {})
@@ -96,3 +114,29 @@ def test_the_reference_has_every_flag_json_key_and_public_name(command, ask):
     names = flags | set(ask("--prompt", "a")) | set(prompt_lookup.__all__)
     reference = (ROOT / "docs/reference.md").read_text("utf-8")
     assert not names - set(re.findall(r"`([\w-]+)", reference))
+
+
+def test_the_core_and_the_minimal_example_are_short():
+    def lines(*names):
+        return sum(len((ROOT / name).read_text("utf-8").splitlines()) for name in names)
+
+    assert lines("main.py", "decoder.py", "model.py") < 560 and lines("examples/minimal.py") <= 60
+
+
+@pytest.mark.parametrize("prompt", [[7], [1, 2, 3, 4, 5] * 4])
+@pytest.mark.parametrize("eos", [None, 9])
+def test_the_minimal_example_gives_the_plain_output_in_fewer_passes(prompt, eos):
+    from examples import minimal
+
+    model = tiny(vocab=12)
+    model.eos_ids = frozenset([eos])
+    passes = list(minimal.generate(model, prompt, 40))
+    assert [t for tokens in passes for t in tokens if t != eos] == generate(model, prompt, 40)
+    assert eos or len(passes) < 40
+
+
+def test_the_minimal_example_prints_what_main_py_does(run):
+    prompt = "Say this twice: the tide is turning."
+    reply = run(sys.executable, "main.py", "--quiet", "-m", "200", "--prompt", prompt)
+    output = run(sys.executable, "examples/minimal.py", prompt)
+    assert re.fullmatch(re.escape(reply) + r"\d\.\d\d tokens per pass\n", output)

@@ -22,7 +22,7 @@ from prompt_lookup import (
 )
 from prompt_lookup.draft import Limits
 from prompt_lookup.drafters import small_model
-from prompt_lookup.proposals import ask_for_draft, report_step
+from prompt_lookup.proposals import report_step, usable_guesses
 from prompt_lookup.storage.learnt import RememberedBudget
 
 CURVES = read_curves()
@@ -70,7 +70,7 @@ def test_auto_grows_a_tree_best_first_with_no_guess_twice(text, split, source):
     drafter = AutoDrafter(15)
     drafter.add_source(source)
     draft = fed(drafter, text, split).propose()
-    assert ask_for_draft(drafter, Limits(vocab_size=4)) == draft
+    assert usable_guesses(drafter.propose(), Limits(vocab_size=4)) == draft
     assert len(set(zip(draft.parents, draft.tokens, strict=True))) == len(draft.tokens) > 0
     assert draft.probabilities == sorted(draft.probabilities, reverse=True)
 
@@ -95,9 +95,10 @@ def test_drafting_reads_no_more_of_a_long_text_than_of_a_short_one(make):
         drafter = fed(make(), [7] * length, length)
         drafter.propose()  # ngram counts a place once, when it first needs it
         report_step(drafter, Step(Draft(), [0], [7], None))
-        index, Counted.reads = drafter.text_index, 0
+        index, Counted.reads = getattr(drafter, "text_index", None) or drafter._conversation, 0
         index.tokens = Counted(index.tokens)
-        index._after = {ngram: Counted(found) for ngram, found in index._after.items()}
+        places = getattr(index, "_after", None) or index.places
+        places.update({ngram: Counted(found) for ngram, found in places.items()})
         assert set(drafter.propose().tokens) == {7}
         return Counted.reads
 
@@ -121,6 +122,7 @@ def speedup(replies, make, curve):
 
 
 @pytest.mark.parametrize("curve", CURVES)
+@pytest.mark.slow
 def test_auto_beats_or_nears_plain_decoding_and_the_fixed_draft_on_every_curve(curve):
     rng = random.Random(0)
     replies = [Reply(prompt := prose(rng, 400), copying(rng, prompt)) for _ in range(10)]
@@ -143,6 +145,7 @@ def test_auto_backs_off_while_it_is_wrong_and_returns_for_a_copy():
     assert len(sizes) - len(wrong) < 60
 
 
+@pytest.mark.slow
 def test_a_source_that_is_the_reply_is_copied_and_an_unrelated_one_does_no_harm():
     rng = random.Random(0)
     replies = [Reply(prompt := prose(rng, 400), copying(rng, prompt)) for _ in range(5)]
@@ -159,7 +162,7 @@ def test_no_draft_runs_from_one_source_into_the_next():
     for drafter in (PromptLookup(3, short_tail=True), NgramDrafter(3), AutoDrafter(3)):
         drafter.add_source([1, 2, 3])
         drafter.add_source([4, 5, 6])
-        draft = ask_for_draft(fed(drafter, [1, 2], 2), Limits())
+        draft = usable_guesses(fed(drafter, [1, 2], 2).propose(), Limits())
         assert draft.tokens[0] == 3 and 1 not in draft.parents
 
 

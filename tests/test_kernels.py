@@ -1,6 +1,9 @@
 """The CPU kernels: right for every format, size and vector width, and the same to the bit."""
 
+import copy
+import gc
 import os
+import pickle
 import platform
 import subprocess
 import sys
@@ -9,13 +12,13 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from fakes import needs_kernels, tiny
+from fakes import generate, needs_kernels, tiny
 from folders import ROOT
 from prompt_lookup import AutoDrafter, Drafter, PromptLookupDecoder, Sampler, load
 from prompt_lookup.target import to_numpy
 from scripts.random_mistral import NARROW, write_mistral
 
-pytestmark = needs_kernels
+pytestmark = [needs_kernels, pytest.mark.slow]
 IDS = np.random.default_rng(0).integers(24, size=45).tolist()
 ODD, WHOLE = (70, 101, 3, 1, 18), (128, 256, 4, 2, 32)
 FORMATS = {
@@ -62,7 +65,7 @@ def test_logits_are_the_same_to_the_bit_for_any_draft_chunk_and_threads(name, wi
 @pytest.mark.parametrize("bits", [4, 8])
 def test_quantized_weights_stay_packed(bits):
     packed, whole = (tiny("kernels", dtype=mx.float16, sizes=WHOLE, bits=b) for b in (bits, None))
-    assert packed.panels.nbytes == whole.panels.nbytes * (bits + 0.5) / 16
+    assert weight_memory(packed).nbytes == weight_memory(whole).nbytes * (bits + 0.5) / 16
 
 
 @pytest.mark.slow
@@ -107,4 +110,21 @@ def test_mlx_never_holds_more_than_a_few_of_the_weights(tmp_path):
     write_mistral(tmp_path, NARROW)
     mx.reset_peak_memory()
     before, (model, _) = mx.get_active_memory(), load(tmp_path)
-    assert mx.get_peak_memory() - before < 0.6 * model.panels.nbytes
+    assert mx.get_peak_memory() - before < 0.6 * weight_memory(model).nbytes
+
+
+def weight_memory(model):
+    from prompt_lookup.cpu import leaves
+
+    return leaves.weight_memory(model)
+
+
+def test_a_copy_of_a_model_outlives_the_original_and_a_pickle_is_refused():
+    model = tiny("kernels")
+    wanted, twin = generate(model, [1, 2, 3], 8), copy.deepcopy(model)
+    assert weight_memory(twin).ctypes.data == weight_memory(model).ctypes.data
+    del model
+    gc.collect()
+    assert generate(twin, [1, 2, 3], 8) == wanted
+    with pytest.raises(TypeError, match="cannot be pickled"):
+        pickle.dumps(twin.embed_tokens)

@@ -60,6 +60,7 @@ def test_the_prompt_is_put_together_from_files_stdin_and_system(tmp_path, ask, m
     "flag",
     ["--seed 2", "--temp 3", "--top-p 0.01", "--top-k 2", "--min-p 0.9", "--repetition-penalty .1"],
 )
+@pytest.mark.slow
 def test_each_sampling_flag_changes_the_reply_and_no_drafter_does(ask, mistral, flag):
     base = "--prompt", TEXT, "--temp", 1, "--seed", 1
     plain = ask(*base, *flag.split(), "--drafter", "none")["tokens"]
@@ -248,3 +249,16 @@ def test_a_chat_that_fills_the_context_says_so(command, mistral):
     )
     assert result.code == 1 and result.out
     assert "start a new chat" in result.err.splitlines()[-1]
+
+
+def test_parsing_touches_nothing_and_its_result_cannot_change(tmp_path, monkeypatch):
+    from prompt_lookup.cli import flags
+
+    (path := tmp_path / "mine.py").write_text("raise SystemExit('it ran')")
+    monkeypatch.setattr("sys.stdin", None)
+    monkeypatch.setattr("socket.create_server", None)
+    for arguments in (["--serve"], ["--prompt", "-", "--file", "absent"]):
+        settings = flags.parse([*arguments, "--drafter", f"{path}:Mine"])
+        assert hash(settings) == hash(settings)  # it holds no list
+        with pytest.raises(AttributeError):
+            settings.temp = 1.0

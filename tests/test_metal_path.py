@@ -48,6 +48,7 @@ def test_an_error_in_evaluation_is_one_line(tmp_path, refused, monkeypatch, mist
     assert "failed to run" in refused("main", "--prompt", "Hi")
 
 
+@pytest.mark.slow
 def test_memory_grows_only_by_the_cache():
     def beyond_the_cache(length):
         model, most = tiny(sizes=(8, 8, 1, 1, 128), context=10**5), 0
@@ -59,7 +60,7 @@ def test_memory_grows_only_by_the_cache():
         def watch(*_):
             nonlocal most
             held = mx.get_active_memory() + mx.get_cache_memory() - before
-            most = max(most, held - decoder._cache.nbytes)
+            most = max(most, held - decoder._last.nbytes)
 
         list(decoder.steps([1] * length, 2, watch))
         return most
@@ -71,7 +72,7 @@ def test_memory_grows_only_by_the_cache():
         mx.set_cache_limit(limit)
 
 
-def test_a_plain_pass_has_no_more_computing_primitives_than_mlx_lm_s(tmp_path):
+def test_a_plain_pass_has_no_more_computing_primitives_than_mlx_lm_s(tmp_path, monkeypatch):
     def primitives(logits):
         mx.export_to_dot(graph := io.StringIO(), logits.argmax(axis=-1))
         names = re.findall(r'label ="(\w+)"', graph.getvalue())
@@ -79,7 +80,7 @@ def test_a_plain_pass_has_no_more_computing_primitives_than_mlx_lm_s(tmp_path):
 
     write_mistral(tmp_path, NARROW)
     ours, theirs = load(tmp_path, pure_mlx=True)[0], load_model(tmp_path)[0]
-    ours.queue = lambda _: None  # or a part of the graph would be gone before it is counted
+    monkeypatch.setattr(mx, "async_eval", lambda _: None)  # it would cut off part of the graph
     our_cache, their_cache = ours.make_cache(), make_prompt_cache(theirs)
     mx.eval(ours([1, 2], our_cache), theirs(mx.array([[1, 2]]), their_cache))
     our_cache.keep([0, 1])

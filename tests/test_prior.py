@@ -53,6 +53,7 @@ def test_the_longest_known_context_decides():
     assert all(0.1 < sum(after(path).values()) <= 1.001 for path in ([], [99], [1, 2, 3]))
 
 
+@pytest.mark.slow
 def test_the_index_is_built_once_and_again_only_if_it_is_damaged(tmp_path, monkeypatch, tokenizer):
     builds, count = [], prior.count_ngrams
     monkeypatch.setattr(prior, "count_ngrams", lambda ids: builds.append(1) or count(ids[:5000]))

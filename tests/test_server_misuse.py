@@ -16,9 +16,10 @@ import pytest
 
 from fakes import Scripted
 from folders import ROOT
-from prompt_lookup import AutoDrafter, Sampler
+from prompt_lookup import Drafter, Sampler
+from prompt_lookup.batching.caches import Caches
+from prompt_lookup.decoder import Generation, decode
 from prompt_lookup.server import worker
-from prompt_lookup.server.caches import Caches
 from servers import HELLO, chat, replying, serving
 
 JSON = {"Content-Type": "application/json"}
@@ -158,14 +159,12 @@ def test_a_failed_request_does_not_harm_the_next(tokenizer, stream):
 
 
 def test_the_caches_stay_within_their_limit():
-    caches = Caches(Scripted(lambda _: 1, vocab=200), lambda _: AutoDrafter(1), limit=250)
+    model, caches = Scripted(lambda _: 1, vocab=200), Caches(limit=250)
     for i in range(100):
-        slot = caches.take(prompt := [i] * (1 + i * 7 % 90), Sampler())
-        slot.tokens, slot.prompt_length = (
-            prompt + list(slot.decoder.generate(prompt, 2)),
-            len(prompt),
-        )
-        caches.put_back(slot)
+        earlier, _ = caches.take(prompt := [i] * (1 + i * 7 % 90), [])
+        reply = Generation(model, prompt, 2, Drafter(), Sampler(), earlier=earlier)
+        list(decode(model, reply, lambda *_: None))
+        caches.put_back(reply, None)
         assert 0 < caches.nbytes <= 250
 
 

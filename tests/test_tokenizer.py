@@ -63,6 +63,7 @@ def test_chat_ids_equal_mistral_common_s(made, name, path):
         assert made[name].encode_chat(messages(turns, system)) == expected
 
 
+@pytest.mark.slow
 def test_a_newer_tekken_gives_the_system_prompt_a_block_of_its_own(tmp_path):
     tekken = json.loads(TEKKEN.read_bytes())
     tekken["config"]["version"] = "v7"
@@ -74,6 +75,7 @@ def test_a_newer_tekken_gives_the_system_prompt_a_block_of_its_own(tmp_path):
     assert expected[1] == 17
 
 
+@pytest.mark.slow
 def test_a_folder_with_only_tekken_json_is_read(tmp_path):
     shutil.copy(TEKKEN, tmp_path / "tekken.json")
     ours, reference = Tokenizer(tmp_path), MistralTokenizer.from_file(str(TEKKEN))
@@ -131,6 +133,7 @@ def test_a_mistral_template_s_own_system_prompt_is_kept(tmp_path):
     "settings", [{}, {"legacy": True, "add_bos_token": True}, {"add_prefix_space": False}], ids=str
 )
 @pytest.mark.parametrize("family", ["mistral", "llama"])
+@pytest.mark.slow
 def test_chatml_with_no_tokenizer_json_matches_transformers(tmp_path, family, settings):
     shutil.copy(V1, tmp_path / "tokenizer.model")
     edit_json(tmp_path / "config.json", model_type=family)

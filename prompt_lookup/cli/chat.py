@@ -9,16 +9,18 @@ from __future__ import annotations
 import os
 import re
 import sys
-from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
 import prompt_lookup as pl
 from prompt_lookup.cli.command import note, say, to_stderr
-from prompt_lookup.cli.inputs import checked, join, read_files, read_lines
-from prompt_lookup.cli.reply import Reply, exit_status
+from prompt_lookup.cli.inputs import Inputs
+from prompt_lookup.cli.reply import Answer, exit_status
+from prompt_lookup.cli.settings import Settings
+from prompt_lookup.cli.texts import checked, join, read_files, read_lines
 from prompt_lookup.errors import InputError
 
 _COMMANDS = {
@@ -33,15 +35,16 @@ _COMMANDS = {
 class _Chat:
     def __init__(
         self,
-        args: Namespace,
+        args: Settings,
+        given: Inputs,
         model: pl.Target,
         tokenizer: pl.Tokenizer,
-        answer: Callable[[list[int]], Reply],
+        answer: Answer,
     ) -> None:
         self.status = 0
-        self._system, self._tokenizer, self._answer = args.system, tokenizer, answer
+        self._system, self._tokenizer, self._answer = args.system, tokenizer, partial(answer, args)
         self._context = model.args.max_position_embeddings
-        self._files: list[str] = args.documents  # for the next message
+        self._files: list[str] = given.documents  # for the next message
         self._turns: list[tuple[list[str], str, list[str | int]]] = []  # files, line, reply
 
     def send(self, line: str) -> None:
@@ -84,11 +87,11 @@ class _Chat:
 
 
 def run(
-    args: Namespace, model: pl.Target, tokenizer: pl.Tokenizer, answer: Callable[[list[int]], Reply]
+    args: Settings, given: Inputs, model: pl.Target, tokenizer: pl.Tokenizer, answer: Answer
 ) -> int:
     tokenizer.encode_chat("?", args.system)  # refuse a model with no layout before anyone types
-    chat = _Chat(args, model, tokenizer, answer)
-    chat.send(args.prompt)
+    chat = _Chat(args, given, model, tokenizer, answer)
+    chat.send(given.prompt)
     if not sys.stdin.isatty():
         for line in read_lines():
             chat.send(line)

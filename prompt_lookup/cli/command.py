@@ -18,6 +18,7 @@ from prompt_lookup.ranges import Range
 USER_CODE = "user_drafter"  # the module name under which a drafter's file runs
 INTERRUPTED, PIPE_CLOSED = 130, 141  # as a shell reports those signals
 _log = logging.getLogger("prompt_lookup")
+_waiting_notes: list[str] = []
 
 
 def harmless(text: str) -> str:
@@ -43,6 +44,16 @@ def say(message: str) -> None:
 def note(message: str) -> None:
     """One line on stderr, unless `--quiet`."""
     _log.info(message)
+
+
+def note_later(message: str) -> None:
+    """A note that waits until the reply has begun, so that a refusal stays a single line."""
+    _waiting_notes.append(message)
+
+
+def release_notes() -> None:
+    while _waiting_notes:
+        note(_waiting_notes.pop(0))
 
 
 def be_quiet() -> None:
@@ -90,6 +101,7 @@ def run_command(command: Callable[[], int | None]) -> None:
     except BrokenPipeError:
         status = PIPE_CLOSED
     finally:
+        _waiting_notes.clear()
         _log.removeHandler(handler)
         _log.setLevel(logging.NOTSET)
     for stream in filter(None, (sys.stdout, sys.stderr)):

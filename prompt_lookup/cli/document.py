@@ -11,7 +11,7 @@ from io import BytesIO
 from pathlib import Path
 from tempfile import mkstemp
 
-from prompt_lookup.cli.inputs import as_text, read_bytes
+from prompt_lookup.cli.texts import as_text, read_bytes
 from prompt_lookup.errors import InputError
 
 

@@ -6,17 +6,21 @@ import inspect
 import runpy
 from argparse import Namespace
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import prompt_lookup as pl
 from prompt_lookup.cli.command import USER_CODE
+from prompt_lookup.cli.settings import Settings
 from prompt_lookup.errors import InputError, reading
+
+if TYPE_CHECKING:
+    from prompt_lookup.cli.inputs import Inputs
 
 _BUILT_IN = {"auto": "AutoDrafter", "lookup": "PromptLookup", "ngram": "NgramDrafter"}
 _OPTIONS = ("n_draft", "ngram_max", "ngram_min", "short_tail", "most_recent")
 
 
-def find_drafter(name: str, args: Namespace) -> tuple[Any, dict[str, Any]]:
+def find_drafter(name: str, args: Namespace | Settings) -> tuple[Any, dict[str, Any]]:
     """The class that `--drafter` names, and the options among `args` that were given for it."""
     from prompt_lookup.proposals import check_spelling
 
@@ -53,13 +57,13 @@ def _users_drafter(name: str) -> type[pl.Drafter]:
 
 
 def drafter_maker(
-    args: Namespace, model: Any, tokenizer: pl.Tokenizer
-) -> Callable[[pl.Sampler], pl.Drafter]:
+    args: Settings, given: Inputs, model: Any, tokenizer: pl.Tokenizer
+) -> Callable[[], pl.Drafter]:
     """Loads what the drafter needs, once. The drafters that it then makes share all that."""
     from prompt_lookup.loading.checkpoint import load_draft_model
     from prompt_lookup.storage.learnt import RememberedBudget
 
-    kind, options = args.found_drafter
+    kind, options = given.drafter
     small = None
     if args.draft_model:
         small = load_draft_model(args.draft_model, tokenizer, args.dtype, args.pure_mlx)
@@ -69,10 +73,10 @@ def drafter_maker(
         options = options | {"prior": prior, "budget": budget, "draft_model": small}
     elif kind is pl.ModelDrafter:
         options = options | {"model": small}
-    sources = [source_ids(text, tokenizer) for text in args.sources]
+    sources = [source_ids(text, tokenizer) for text in given.sources]
 
-    def make(sampler: pl.Sampler) -> pl.Drafter:
-        drafter = kind(**options, **({"sampler": sampler} if small else {}))
+    def make() -> pl.Drafter:
+        drafter = kind(**options)
         for ids in sources:
             drafter.add_source(ids)
         return drafter

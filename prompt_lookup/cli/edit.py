@@ -7,14 +7,16 @@ from __future__ import annotations
 
 import re
 import sys
-from argparse import Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 
 import prompt_lookup as pl
 from prompt_lookup.cli.command import harmless, note
 from prompt_lookup.cli.document import Document
-from prompt_lookup.cli.inputs import join
-from prompt_lookup.cli.reply import Reply, exit_status
+from prompt_lookup.cli.inputs import Inputs
+from prompt_lookup.cli.reply import Answer, exit_status
+from prompt_lookup.cli.settings import Settings
+from prompt_lookup.cli.texts import join
 from prompt_lookup.errors import InputError
 
 # Small models follow it best when it comes after the file.
@@ -25,15 +27,16 @@ _COLORS = {"+": 32, "-": 31, "@": 36}
 
 
 def run(
-    args: Namespace, model: pl.Target, tokenizer: pl.Tokenizer, answer: Callable[[list[int]], Reply]
+    args: Settings, given: Inputs, model: pl.Target, tokenizer: pl.Tokenizer, answer: Answer
 ) -> int:
-    document: Document = args.document
+    document = given.document
+    assert document
     suffix = re.sub(r"\W", "", document.path.suffix)
     language = _LANGUAGES.get(suffix, suffix)
     fence = fence_for(document.text, language)
     opening = f"{fence}{language}\n"
-    order = _ORDER.format(args.prompt.strip())
-    request = join([*args.documents, f"{opening}{document.text}\n{fence}", order])
+    order = _ORDER.format(given.prompt.strip())
+    request = join([*given.documents, f"{opening}{document.text}\n{fence}", order])
 
     context = model.args.max_position_embeddings
     tokenizer.check_length(request, context)
@@ -44,9 +47,11 @@ def run(
             f"{document.name} has {size:,} tokens, and the model's context of {context:,} cannot "
             "hold it twice; edit a smaller file, or use another --model"
         )
-    args.max_tokens, args.stop = args.max_tokens or _GROWTH * size + _SPARE, [f"\n{fence}\n"]
+    args = replace(
+        args, max_tokens=args.max_tokens or _GROWTH * size + _SPARE, stop=(f"\n{fence}\n",)
+    )
 
-    reply, diff, written = answer(prompt_ids), [], False
+    reply, diff, written = answer(args, prompt_ids), [], False
     try:
         if status := exit_status(reply):
             note("Nothing is written.")

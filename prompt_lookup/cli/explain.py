@@ -54,6 +54,8 @@ def explain(
     context = quote(before[-min(draft.matched or 4, 12) :])
     if draft.matched:
         yield f"pass {number}: a match of length {draft.matched}, ending in {context}"
+    elif draft.tokens and not draft.reason:  # its drafter does not say what it matched
+        yield f"pass {number}: after {context}"
     else:
         yield f"pass {number}: {'no match, after' if number else 'the prompt, ending in'} {context}"
     if draft.reason:

@@ -4,17 +4,14 @@ import argparse
 import os
 import secrets
 import sys
+from typing import Any
 
 from prompt_lookup import __version__
-from prompt_lookup.cli import inputs, serve
-from prompt_lookup.cli.command import Parser, be_quiet, ranged
-from prompt_lookup.cli.document import Document
-from prompt_lookup.cli.drafting import find_drafter
-from prompt_lookup.cli.inputs import LIMIT, checked, join, read_files
-from prompt_lookup.errors import InputError
+from prompt_lookup.cli import serve
+from prompt_lookup.cli.command import Parser, ranged
+from prompt_lookup.cli.settings import MAX_TOKENS, Settings
+from prompt_lookup.cli.texts import LIMIT
 from prompt_lookup.ranges import SAMPLING, Range
-
-_MAX_TOKENS = 4096
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
@@ -78,7 +75,7 @@ def _parser() -> Parser:
         "-m",
         type=ranged(Range(int, 1)),
         metavar="N",
-        help=f"default: {_MAX_TOKENS}; with --edit, enough for the file",
+        help=f"default: {MAX_TOKENS}; with --edit, enough for the file",
     )
     for name, default, metavar, text in [
         ("temp", 0.0, "T", "default: 0, greedy"),
@@ -117,11 +114,11 @@ def _parser() -> Parser:
     return parser
 
 
-def _clashes(args: argparse.Namespace) -> list[tuple[object, str]]:
+def _clashes(args: Settings) -> list[tuple[object, str]]:
     """Pairs of a condition and what to say if it holds."""
 
     def given(*names: str) -> str:
-        found = [name for name in names if getattr(args, name) not in (None, False, [])]
+        found = [name for name in names if getattr(args, name) not in (None, False, ())]
         return ", ".join("--" + name.replace("_", "-") for name in found)
 
     asks = args.prompt is not None or args.file or args.chat or args.serve
@@ -150,50 +147,17 @@ def _clashes(args: argparse.Namespace) -> list[tuple[object, str]]:
     ]
 
 
-def parse() -> argparse.Namespace:
-    """The flags, checked, with what their files hold, so that no mistake waits for a model."""
+def parse(arguments: list[str] | None = None) -> Settings:
+    """The flags, checked against one another. No file is read yet, and nothing is started."""
     parser = _parser()
-    args = parser.parse_args()
-    paths = [args.prompt, *args.file, *args.draft_from, args.json_schema]
-    args.stdin_readers = paths.count("-") + args.chat
-    for wrong, message in _clashes(args):
+    stated = vars(parser.parse_args(arguments))
+    values: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in stated.items()}
+    if values["color"] is None:
+        values["color"] = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    if values["seed"] is None and not values["serve"]:
+        values["seed"] = secrets.randbelow(10**6)
+    settings = Settings(**values)
+    for wrong, message in _clashes(settings):
         if wrong:
             parser.error(message)
-    if args.quiet:
-        be_quiet()
-
-    args.documents, args.sources = read_files(args.file), read_files(args.draft_from)
-    args.prompt = read_files(["-"])[0] if args.prompt == "-" else checked(args.prompt or "")
-    args.system = checked(args.system or "")
-    if args.chat:
-        inputs.stdin()
-    elif args.serve:
-        serve.prepare(args)
-    elif not (args.prompt if args.edit else join([*args.documents, args.prompt])).strip():
-        raise InputError("the prompt is empty; give it some text")
-    args.document = Document(args.edit, args.write) if args.edit else None
-    args.schema = None if args.json_schema is None else inputs.read_schema(args.json_schema)
-    args.found_drafter = find_drafter(args.drafter, args)
-
-    if args.color is None:
-        args.color = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    if args.seed is None and not args.serve:
-        args.seed = secrets.randbelow(10**6)
-    if args.max_tokens is None and not args.edit:
-        args.max_tokens = _MAX_TOKENS
-    args.notes = _notes(args)
-    return args
-
-
-def _notes(args: argparse.Namespace) -> list[str]:
-    notes = [
-        f"{'stdin' if path == '-' else path} is empty, so the model gets nothing from it."
-        for path, text in zip(args.file, args.documents, strict=True)
-        if not text.strip()
-    ]
-    if args.temp == 0 and (args.top_p < 1 or args.top_k or args.min_p):
-        notes.append("--top-p, --top-k and --min-p have no effect until --temp is above 0.")
-    by_name = {"/dev/stdin", "/dev/fd/0"} & {*args.file, *args.draft_from}
-    if not (args.stdin_readers or by_name) and inputs.stdin_has_input():
-        notes.append("The model has not seen what is on stdin; add --file - to give it that.")
-    return notes
+    return settings

@@ -1,109 +1,79 @@
-"""The user's text: from files, from stdin and from the command line."""
+"""All that the flags point to: files, stdin, the user's drafter and the server's port.
+
+It is gathered before the model loads, so that no mistake has to wait for that.
+"""
 
 from __future__ import annotations
 
-import io
-import json
-import os
-import stat
-import sys
-from argparse import Namespace
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from typing import Any, BinaryIO
+from dataclasses import dataclass
+from socket import socket
+from typing import Any
 
 import prompt_lookup as pl
-from prompt_lookup.cli.command import note
-from prompt_lookup.errors import InputError, reading
-from prompt_lookup.ranges import SAMPLING
-
-MAX_BYTES = 4_000_000  # about a million tokens
-LIMIT = f"{MAX_BYTES // 10**6} MB"
-
-
-def read_bytes(path: str, room: int = MAX_BYTES) -> bytes:
-    """A file's, or stdin's for `-`."""
-    with reading(path, "name a text file that you can read"):
-        if path == "-":
-            return _within(stdin().read(room + 1), "stdin", room)
-        with open(path, "rb") as file:
-            return _within(file.read(room + 1), path, room)
+from prompt_lookup.cli import listening, texts
+from prompt_lookup.cli.command import be_quiet, note, note_later
+from prompt_lookup.cli.document import Document
+from prompt_lookup.cli.drafting import find_drafter
+from prompt_lookup.cli.settings import Settings
+from prompt_lookup.errors import InputError
 
 
-def _within(data: bytes, name: str, room: int) -> bytes:
-    if len(data) > room:
-        raise InputError(f"{name} takes the input past the limit of {LIMIT}; use a part of it")
-    return data
+@dataclass(frozen=True)
+class Inputs:
+    prompt: str
+    documents: list[str]  # the texts of --file
+    sources: list[str]  # the texts of --draft-from
+    schema: Any
+    drafter: tuple[Any, dict[str, Any]]  # its class, and the arguments for that
+    document: Document | None  # the file to edit
+    listener: socket | None
+
+    @property
+    def text(self) -> str:
+        """The user's whole message."""
+        return texts.join([*self.documents, self.prompt])
 
 
-def as_text(data: bytes, name: str) -> str:
-    """Without a byte-order mark, and with every line end as a line feed."""
-    name = "stdin" if name == "-" else name
-    with reading(name, "give plain text, saved as UTF-8"):
-        text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
-    if "\0" in text:
-        raise InputError(f"{name} is binary; give plain text, saved as UTF-8")
-    return text
+def gather(settings: Settings) -> Inputs:
+    if settings.quiet:
+        be_quiet()
+    documents, sources = texts.read_files(settings.file), texts.read_files(settings.draft_from)
+    is_piped = settings.prompt == "-"
+    prompt = texts.read_files(["-"])[0] if is_piped else texts.checked(settings.prompt or "")
+    texts.checked(settings.system or "")
+    if settings.chat:
+        texts.stdin()
+    elif not settings.serve:
+        message = prompt if settings.edit else texts.join([*documents, prompt])
+        if not message.strip():
+            raise InputError("the prompt is empty; give it some text")
+    _note_surprises(settings, documents)
+    return Inputs(
+        prompt,
+        documents,
+        sources,
+        document=Document(settings.edit, settings.write) if settings.edit else None,
+        schema=None if settings.json_schema is None else texts.read_schema(settings.json_schema),
+        drafter=find_drafter(settings.drafter, settings),
+        listener=listening.listen(settings) if settings.serve else None,
+    )
 
 
-def read_files(paths: Sequence[str]) -> list[str]:
-    """The limit holds for all of them together."""
-    texts: list[str] = []
-    for path in paths:
-        room = MAX_BYTES - sum(len(text.encode()) for text in texts)
-        texts.append(as_text(read_bytes(path, room), path))
-    return texts
+def _note_surprises(settings: Settings, documents: list[str]) -> None:
+    for path, text in zip(settings.file, documents, strict=True):
+        if not text.strip():
+            name = "stdin" if path == "-" else path
+            note_later(f"{name} is empty, so the model gets nothing from it.")
+    if settings.temp == 0 and (settings.top_p < 1 or settings.top_k or settings.min_p):
+        note_later("--top-p, --top-k and --min-p have no effect until --temp is above 0.")
+    by_name = {"/dev/stdin", "/dev/fd/0"} & {*settings.file, *settings.draft_from}
+    if not (settings.stdin_readers or by_name) and texts.stdin_has_input():
+        note_later("The model has not seen what is on stdin; add --file - to give it that.")
 
 
-def read_schema(path: str) -> Any:
-    from prompt_lookup.grammar import compile_grammar
-
-    with reading(path, "give a JSON schema"):
-        schema = json.loads(read_bytes(path))
-    compile_grammar(f"start: {pl.Grammar.json_rule(schema)}")
-    return schema
-
-
-def stdin() -> BinaryIO:
-    if sys.stdin is None:
-        raise InputError("stdin is closed; give the text with --prompt or --file")
-    return sys.stdin.buffer
-
-
-def stdin_has_input() -> bool:
-    """Whether something was piped or redirected to it. It is not read: shell loops rely on that."""
-    with suppress(InputError, OSError):
-        found = os.fstat(stdin().fileno())
-        return stat.S_ISFIFO(found.st_mode) or (stat.S_ISREG(found.st_mode) and found.st_size > 0)
-    return False
-
-
-def read_lines() -> Iterator[str]:
-    """Stdin's lines, as they arrive."""
-    while line := stdin().readline(MAX_BYTES + 1):
-        yield as_text(_within(line, "stdin", MAX_BYTES), "stdin").rstrip("\n")
-
-
-def checked(text: str) -> str:
-    """Python passes undecodable arguments on as surrogates, which no tokenizer takes."""
-    with reading("the text", "give it as UTF-8"):
-        text.encode()
-    return text
-
-
-def join(parts: Sequence[str]) -> str:
-    """One message, with a blank line between its parts."""
-    parts = [part for part in parts if part]
-    return "\n\n".join([part.rstrip("\n") for part in parts[:-1]] + parts[-1:])
-
-
-def is_raw(args: Namespace, tokenizer: pl.Tokenizer) -> bool:
-    if tokenizer.has_layout or args.raw or args.system:
-        return args.raw
+def is_raw(settings: Settings, tokenizer: pl.Tokenizer) -> bool:
+    """Whether the text goes to the model as it is, with no chat layout."""
+    if tokenizer.has_layout or settings.raw or settings.system:
+        return settings.raw
     note("The model has no chat template, so it continues the text, as with --raw.")
     return True
-
-
-def sampling(args: Namespace) -> dict[str, Any]:
-    """The flags that `Sampler` takes."""
-    return {name: getattr(args, name) for name in SAMPLING}

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import json
-from argparse import Namespace
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import prompt_lookup as pl
 from prompt_lookup.cli.command import INTERRUPTED, note
+from prompt_lookup.cli.settings import Settings
 
 _NOT_IN_JSON = ("parts", "picks")
 
@@ -53,7 +54,7 @@ class Reply:
         """Tokens in a second, after the prompt's pass and with the EOS."""
         return (self.passes + self.accepted) / self.decode_seconds
 
-    def print_json(self, args: Namespace, **more: Any) -> None:
+    def print_json(self, args: Settings, **more: Any) -> None:
         from prompt_lookup.loading.hub import default_model
         from prompt_lookup.machine import hardware, versions
 
@@ -63,13 +64,32 @@ class Reply:
         print(json.dumps(record | more), flush=True)
 
 
-def print_statistics(args: Namespace, reply: Reply) -> None:
+Answer = Callable[[Settings, list[int]], Reply]  # main.py's `answer`, given its decoder
+
+
+def print_results(
+    args: Settings,
+    reply: Reply,
+    decoder: pl.PromptLookupDecoder,
+    stream: Callable[..., Iterable[pl.Piece]],
+) -> None:
+    """All that follows a reply's text: the statistics, and what --compare and --json add."""
+    from prompt_lookup.cli.compare import compare  # here, because it imports this file
+
+    _print_statistics(args, reply)
+    if args.compare:
+        compare(reply, decoder, stream)
+    if args.json and not args.edit:
+        reply.print_json(args)
+
+
+def _print_statistics(args: Settings, reply: Reply) -> None:
     if reply.interrupted and not args.chat:
         return
     if reply.interrupted:
         note("Stopped.")
-    elif reply.finish_reason == "length" and len(reply.tokens) == args.max_tokens:
-        note(f"The reply was cut at the limit of {args.max_tokens} tokens; raise --max-tokens.")
+    elif reply.finish_reason == "length" and len(reply.tokens) == args.token_limit:
+        note(f"The reply was cut at the limit of {args.token_limit} tokens; raise --max-tokens.")
     elif reply.finish_reason == "length":
         note("The reply was cut because the model's context is full; use a shorter prompt.")
     if not reply.picks:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import signal
 import sys
-from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
 
 import prompt_lookup as pl
-from prompt_lookup.cli.command import harmless, note, say, to_stderr
+from prompt_lookup.cli.command import harmless, note, release_notes, say, to_stderr
 from prompt_lookup.cli.explain import LEGEND, explain, green
 from prompt_lookup.cli.reply import Reply
+from prompt_lookup.cli.settings import Settings
 
 _LONG_PROMPT = 500  # tokens
 
@@ -19,11 +19,11 @@ _LONG_PROMPT = 500  # tokens
 class Screen:
     """Ctrl-C ends the `with` block after the current pass, and keeps what there is of the reply."""
 
-    def __init__(self, args: Namespace, tokenizer: pl.Tokenizer, reply: Reply) -> None:
+    def __init__(self, args: Settings, tokenizer: pl.Tokenizer, reply: Reply) -> None:
         self._args, self._tokenizer, self._reply = args, tokenizer, reply
         self._stopping = self._has_status = False
-        self._shown = 0  # picks
-        self._withheld: list[Any] = []  # on one screen, text would run into its explanation
+        self._shown = 0  # how many of the reply's picks have been shown
+        self._withheld: list[Any] = []  # with --explain, the text is printed only at the end
         self._prints_text = not (args.json or args.edit)
 
     def __enter__(self) -> Screen:
@@ -31,7 +31,7 @@ class Screen:
         return self
 
     def _on_interrupt(self, *_: object) -> None:
-        # A pass that is broken off costs the cache, which only a chat will need again.
+        # Breaking off a pass spoils the cache. A chat needs it again, so there we end the pass.
         if self._stopping or not (self._args.chat or self._reply.picks):
             raise KeyboardInterrupt
         self._stopping = True
@@ -54,10 +54,9 @@ class Screen:
             raise KeyboardInterrupt
 
     def show(self, piece: pl.Piece) -> None:
-        """A piece that the reply already has."""
+        """Show a piece, after it has been added to the reply."""
         args, reply = self._args, self._reply
-        while args.notes:  # only now, so that a refusal stays one line
-            note(args.notes.pop(0))
+        release_notes()
         if args.explain and piece.step:
             if not self._shown:
                 say(LEGEND)

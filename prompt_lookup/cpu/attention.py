@@ -16,20 +16,24 @@ from prompt_lookup.cpu.primitives import address, exp, floats, hold, integers, l
 from prompt_lookup.cpu.products import AHEAD
 from prompt_lookup.cpu.threads import pool_size, share
 from prompt_lookup.cpu.tiles import PANEL, Format, tile
-from prompt_lookup.model import KVCache
 
 _FORMAT, _MOST = str(Format("float32")), Format("float32").tile_rows
 _STEP = 4 * PANEL  # bytes of a panel for one depth
+_GROWTH = 256  # spare slots in a new buffer
 _BUFFER, _ROWS = "float32[:, :, :, ::1]", "float32[:, :, ::1]"
-# The columns of a row in `plan`: the first position that it sees, the end of those it sees, and
-# the first that is not in the slot of that number. Then come the slots of its ancestors.
+# The columns of `Cache.mask`. For each row: the first position that it sees; the end of those; the
+# first position that is stored out of place, after a fork; and then the slots of its ancestors.
 _FIRST, _END, _FORK, _SLOTS = range(4)
 
 
-class Cache(KVCache):
-    """Keys are (H, slots / PANEL, D, PANEL), and values (H, D / PANEL, slots, PANEL)."""
+class Cache:
+    """The CPU path's keys and values. A slot holds one token's, and a panel is PANEL wide.
 
-    def __init__(self, n_layers: int) -> None:
+    Keys are (H, slots / PANEL, D, PANEL), and values (H, D / PANEL, slots, PANEL).
+    """
+
+    def __init__(self, pool: int, n_layers: int) -> None:
+        self._pool = pool
         self.offset = self._length = 0
         self._buffers: list[Any] = [None] * n_layers
 
@@ -39,7 +43,7 @@ class Cache(KVCache):
 
     def __deepcopy__(self, memo: object) -> "Cache":
         """NumPy's own copies would not begin on a cache line."""
-        copy = Cache(len(self._buffers))
+        copy = Cache(self._pool, len(self._buffers))
         copy.offset = self.offset
         for layer, old in enumerate(self._buffers):
             if old:
@@ -57,8 +61,21 @@ class Cache(KVCache):
         _write(*buffers, keys, values, self.offset)
         return buffers
 
+    def mask(self, positions: np.ndarray, visible: np.ndarray, window: int | None) -> np.ndarray:
+        """In place of a mask, a table that says where each row finds its keys."""
+        S, L = self.offset, len(positions)
+        table = np.empty((L, _SLOTS + L), np.int64)
+        table[:, _END] = S + visible.sum(axis=1)
+        table[:, _FIRST] = np.maximum(table[:, _END] - window, 0) if window else 0
+        table[:, _FORK] = S + visible.cumprod(axis=1).sum(axis=1)
+        table[:, _SLOTS:] = S + np.argsort(~visible, axis=1, kind="stable")
+        return table
+
+    def attend(self, layer: int, queries: Any, keys: Any, values: Any, mask: Any) -> np.ndarray:
+        return _attend(self._pool, _TASK, queries, *self.update(layer, keys, values), mask)
+
     def _grown(self, old: Any, L: int, H: int, D: int) -> tuple[np.ndarray, np.ndarray]:
-        panels = (max(self.offset + L, self._length) + self.GROWTH) // PANEL
+        panels = (max(self.offset + L, self._length) + _GROWTH) // PANEL
         shapes = (H, panels, D, PANEL), (H, -(-D // PANEL), panels * PANEL, PANEL)
         keys, values = map(_empty, shapes)
         if old:
@@ -71,6 +88,11 @@ class Cache(KVCache):
             for keys, values in self._buffers:
                 _close_gaps(keys, values, slots)
         self.offset += len(rows)
+
+    def truncate(self, length: int) -> None:
+        if not 0 <= length <= self.offset:
+            raise ValueError(f"cannot truncate {self.offset} cached tokens to {length}")
+        self.offset = length
 
 
 def _empty(shape: tuple[int, ...]) -> np.ndarray:
@@ -96,17 +118,6 @@ def _close_gaps(keys: Any, values: Any, slots: Any) -> None:
             for d in range(keys.shape[2]):
                 keys[h, new // PANEL, d, new % PANEL] = keys[h, old // PANEL, d, old % PANEL]
                 values[h, d // PANEL, new, d % PANEL] = values[h, d // PANEL, old, d % PANEL]
-
-
-def plan(S: int, positions: np.ndarray, visible: np.ndarray, window: int | None) -> np.ndarray:
-    """What stands in for a mask: where each row finds its keys."""
-    L = len(positions)
-    table = np.empty((L, _SLOTS + L), np.int64)
-    table[:, _END] = S + visible.sum(axis=1)
-    table[:, _FIRST] = np.maximum(table[:, _END] - window, 0) if window else 0
-    table[:, _FORK] = S + visible.cumprod(axis=1).sum(axis=1)
-    table[:, _SLOTS:] = S + np.argsort(~visible, axis=1, kind="stable")
-    return table
 
 
 @inner
@@ -191,11 +202,11 @@ def _attend_tile(job: Any, item: int, thread: int) -> None:
             output[d] = mixed[d] * scale
 
 
-TASK: int = _attend_tile.address
+_TASK: int = _attend_tile.address
 
 
 @kernel(f"float32[:, ::1](int64, int64, {_ROWS}, {_BUFFER}, {_BUFFER}, int64[:, ::1])")
-def attend(pool: int, function: int, queries: Any, keys: Any, values: Any, table: Any) -> Any:
+def _attend(pool: int, function: int, queries: Any, keys: Any, values: Any, table: Any) -> Any:
     """The queries are scaled already."""
     (L, H, D), G = queries.shape, queries.shape[1] // len(keys)
     tiles, end = -(-L * G // _MOST), table[0, _SLOTS] + L

@@ -20,6 +20,7 @@ import numpy as np
 from prompt_lookup.cpu import attention, rows
 from prompt_lookup.cpu.matrix import Matrix, aligned, panel_bytes
 from prompt_lookup.cpu.threads import start_pool
+from prompt_lookup.model import Mistral, SwiGLU
 from prompt_lookup.rope import RoPE
 from prompt_lookup.target import to_numpy
 
@@ -39,33 +40,39 @@ class _RoPE:
         return lambda queries, keys: (turn(for_queries, queries), turn(for_keys, keys))
 
 
-def accelerate(model: Any, threads: int | None = None) -> None:
-    """In place. Weights leave MLX a few at a time, so the model is never held twice."""
+def accelerate(model: Mistral, threads: int | None = None) -> None:
+    """Change the model in place. Weights leave MLX a few at a time, so none is held twice."""
     pool, dtype = start_pool(threads), model.norm.weight.dtype
-    children = ((module, *item) for module in model.modules() for item in module.items())
-    leaves = [c for c in children if isinstance(c[2], nn.Module) and "weight" in c[2]]
-    sizes = [0 if leaf.weight.ndim == 1 else panel_bytes(leaf, dtype) for _, _, leaf in leaves]
-    # One block for all, because NumPy asks for huge pages for a large one.
-    memory = model.panels = aligned(sum(sizes))
+    matrices = [x for x in model.modules() if "weight" in x and x.weight.ndim == 2]
+    # One block for all, because NumPy asks the system for huge pages when a block is large.
+    memory = aligned(sum(panel_bytes(leaf, dtype) for leaf in matrices))
+    filling: deque[Future[None]] = deque()
+
+    def swap(name: str, leaf: Any) -> Any:
+        nonlocal memory
+        if isinstance(leaf, RoPE):
+            return _RoPE(leaf, pool)
+        if isinstance(leaf, SwiGLU):
+            return partial(rows.by_rows, pool, rows.swiglu.address)
+        if isinstance(leaf, nn.RMSNorm):
+            operand = np.append(to_numpy(leaf.weight), np.float32(leaf.eps))[None]
+            return partial(rows.by_rows, pool, rows.rms_norm.address, operand)
+        size = panel_bytes(leaf, dtype)
+        matrix, memory = Matrix(leaf, dtype, memory[:size], pool), memory[size:]
+        filling.append(fillers.submit(matrix.fill))
+        if len(filling) > _FILLERS:
+            filling.popleft().result()
+        return matrix if name == "embed_tokens" else matrix.linear()
+
     with ThreadPoolExecutor(_FILLERS) as fillers:
-        filling: deque[Future[None]] = deque()
-        for (module, name, leaf), size in zip(leaves, sizes, strict=True):
-            if size:
-                matrix, memory = Matrix(leaf, dtype, memory[:size], pool), memory[size:]
-                setattr(module, name, matrix if name == "embed_tokens" else matrix.linear())
-                filling.append(fillers.submit(matrix.fill))
-            else:
-                operand = np.append(to_numpy(leaf.weight), np.float32(leaf.eps))[None]
-                setattr(module, name, partial(rows.by_rows, pool, rows.rms_norm.address, operand))
-            if len(filling) > _FILLERS:
-                filling.popleft().result()
+        model.swap_leaves(swap, partial(attention.Cache, pool))
         for future in filling:
             future.result()
     mx.clear_cache()
-    for layer in model.layers:
-        layer.self_attn.attend = partial(attention.attend, pool, attention.TASK)
-        layer.mlp.swiglu = partial(rows.by_rows, pool, rows.swiglu.address)
-    model.rope = _RoPE(model.rope, pool)
-    model.as_array, model.make_mask, model.queue = np.array, attention.plan, lambda x: None
-    model.make_cache = partial(attention.Cache, len(model.layers))
     model.prefill_step = 128  # the rows of a pass then stay in the CPU's cache
+
+
+def weight_memory(model: Mistral) -> np.ndarray:
+    """The block of bytes that holds all the matrices of an accelerated model."""
+    embedding: Any = model.embed_tokens
+    return embedding.as_linear.memory.base[:-64]  # without the spare bytes for aligning it

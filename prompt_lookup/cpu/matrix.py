@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import NoReturn
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -46,6 +47,21 @@ def _raw(x: mx.array) -> np.ndarray:
     return np.asarray(x)
 
 
+class _Product(partial):
+    """A call of the product kernel, which knows the weights only by their address.
+
+    So this keeps their memory alive, and a copy of the model shares it. Weights never change.
+    """
+
+    memory: np.ndarray
+
+    def __deepcopy__(self, memo: object) -> "_Product":
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a model on the CPU path cannot be pickled; load it in each process")
+
+
 class Matrix:
     def __init__(self, layer: nn.Module, dtype: mx.Dtype, memory: np.ndarray, pool: int) -> None:
         """It takes the layer's weights away. `fill` then writes them to `memory`."""
@@ -75,7 +91,11 @@ class Matrix:
             self._sources.append(source)
 
         self._bias = to_numpy(layer.bias) if "bias" in layer else None
-        self.as_linear = partial(product, describe(pool, form, memory, outputs))
+        self.as_linear = _Product(product, describe(pool, form, memory, outputs))
+        self.as_linear.memory = memory
+
+    def __deepcopy__(self, memo: object) -> "Matrix":
+        return self
 
     def fill(self) -> None:
         """This needs only NumPy, so any thread may do it."""
@@ -86,13 +106,13 @@ class Matrix:
         self._sources.clear()
 
     def linear(self) -> Callable[[np.ndarray], np.ndarray]:
-        """The layer. Whoever calls it must keep the memory."""
+        """What stands in for the linear layer."""
         multiply, bias = self.as_linear, self._bias
         return multiply if bias is None else lambda x: multiply(x) + bias
 
-    def __call__(self, tokens: np.ndarray) -> np.ndarray:
+    def __call__(self, tokens: mx.array) -> np.ndarray:
         """Rows of the matrix, as an embedding gives them."""
-        panels, lanes = np.divmod(tokens, PANEL)
+        panels, lanes = np.divmod(np.array(tokens), PANEL)
         x, *grouping = (view[panels, lanes] for view in self._views)
         if bits := self._form.bits:
             fields = x[..., None] >> np.arange(0, 32, bits, np.uint32) & (2**bits - 1)

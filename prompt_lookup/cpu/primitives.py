@@ -87,7 +87,7 @@ def run_task(_: Any, job: Any, item: Any, thread: Any) -> Any:
 
 @intrinsic
 def hold(_: Any, arrays: Any) -> Any:
-    """Numba frees an array after its last use, and taking its address does not count as one."""
+    """Keep these arrays alive up to here. Numba would free one whose address is still in use."""
     return types.void(arrays), lambda *_: None
 
 

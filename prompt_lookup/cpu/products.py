@@ -79,7 +79,8 @@ def product(matrix: np.ndarray, x: np.ndarray) -> np.ndarray:
     """x @ W.T. `matrix` is what `describe` gives."""
     pool, function, weights, outputs, group, rounds = matrix
     (rows, depth), panels = x.shape, -(-outputs // PANEL)
-    # Dense inputs are copied too, as one group: rows a power of two apart would evict each other.
+    # Inputs are always copied to rows of an odd length. Rows whose addresses differ by a power of
+    # two would push each other out of the CPU's cache.
     size = group or depth
     groups, group_bytes = depth // size, size * (1 if rounds else 4) + 8
     stride = -(-groups * group_bytes // 128) * 128 + 64

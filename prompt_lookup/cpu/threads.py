@@ -1,9 +1,11 @@
 """A pool of threads that can share out a job of twenty microseconds.
 
-A job is a list of integers: the address of a task, and then the task's own numbers. Each thread
-has a run of the job's items, so that it streams through memory, and takes others' when it is done.
-Nobody waits for a thread that has not begun, and a waiting thread gives up its core, so another
-busy program costs us only its fair share. Numba's own pools need OpenMP or TBB, or are too slow.
+A job is a list of integers: the address of a compiled function, and then its arguments. The job
+is cut into items. Each thread gets a run of neighbouring items, so that it reads memory in order,
+and helps with the other runs when its own is done. So a thread that is late holds nobody up. An
+idle thread gives up its core to other programs.
+
+Numba's own pools need OpenMP or TBB, or are too slow.
 """
 
 import atexit
@@ -81,7 +83,7 @@ def share(pool: int, job: np.ndarray, items: int) -> None:
 
 @kernel("void(int64, int64)")
 def _live(pool: int, me: int) -> None:
-    """A worker's life. Thread 0 is whoever brings a job; it comes here to open and to close."""
+    """A worker's loop. With `me` as 0, it instead sets the pool up, or wakes it to stop."""
     if me == 0 and not atomic_read(pool + _STOP):
         _sem_init(pool + _SEMAPHORE, 0, 0)
     elif me == 0:

@@ -10,9 +10,9 @@ from heapq import heappop, heappush
 from itertools import islice
 from operator import itemgetter
 
-from prompt_lookup.draft import Draft, Step
+from prompt_lookup.draft import BOUNDARY, Draft, Limits, Step
 from prompt_lookup.drafters.budget import MAX_GUESSES, Budget
-from prompt_lookup.drafters.index import BOUNDARY, IndexedDrafter
+from prompt_lookup.drafters.index import IndexedDrafter
 from prompt_lookup.drafters.matches import CONVINCING, SOURCES_START, Matcher, Node
 from prompt_lookup.drafters.prior import LONGEST, Prior
 from prompt_lookup.drafters.scoring import Scorer
@@ -23,20 +23,22 @@ from prompt_lookup.target import Target
 _Path = tuple[int, ...]  # the text's last tokens, and then some guesses
 _Chances = dict[int, float]  # of each token that may come next
 
-_RECENT, _COMMON, _COMMON_CHANCE = 1000, 6, 0.02  # the commonest recent tokens, and their limit
+# With no match and no prior, we guess the 6 commonest of the last 1,000 tokens, at 2% or less.
+_RECENT, _COMMON, _COMMON_CHANCE = 1000, 6, 0.02
 _HOPE = 0.6  # the chance that is expected of the small model's guess, before it is asked
 _LEAST_REACH = 0.15  # the small model is not asked about a path that is less likely than this
 
-# Scoring is most of drafting's time. So a guess that is no copy has its followers scored only when
-# one with a good chance would make the draft. Until then it stands in the queue with a rank of -1.
+# Most of drafting's time goes to scoring what may follow a guess. After a short match, we put that
+# off: the guess is queued as _UNSEEN, as if its best follower had the usual chance, and its real
+# followers are scored only if that entry comes to the front.
 _SHORT_MATCH, _USUAL_BEST, _UNSEEN = 3, 0.4, -1
 
 
 class AutoDrafter(IndexedDrafter):
     """Needs no tuning. `n_draft` fixes the number of guesses, which makes runs repeatable.
 
-    `prior` adds guesses for new text. `draft_model` is asked where lookup is unsure; give it the
-    large model's `sampler`. Drafters that share a `budget` share what it learns of the machine.
+    `prior` adds guesses for new text. `draft_model` is asked where lookup is unsure, and `sampler`
+    is as for `ModelDrafter`. Drafters that share a `budget` share what it learns of the machine.
     """
 
     def __init__(
@@ -59,18 +61,35 @@ class AutoDrafter(IndexedDrafter):
         self._tail: _Path = ()
         self._tail_length = max(ngram_max, LONGEST)
         self._common: _Chances = {}  # a fair guess even with no match
+        self._tree = Draft()
+        self._advice: dict[_Path, _Chances] = {}  # what the draft model said, for this tree
+        self._granted: int | None = None
+
+    @property
+    def sizes_itself(self) -> bool:
+        """Whether a batch may size its drafts. A subclass might draft in a way of its own."""
+        return self._n_draft is None and type(self).propose is AutoDrafter.propose
+
+    def offer(self, limits: Limits) -> Iterator[float]:
+        """Begin a new tree. Each chance that is read from the result adds that guess to it."""
+        self.pass_limits, self._tree = limits, Draft()
+        self._advice = self._consult(self._adviser) if self._adviser else {}
+        return self._grow(self._tree, self._advice)
+
+    def grant(self, n: int) -> None:
+        """A batch has room for the first `n` guesses on offer. The next draft is made of those."""
+        self._granted = n
 
     def propose(self) -> Draft:
-        tree = Draft()
-        advice = self._consult(self._adviser) if self._adviser else {}
-        growth = self._grow(tree, advice)
-        if self._n_draft is None:
-            n = self._budget.choose(growth)
-        else:
-            n = len(list(islice(growth, self._n_draft)))
+        n, self._granted = self._granted, None
+        if n is None and self._n_draft is None:
+            n = self._budget.choose(self.offer(self.pass_limits))
+        elif n is None:
+            n = len(list(islice(self.offer(self.pass_limits), self._n_draft)))
+        tree = self._tree
         self._expand_root()
         matched = max(self._root.matches.values(), default=0)
-        reason = self._reason(tree, n, bool(advice))
+        reason = self._reason(tree, n, bool(self._advice))
         return Draft(tree.tokens[:n], tree.parents[:n], tree.probabilities[:n], matched, reason)
 
     def _grow(self, tree: Draft, advice: dict[_Path, _Chances]) -> Iterator[float]:
@@ -127,7 +146,7 @@ class AutoDrafter(IndexedDrafter):
         return self._scorer.score(node, children, path)
 
     def _expand_root(self) -> None:
-        """Unless drafting has done so already."""
+        """Score the tokens that may come next, unless drafting has done so already."""
         if self._root.children is None:
             self._expand(self._root, self._tail)
 
@@ -144,7 +163,7 @@ class AutoDrafter(IndexedDrafter):
                 if self._n_draft is None and self._budget.choose(hoped) <= depth:
                     break  # the answer would not be worth a row
                 text = [*self.tokens, *path[len(self._tail) :]]
-                chances = advice[path] = adviser.ask(text, chances)
+                chances = advice[path] = adviser.ask(text, chances, self.pass_limits.sampler)
             if not chances:
                 break
             token = max(chances, key=chances.__getitem__)
@@ -175,7 +194,7 @@ class AutoDrafter(IndexedDrafter):
     def on_start(self, history: Sequence[int]) -> None:
         self.text_index.update(history[:-1])
         self._tail = tuple(history[:-1][-self._tail_length :])
-        # A source may well be the reply itself, so its start counts as a convincing match.
+        # A source is often a forecast of the whole reply, so we begin as if copying from its start.
         sources = self.source_index.tokens
         starts = [i for i in range(len(sources)) if i == 0 or sources[i - 1] == BOUNDARY]
         self._root = Node({SOURCES_START + start: CONVINCING for start in starts})
@@ -190,7 +209,8 @@ class AutoDrafter(IndexedDrafter):
         for token in step.tokens:
             self._follow(token)
         asking = self._adviser.settle(step) if self._adviser else 0.0
-        self._budget.learn(len(step.draft.tokens), step.seconds - asking)
+        if not step.shared:  # the time of a shared pass is not the cost of our draft
+            self._budget.learn(len(step.draft.tokens), step.seconds - asking)
 
     def _follow(self, token: int) -> None:
         """Learn from the model's pick, and move the root down to it."""

@@ -16,12 +16,15 @@ import numpy as np
 MAX_GUESSES = 31
 
 _LOG_ROWS = np.log(np.arange(1, MAX_GUESSES + 2))
-_FIRST_GUESS = np.log1p(0.1 * np.arange(MAX_GUESSES + 1))  # indexed by number of guesses
-_SHAPE = 0.25**2 * np.minimum.outer(_LOG_ROWS, _LOG_ROWS)  # a random walk along the curve
-_DRIFT = 0.04**2 + _SHAPE / 2000  # in one pass: of the level, and far more slowly of the shape
-_NOISE = 0.1**2  # of one timing
-_OPTIMISM = 0.4  # standard deviations off the cost of a size, so that untried sizes get tried
-_UNSURE = 0.18  # a standard deviation, in the log cost of a plain pass
+# Before any timing, we believe that each guess adds a tenth to the cost of a plain pass.
+_FIRST_GUESS = np.log1p(0.1 * np.arange(MAX_GUESSES + 1))
+# How unsure that belief is. If it is wrong for one size, it is likely wrong for larger ones too.
+_SHAPE = 0.25**2 * np.minimum.outer(_LOG_ROWS, _LOG_ROWS)
+# Each pass adds this much doubt: the machine's speed changes quickly, and the curve's shape slowly.
+_DRIFT = 0.04**2 + _SHAPE / 2000
+_NOISE = 0.1**2  # the variance of one timing's logarithm: it is off by about 10%
+_OPTIMISM = 0.4  # a size counts as this many standard deviations cheaper, so it gets tried
+_UNSURE = 0.18  # once a plain pass's cost is unsure by about 18%, we time one again
 _NEARLY_FREE = 1e-3  # a discount on the plain pass that is sure to get it chosen, and so timed
 _STALE = 0.1  # the share of the first belief that `fade` brings back
 _UNKNOWN_LEVEL = 100  # a variance: before the first timing, a pass might take any time
@@ -49,7 +52,7 @@ class Budget:
         self._covariance += _DRIFT
         shared = self._covariance[n].copy()
         variance = shared[n] + _NOISE
-        # A stall can make a pass slow by any amount, so a bad surprise counts only so far.
+        # Cap the error, so that one stalled pass cannot spoil the curve.
         surprise = min(np.log(seconds) - self._mean[n], 1.5 * variance**0.5)
         self._mean += shared * (surprise / variance)
         self._covariance -= np.outer(shared, shared / variance)
@@ -83,16 +86,19 @@ class Budget:
 
     def _costs(self) -> list[float]:
         c, last = self._covariance, self._last
-        doubt = np.sqrt(np.abs(c.diagonal() - 2 * c[last] + c[last, last]))  # beside the last size
+        doubt = np.sqrt(np.abs(c.diagonal() - 2 * c[last] + c[last, last]))
         costs = np.exp(self._mean - _OPTIMISM * doubt)
         if self.needs_plain_timing():
             costs[0] *= _NEARLY_FREE
         return np.minimum.accumulate(costs[::-1])[::-1].tolist()  # fewer rows never cost more
 
-    def choose(self, probabilities: Iterable[float]) -> int:
-        """How many of these guesses to check. They come best first, and are read only as needed."""
+    def choose(self, probabilities: Iterable[float], replies: int = 1) -> int:
+        """How many of these guesses to check. They come best first, and are read only as needed.
+
+        Each of the `replies` in a pass gets one token even with no guess.
+        """
         costs = self._costs()
-        tokens, best, best_rate = 1.0, 0, 1 / costs[0]
+        tokens, best, best_rate = float(replies), 0, replies / costs[0]
         for n, p in zip(range(1, MAX_GUESSES + 1), probabilities, strict=False):
             tokens += p
             if tokens > best_rate * costs[n]:

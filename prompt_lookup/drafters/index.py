@@ -3,11 +3,10 @@
 from collections.abc import Iterable, Sequence
 from operator import index
 
-from prompt_lookup.draft import Drafter, Step
-from prompt_lookup.errors import InputError
+from prompt_lookup.draft import BOUNDARY, Drafter, Step, ngram_sizes
+from prompt_lookup.target import common_prefix
 
-BOUNDARY = -1  # ends each source; no model has this id, so no draft crosses it
-_FILED = 4  # longer n-grams are nearly all unique, and filing them would take gigabytes
+_FILED = 4  # the longest n-gram that is stored; longer ones are found through their last 4
 _MOST_NARROWED = 100_000
 
 
@@ -18,9 +17,9 @@ class NgramIndex:
         self.tokens: list[int] = []
         self._sizes = sorted({min(n, _FILED) for n in sizes})
         self._after: dict[tuple[int, ...], list[int]] = {}
-        # For long n-grams that were asked for: how many candidates were checked, and the finds.
+        # For each long n-gram that was looked up: how many places we checked, and which matched.
         self._narrowed: dict[tuple[int, ...], tuple[int, list[int]]] = {}
-        self._whole = True  # false while it changes, so that an interrupt shows
+        self._whole = True  # stays false if a change is interrupted; `update` then starts afresh
 
     def after(self, ngram: Sequence[int]) -> Sequence[int]:
         """The positions of the tokens that have followed `ngram`, oldest first."""
@@ -77,12 +76,7 @@ class IndexedDrafter(Drafter):
     """A drafter that keeps an index of the text, and another of its sources."""
 
     def __init__(self, ngram_max: int, ngram_min: int) -> None:
-        if not 1 <= ngram_min <= ngram_max:
-            raise InputError(
-                f"n-grams cannot run from {ngram_min} up to {ngram_max}; set --ngram-min from 1 "
-                "to --ngram-max"
-            )
-        self.ngram_sizes = range(ngram_max, ngram_min - 1, -1)
+        self.ngram_sizes = ngram_sizes(ngram_max, ngram_min)
         self.text_index = NgramIndex(self.ngram_sizes)
         self.source_index = NgramIndex(self.ngram_sizes)
 
@@ -94,11 +88,3 @@ class IndexedDrafter(Drafter):
 
     def add_source(self, tokens: Sequence[int]) -> None:
         self.source_index.update([*self.source_index.tokens, *map(index, tokens), BOUNDARY])
-
-
-def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
-    """Its length. Whole blocks are compared first, which is far quicker than a Python loop."""
-    end, n = min(len(a), len(b)), 0
-    while n + 256 <= end and a[n : n + 256] == b[n : n + 256]:
-        n += 256
-    return next((i for i in range(n, end) if a[i] != b[i]), end)

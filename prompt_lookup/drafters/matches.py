@@ -10,12 +10,13 @@ from dataclasses import dataclass
 from heapq import nlargest
 from operator import itemgetter
 
-from prompt_lookup.drafters.index import BOUNDARY, NgramIndex
+from prompt_lookup.draft import BOUNDARY
+from prompt_lookup.drafters.index import NgramIndex
 
-# Places in the text count from 0, and those in the sources from here, so one number names either.
+# A place in the text is 0 or more. Places in the sources count up from this negative number.
 SOURCES_START = -(2**29)
 CONVINCING = 12  # a match this long needs no shorter ones beside it
-_ROOT_MATCHES, _DEEP_MATCHES = 12, 4  # deeper guesses matter less, and there are many of them
+_ROOT_MATCHES, _DEEP_MATCHES = 12, 4  # matches kept for the first guess, and for later ones
 _NEARBY = 24  # copying tends to resume within this many tokens of where it left off
 _A_COPY = 3  # a longer match than this is a copy, and not a common phrase
 
@@ -84,7 +85,7 @@ class Matcher:
                 room = limit - len(matches)
                 if room <= 0:
                     return
-                if len(found) > room:  # too many, so make sure of the next one after the anchor
+                if len(found) > room:  # keep the latest ones, and the first after the last copy
                     i = bisect_left(found, self._anchor - start)
                     found = [*found[i : i + 1], *found[-room:]]
                 for position in found:

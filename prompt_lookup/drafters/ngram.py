@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from prompt_lookup.draft import Draft
-from prompt_lookup.drafters.index import BOUNDARY, IndexedDrafter
+from prompt_lookup.draft import BOUNDARY, Draft
+from prompt_lookup.drafters.index import IndexedDrafter
 
 
 @dataclass
 class _Tally:
     counts: Counter[int] = field(default_factory=Counter)
-    best: int = BOUNDARY  # of equals, the first to reach its count
+    best: int = BOUNDARY  # the commonest follower; in a tie, the one that got there first
     done: list[int] = field(default_factory=lambda: [0, 0])  # places counted in each index
 
 
@@ -42,7 +42,7 @@ class NgramDrafter(IndexedDrafter):
         return Draft(text[start:], matched=matched)
 
     def _commonest(self, context: tuple[int, ...]) -> int:
-        """Each place is counted once, when its context is next asked for."""
+        """The commonest follower. Only the places added since the last call are counted."""
         tally = self._tallies.get(context) or _Tally()
         for i, text in enumerate((self.source_index, self.text_index)):
             places = text.after(context)

@@ -23,7 +23,7 @@ class Weights(NamedTuple):
     log_matches: float  # how many vote for it
     nearby: float  # one lies just after the last copy
     from_source: float  # the longest is in a source, and not in the text
-    coincidence: float  # little is being copied, and the match is short
+    coincidence: float  # high if the match is short and little has been copied lately
     prior_chance: float = 0.0  # the square root of what the prior gives it
     prior_rival: float = 0.0  # what the prior gives its best other token
     prior_if_short: float = 0.0  # `prior_chance` over the length: a long match needs no support
@@ -51,8 +51,8 @@ class Scorer:
         self._prior = prior
         self._alone, self._together = list(WITHOUT_PRIOR), list(WITH_PRIOR)
         self._hit_rate = 0.2
-        self._prior_hits = self._prior_promised = 0.0  # of late
-        self._trust = 1.0 if prior else 0.0  # their ratio
+        self._prior_hits = self._prior_promised = 0.0  # recent hits, and those it forecast
+        self._trust = 1.0 if prior else 0.0  # hits over forecast hits
 
     @property
     def uses_prior(self) -> bool:
@@ -63,7 +63,7 @@ class Scorer:
         prior = self._prior if node.longest < CONVINCING else None  # a long copy needs no prior
         expected = node.expected = prior.after(path) if prior else {}
         together, chances = prior and self.uses_prior, {}
-        left = unclaimed = 1.0  # by the matches' tokens: of our belief, and of the prior's
+        left = unclaimed = 1.0  # the chance that matches leave over: ours, and the prior's
         if children:
             weights = self._together if together else self._alone
             total = sum([length * length for length in node.matches.values()])

@@ -23,10 +23,19 @@ def _continue(decoder: PromptLookupDecoder, text: Sequence[int], n: int) -> list
         return []
 
 
+def _imitate(decoder: PromptLookupDecoder, sampler: Sampler | None) -> None:
+    """Sample as the reply does. Both models then draw the same random numbers, and agree more.
+
+    A user's own kind of sampler may keep state, so calling it for a guess could change the reply.
+    """
+    if sampler and type(sampler).__module__ == Sampler.__module__:
+        decoder.sampler = sampler
+
+
 class ModelDrafter(Drafter):
     """Classic speculative decoding: the small model writes the whole draft.
 
-    Give it the large model's sampler. Both then draw the same random numbers, and agree more.
+    It samples as the reply does. `sampler` counts only if the reply's is of a kind of your own.
     """
 
     def __init__(
@@ -36,6 +45,7 @@ class ModelDrafter(Drafter):
         self._decoder = PromptLookupDecoder(model, Drafter(), sampler)
 
     def propose(self) -> Draft:
+        _imitate(self._decoder, self.pass_limits.sampler)
         steps = _continue(self._decoder, self.tokens, min(self._n_draft, self.pass_limits.depth))
         return Draft([step.tokens[0] for step in steps])
 
@@ -44,16 +54,16 @@ class ModelDrafter(Drafter):
 
 
 _RESCUE = 0.6  # at first: the share of lookup's misses that the small model gets right
-_DOUBT = 3.0  # misses' worth of belief in that share, beside the recent ones
+_DOUBT = 3.0  # that first belief weighs as much as this many recent misses
 _WORTH = 1.5  # tokens won by a right guess: itself, and those that can then follow it
 _SURE = 0.85  # a lookup with this chance is a copy, and is never questioned
-_FIXED_PRICE = 0.2  # of a question, in tokens, where timings must not count
+_FIXED_PRICE = 0.2  # what a question costs, in tokens, when the draft size is fixed
 _CANDIDATES = 4
 _SHARPNESS = 1.4  # a greedy model takes the likeliest token more often than its probability says
 _AGREEMENT = 2.0  # how much a lookup's support raises the odds of the small model's candidate
 _CEILING = 0.95  # the small model is right at most this often, however sure it is
-_MEMORY = 0.9  # of the running averages, for each pass or question
-_NOT_BEHIND = 8  # unread tokens that a question takes in at no real cost
+_MEMORY = 0.9  # running averages keep this share of their past at each update
+_NOT_BEHIND = 8  # the small model can catch up on this many tokens at almost no cost
 
 
 class Adviser:
@@ -67,7 +77,7 @@ class Adviser:
         self._timed = timed
         self._tokens = self._seconds = 0.0  # of recent passes
         self._question_seconds = self._row_seconds = 0.0
-        self._rescued = self._missed = 0.0  # of late, by the chances given
+        self._rescued = self._missed = 0.0  # recent chance gained by asking, and chance lacking
         self._read = 0  # the length of the text that it last saw
         self._forgone = 0.0  # tokens lost since then by not asking
         self._spent = 0.0  # seconds, in this pass
@@ -86,7 +96,10 @@ class Adviser:
         return spent
 
     def is_worth_asking(self, length: int, reach: float, looked_up: float) -> bool:
-        """After `length` tokens, reached with chance `reach`, where lookup's best has its own."""
+        """Whether to ask for the token that follows a text of `length` tokens.
+
+        `reach` is the chance that the reply gets there, and `looked_up` that lookup is then right.
+        """
         rescue = (self._rescued + _DOUBT * _RESCUE) / (self._missed + _DOUBT)
         gain = reach * (1 - looked_up) * rescue * _WORTH if looked_up < _SURE else 0
         if not self._timed:
@@ -97,14 +110,18 @@ class Adviser:
         if gain <= rate * self._question_seconds:
             self._question_seconds *= 0.998  # so that one slow answer does not end the asking
             return False
-        # After a long copy it has much to read first. Pay that once waiting has cost as much.
+        # After a long copy the small model has much to read before it can answer. We let it
+        # catch up once the tokens lost by not asking are worth that time.
         self._forgone += gain - rate * self._question_seconds
         return self._forgone >= rate * self._row_seconds * (length - self._read - _NOT_BEHIND)
 
-    def ask(self, text: Sequence[int], looked_up: dict[int, float]) -> dict[int, float]:
+    def ask(
+        self, text: Sequence[int], looked_up: dict[int, float], sampler: Sampler | None
+    ) -> dict[int, float]:
         """The chances of the tokens that may follow `text`, by both opinions."""
         began = perf_counter()
         chances = looked_up
+        _imitate(self._decoder, sampler)
         for step in _continue(self._decoder, text, 1):
             logits = step.logits[0]
             odds = np.exp(_SHARPNESS * (logits - logits.max()))

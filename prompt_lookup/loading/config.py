@@ -6,7 +6,7 @@ from typing import Any
 
 from prompt_lookup.errors import InputError, reading
 from prompt_lookup.loading.files import read_json
-from prompt_lookup.model import ModelArgs
+from prompt_lookup.model_args import ModelArgs
 from prompt_lookup.ranges import Range
 from prompt_lookup.rope import RoPEArgs
 

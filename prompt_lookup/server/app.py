@@ -21,7 +21,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
-from prompt_lookup import Drafter, Sampler, Target, Tokenizer
+from prompt_lookup import Drafter, Target, Tokenizer
+from prompt_lookup.batching.batch import Batch
 from prompt_lookup.server.requests import ChatRequest, Refusal, TextRequest, read_request
 from prompt_lookup.server.responses import Answer
 from prompt_lookup.server.tasks import Planner
@@ -32,7 +33,7 @@ _RETRY_SECONDS = 2
 
 
 @dataclass(frozen=True)
-class Settings:
+class Options:
     name: str  # of the model
     sampling: Mapping[str, Any]  # `Sampler`'s fields, for a request that leaves them out
     max_tokens: int
@@ -42,7 +43,7 @@ class Settings:
 
 
 class _Api:
-    def __init__(self, planner: Planner, worker: Worker, settings: Settings) -> None:
+    def __init__(self, planner: Planner, worker: Worker, settings: Options) -> None:
         self._planner, self._worker, self._settings = planner, worker, settings
         self._model = {"id": settings.name, "object": "model", "owned_by": "local"}
         self._started = int(time.time())
@@ -137,13 +138,13 @@ async def _failed(_: Request, error: Exception) -> Response:
 def serve(
     model: Target,
     tokenizer: Tokenizer,
-    new_drafter: Callable[[Sampler], Drafter],
-    settings: Settings,
+    new_drafter: Callable[[], Drafter],
+    settings: Options,
     listener: socket.socket,
     on_ready: Callable[[], None],
 ) -> None:
     """Until Ctrl-C."""
-    worker = Worker(model, tokenizer, new_drafter, settings.cache_bytes)
+    worker = Worker(Batch(model, tokenizer, new_drafter, 1, settings.cache_bytes))
     planner = Planner(model, tokenizer, settings.sampling, settings.max_tokens)
     app = _Api(planner, worker, settings).app()
     quiet: dict[str, Any] = {"log_config": None, "log_level": "critical", "access_log": False}

@@ -3,13 +3,15 @@
 import asyncio
 import logging
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator
 from contextlib import suppress
+from dataclasses import replace
 from threading import Condition
 from typing import NoReturn
 
-from prompt_lookup import Drafter, InputError, Piece, Sampler, Target, Tokenizer, stream_text
-from prompt_lookup.server.caches import Caches, Slot
+from prompt_lookup import InputError, Piece
+from prompt_lookup.batching import jobs
+from prompt_lookup.batching.batch import Batch
 from prompt_lookup.server.requests import Refusal
 from prompt_lookup.server.tasks import Task
 
@@ -17,19 +19,24 @@ MOST_WAITING = 16
 _log = logging.getLogger(__name__)
 
 
-class _Cancelled(Exception):
-    pass
-
-
-class Job:
-    """A task on its way between the event loop, which makes it, and the worker."""
-
+class Job(jobs.Job):
     def __init__(self, task: Task) -> None:
-        self.task, self.cancelled, self.cached_tokens = task, False, 0
+        order = jobs.Order(
+            task.prompt_ids, task.max_tokens, task.sampler, task.stop, task.grammar, task.prediction
+        )
+        super().__init__(order, self._send)
+        self.task = task
         self._loop = asyncio.get_running_loop()
         self._events: asyncio.Queue[Piece | Refusal] = asyncio.Queue()
 
-    def send(self, event: Piece | Refusal) -> None:
+    def _send(self, event: Piece | Exception) -> None:
+        if isinstance(event, Piece):
+            event = replace(event, step=None)
+        elif isinstance(event, InputError):
+            event = Refusal(str(event))
+        elif not isinstance(event, Refusal):
+            _log.error(f"error: a request failed with {type(event).__name__}")
+            event = Refusal(f"the request failed ({type(event).__name__}: {event})", status=500)
         with suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(self._events.put_nowait, event)
 
@@ -42,15 +49,8 @@ class Job:
 
 
 class Worker:
-    def __init__(
-        self,
-        model: Target,
-        tokenizer: Tokenizer,
-        new_drafter: Callable[[Sampler], Drafter],
-        cache_bytes: int,
-    ) -> None:
-        self._tokenizer, self._new_drafter = tokenizer, new_drafter
-        self._caches = Caches(model, new_drafter, cache_bytes)
+    def __init__(self, batch: Batch) -> None:
+        self._batch = batch
         self._waiting: deque[Job] = deque()
         self._changed = Condition()
 
@@ -73,55 +73,15 @@ class Worker:
 
     def run(self) -> NoReturn:
         """Until Ctrl-C."""
-        current: list[Job] = []
+        batch, waiting = self._batch, self._waiting
         try:
             while True:
                 with self._changed:
-                    while not self._waiting:  # it wakes for a signal that another thread caught
-                        self._changed.wait(0.2)
-                    current = [self._waiting.popleft()]
-                self._do(current[0])
-                current = []
+                    while not (waiting or batch.jobs):
+                        self._changed.wait(0.2)  # so that it notices a signal to another thread
+                    while waiting and batch.has_room(waiting[0]):
+                        batch.add(waiting.popleft())
+                batch.step()
         finally:
-            for job in [*current, *self._waiting.copy()]:
+            for job in [*batch.jobs, *waiting.copy()]:
                 job.send(Refusal("the server is stopping", status=503))
-
-    def _do(self, job: Job) -> None:
-        try:
-            slot = self._caches.take(job.task.prompt_ids, job.task.sampler)
-            with suppress(_Cancelled):
-                for piece in self._reply(job, slot):
-                    # Without its step, which holds the pass's logits, for a slow reader's sake.
-                    job.send(Piece(piece.spans, piece.tokens, piece.finish_reason))
-            self._caches.put_back(slot)
-        except InputError as error:
-            job.send(Refusal(str(error)))
-        except Exception as error:  # its slot is not put back, so nothing of it is left
-            message = f"the request failed ({type(error).__name__}: {error})"
-            job.send(Refusal(message, status=500))
-            _log.error(f"error: a request failed with {type(error).__name__}")
-
-    def _reply(self, job: Job, slot: Slot) -> Iterator[Piece]:
-        task, decoder, usual = job.task, slot.decoder, slot.decoder.drafter
-        slot.tokens, slot.prompt_length = list(task.prompt_ids), len(task.prompt_ids)
-
-        def progress(done: int, total: int) -> None:
-            job.cached_tokens = len(task.prompt_ids) - total
-            if job.cancelled:
-                slot.prompt_length = job.cached_tokens + done
-                del slot.tokens[slot.prompt_length :]
-                raise _Cancelled
-
-        decoder.sampler, decoder.grammar = task.sampler, task.grammar
-        if task.prediction:  # a drafter of its own, so that no later request can draw on it
-            decoder.drafter = self._new_drafter(task.sampler)
-            decoder.drafter.add_source(task.prediction)
-        try:
-            settings = task.prompt_ids, task.max_tokens, task.stop
-            for piece in stream_text(decoder, self._tokenizer, *settings, progress=progress):
-                slot.tokens += piece.tokens
-                yield piece
-                if job.cancelled:
-                    return
-        finally:
-            decoder.drafter, decoder.grammar = usual, None

@@ -1,4 +1,4 @@
-"""A model's chat template. It is a stranger's code, so it runs in a sandbox, as in transformers."""
+"""A model's chat template. It is code from the model's author, so it runs in a sandbox."""
 
 import json
 import re

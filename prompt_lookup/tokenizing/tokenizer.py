@@ -60,7 +60,7 @@ class Tokenizer:
         self.has_layout = bool(self._instruct or template)
 
     def _mistral_version(self, folder: Path, files: list[Path]) -> int:
-        """File names and tekken.json state it. Otherwise the tokens and the template betray it."""
+        """Which of Mistral's layouts to use. If no file states it, the tokens show which."""
         known, template = self.vocabulary, self._template
         text = template.source + template.tool_source if template else " ".join(known)
         if "[INST]" not in known:
@@ -146,7 +146,7 @@ class Tokenizer:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Tokenizers that agree in this encode a text alike."""
+        """A hash that is the same for two tokenizers only if they encode text alike."""
         sample = self.encode(" It's 12345,  camelCase\n\n\tdéjà 私 (x);\n", bos=False)
         words = "\0".join(sorted(self.vocabulary, key=self.vocabulary.__getitem__))
         return hashlib.sha256(f"{words}{sample}{self.eos_id}".encode()).hexdigest()

@@ -1,0 +1,1 @@
+"""Several replies at once, sharing their passes. docs/batching.md explains the idea."""

@@ -1,0 +1,94 @@
+"""The user's text: from files, from stdin and from the command line."""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+import stat
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any, BinaryIO
+
+import prompt_lookup as pl
+from prompt_lookup.errors import InputError, reading
+
+MAX_BYTES = 4_000_000  # about a million tokens
+LIMIT = f"{MAX_BYTES // 10**6} MB"
+
+
+def read_bytes(path: str, room: int = MAX_BYTES) -> bytes:
+    """The bytes of a file, or of stdin if the path is `-`."""
+    with reading(path, "name a text file that you can read"):
+        if path == "-":
+            return _within(stdin().read(room + 1), "stdin", room)
+        with open(path, "rb") as file:
+            return _within(file.read(room + 1), path, room)
+
+
+def _within(data: bytes, name: str, room: int) -> bytes:
+    if len(data) > room:
+        raise InputError(f"{name} takes the input past the limit of {LIMIT}; use a part of it")
+    return data
+
+
+def as_text(data: bytes, name: str) -> str:
+    """Without a byte-order mark, and with every line end as a line feed."""
+    name = "stdin" if name == "-" else name
+    with reading(name, "give plain text, saved as UTF-8"):
+        text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
+    if "\0" in text:
+        raise InputError(f"{name} is binary; give plain text, saved as UTF-8")
+    return text
+
+
+def read_files(paths: Sequence[str]) -> list[str]:
+    """The text of each file. The limit on size holds for all of them together."""
+    texts: list[str] = []
+    for path in paths:
+        room = MAX_BYTES - sum(len(text.encode()) for text in texts)
+        texts.append(as_text(read_bytes(path, room), path))
+    return texts
+
+
+def read_schema(path: str) -> Any:
+    from prompt_lookup.grammar import compile_grammar
+
+    with reading(path, "give a JSON schema"):
+        schema = json.loads(read_bytes(path))
+    compile_grammar(f"start: {pl.Grammar.json_rule(schema)}")
+    return schema
+
+
+def stdin() -> BinaryIO:
+    if sys.stdin is None:
+        raise InputError("stdin is closed; give the text with --prompt or --file")
+    return sys.stdin.buffer
+
+
+def stdin_has_input() -> bool:
+    """Whether something was piped or redirected to it. It is not read: shell loops rely on that."""
+    with suppress(InputError, OSError):
+        found = os.fstat(stdin().fileno())
+        return stat.S_ISFIFO(found.st_mode) or (stat.S_ISREG(found.st_mode) and found.st_size > 0)
+    return False
+
+
+def read_lines() -> Iterator[str]:
+    """Stdin's lines, as they arrive."""
+    while line := stdin().readline(MAX_BYTES + 1):
+        yield as_text(_within(line, "stdin", MAX_BYTES), "stdin").rstrip("\n")
+
+
+def checked(text: str) -> str:
+    """Python passes undecodable arguments on as surrogates, which no tokenizer takes."""
+    with reading("the text", "give it as UTF-8"):
+        text.encode()
+    return text
+
+
+def join(parts: Sequence[str]) -> str:
+    """One message, with a blank line between its parts."""
+    parts = [part for part in parts if part]
+    return "\n\n".join([part.rstrip("\n") for part in parts[:-1]] + parts[-1:])
