@@ -233,7 +233,7 @@ def test_the_prompt_is_read_in_chunks_with_logits_for_its_last_token_only(backen
     model.prefill_step, done = 8, []
     steps = list(PromptLookupDecoder(model).steps(prompt, 10, lambda n, total: done.append(n)))
     assert done == [*range(8, length, 8), length]
-    assert steps[0].logits.shape == (1, 24)
+    assert (steps[0].logits.shape, steps[0].rows) == ((1, 24), [0])
     assert [token for step in steps for token in step.tokens] == whole
 
 
@@ -291,6 +291,7 @@ def test_the_penalty_lowers_a_seen_token_s_logit_whatever_its_sign():
         (-1, -1.9, 1),
         (-1, -2.1, 0),
         (0.8, 0.5, 1),
+        (-0.5, -0.8, 1),
     ]:
         assert penalised(np.array([seen, rival], float), [0]) == pick
 
@@ -303,6 +304,7 @@ def test_the_penalty_lowers_a_seen_token_s_logit_whatever_its_sign():
         ({"top_p": 0.65}, [4, 3, 0, 0]),
         ({"top_p": 0.75}, [4, 3, 2, 0]),
         ({"top_k": 2, "top_p": 0.55}, [1, 0, 0, 0]),
+        ({"min_p": 1.0}, [1, 0, 0, 0]),
         ({"min_p": 0.4}, [4, 3, 2, 0]),
         ({"temp": 0.5}, [16, 9, 4, 1]),
     ],
@@ -400,6 +402,11 @@ def test_a_reply_that_has_lost_its_cache_to_a_later_one_cannot_go_on():
     next(decoder.generate([5]))
     with pytest.raises(RuntimeError):
         next(earlier)
+
+
+def test_a_reply_has_256_tokens_unless_told_otherwise():
+    decoder = PromptLookupDecoder(counting(), Drafter())
+    assert len(list(decoder.generate([0]))) == len(list(decoder.steps([0]))) == 256
 
 
 def test_a_prompt_may_end_in_eos_and_a_reply_may_be_only_that():

@@ -11,7 +11,7 @@ drop rejected rows, which each kind of cache needs done in its own way:
 
 import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from copy import copy, deepcopy
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -23,7 +23,7 @@ import mlx.core as mx
 import numpy as np
 
 from prompt_lookup.errors import InputError, reading, require
-from prompt_lookup.loading.files import matching, read_json
+from prompt_lookup.loading.files import matching, read_json, require_weights
 from prompt_lookup.machine import has_gpu
 from prompt_lookup.tokenizing.tokenizer import Tokenizer
 
@@ -34,6 +34,16 @@ from mlx_lm.models import cache as caches  # noqa: E402
 
 _MOST_OWED = 8  # kept tokens that may wait to be fed again; more get a pass of their own
 _UNSTATED_CONTEXT = 2**20
+_CONTEXT_KEYS = (
+    "max_position_embeddings",
+    "n_positions",
+    "max_seq_len",
+    "max_sequence_length",
+    "seq_length",
+    "max_context_length",
+    "model_max_length",
+    "n_ctx",
+)
 _log = logging.getLogger(__name__)
 
 
@@ -143,11 +153,33 @@ class _Sizes:
     max_position_embeddings: int
 
 
+def _context_in(config: Any) -> int | None:
+    """Families have their own names for it, and some keep it among the text model's settings."""
+    if not isinstance(config, Mapping):
+        return None
+    for inner in ("text_config", "llm_config", "language_config"):
+        if found := _context_in(config.get(inner)):
+            return found
+    stated = (config.get(key) for key in _CONTEXT_KEYS)
+    context = next((n for n in stated if isinstance(n, int) and n > 1), None)
+    rope = config.get("rope_scaling") or config.get("rope_parameters")
+    if (
+        context
+        and isinstance(rope, Mapping)
+        and "yarn" in (rope.get("rope_type"), rope.get("type"))
+    ):
+        original = rope.get("original_max_position_embeddings") or context
+        context = max(context, int((rope.get("factor") or 1) * original))
+    return context
+
+
 class Adapter:
     takes_trees = False
     prefill_step = 512
 
-    def __init__(self, model: Any, eos_ids: frozenset[int]) -> None:
+    def __init__(
+        self, model: Any, eos_ids: frozenset[int], config: Mapping[str, Any] | None = None
+    ) -> None:
         self.inner, self.eos_ids = model, eos_ids
         layers = caches.make_prompt_cache(model)
         known = caches.KVCache, caches.ArraysCache, _Windowed
@@ -157,10 +189,14 @@ class Adapter:
         if strange:
             _log.warning(f"This model's {min(strange)} cannot be rewound, so decoding is plain.")
 
-        stated = [getattr(part, "args", None) for part in model.modules()]
-        contexts = (getattr(args, "max_position_embeddings", None) for args in stated)
+        stated = [config or {}, *(getattr(part, "args", None) for part in model.modules())]
+        contexts = (_context_in(getattr(args, "__dict__", args)) for args in stated)
         vocab_size = model(mx.array([[0]]), cache=layers).shape[-1]  # lazy, so nothing is computed
         self.args = _Sizes(vocab_size, next(filter(None, contexts), _UNSTATED_CONTEXT))
+        # Only the thread that made a lazy array can evaluate it. Some, such as RoPE's tables, are
+        # not among the parameters.
+        for part in model.modules():
+            mx.eval([x for name, x in part.items() if name[0] == "_"], list(vars(part).values()))
 
     def make_cache(self) -> _Cache:
         return _Cache(self.inner, self.takes_drafts)
@@ -185,7 +221,10 @@ def from_mlx_lm(model: Any, tokenizer: Any) -> tuple[Adapter, Tokenizer]:
         Path(folder, "config.json").write_text(json.dumps(family))
         ours = Tokenizer(Path(folder))
     stops = {*(getattr(tokenizer, "eos_token_ids", None) or ()), tokenizer.eos_token_id}
-    return Adapter(model, frozenset(i for i in stops if i is not None)), ours
+    source = getattr(tokenizer, "name_or_path", "")  # the folder, whose config has the context
+    config = read_json(Path(source, "config.json")) if source else {}
+    mx.eval(model.parameters())
+    return Adapter(model, frozenset(i for i in stops if i is not None), config), ours
 
 
 def check_architecture(folder: Path, family: object) -> None:
@@ -204,12 +243,14 @@ def check_architecture(folder: Path, family: object) -> None:
 
 def load_with_mlx_lm(folder: Path, family: object) -> tuple[Adapter, Tokenizer]:
     check_architecture(folder, family)
+    require_weights(folder)
     with reading(f"{folder} with mlx-lm, as the architecture {family!r}"):
-        model, _ = utils.load_model(folder, lazy=True, trust_remote_code=False)
+        model, config = utils.load_model(folder, lazy=True, trust_remote_code=False)
         if matching(folder, "tokenizer.json", "tokenizer.model", "tekken.json"):
-            loaded = Adapter(model, frozenset()), Tokenizer(folder)
+            loaded = Adapter(model, frozenset(), config), Tokenizer(folder)
         else:  # transformers can build one from older files
             loaded = from_mlx_lm(model, utils.load_tokenizer(folder, {"trust_remote_code": False}))
+            loaded = Adapter(model, loaded[0].eos_ids, config), loaded[1]
     if not has_gpu():
         _log.info(f"mlx-lm runs this {family} model on MLX's kernels, which are slow with no GPU.")
     return loaded

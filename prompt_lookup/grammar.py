@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from prompt_lookup.errors import InputError, require
+from prompt_lookup.schemas import restated
 from prompt_lookup.target import Target
 from prompt_lookup.tokenizing.tokenizer import Tokenizer
 
@@ -40,7 +41,9 @@ class Grammar:
         """A schema as the right-hand side of a Lark rule."""
         if not (isinstance(schema, Mapping) or schema is True):
             raise InputError("the schema is not a JSON object; give one, such as {}")
-        return "%json " + json.dumps({**({} if schema is True else schema), "x-guidance": _LAYOUT})
+        if (plain := restated({} if schema is True else schema)) is False:
+            raise InputError("the schema allows no value at all; give another")
+        return "%json " + json.dumps({**plain, "x-guidance": _LAYOUT})
 
     def start(self, model: Target) -> "_Rules":
         from llguidance import LLMatcher

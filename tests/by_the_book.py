@@ -9,14 +9,15 @@ def mistral_by_the_book(model, text):
     half, group = args.head_dim // 2, args.num_attention_heads // args.num_key_value_heads
 
     def linear(layer, x):
-        return x @ np.array(layer.weight).T + (np.array(layer.bias) if "bias" in layer else 0)
+        return x @ np.array(layer.weight).T
 
     def norm(layer, x):
         size = np.sqrt((x * x).mean(axis=-1, keepdims=True) + args.rms_norm_eps)
         return x / size * np.array(layer.weight)
 
     def heads(layer, x):
-        return linear(layer, x).reshape(len(text), -1, args.head_dim)
+        bias = np.array(layer.bias) if args.qkv_bias else 0
+        return (linear(layer, x) + bias).reshape(len(text), -1, args.head_dim)
 
     def rotate(x):
         angles = np.outer(range(len(text)), args.rope.rope_theta ** (-np.arange(half) / half))

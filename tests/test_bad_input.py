@@ -229,3 +229,14 @@ def test_a_missing_extra_is_named(refused, monkeypatch, flags, module, extra):
     monkeypatch.setitem(sys.modules, module, None)
     line = refused("main", *flags.split(), stdin=b"{}")
     assert f'"{extra}"' in line and f"pip install {module}" in line
+
+
+@pytest.mark.parametrize(
+    "name, form", [("m.gguf", "GGUF"), ("m.onnx", "ONNX"), ("m.h5", "TensorFlow")]
+)
+def test_weights_of_another_format_are_refused_by_its_name(copy, tmp_path, refused, name, form):
+    (copy / "model.safetensors").rename(copy / name)
+    (alone := tmp_path / "alone").mkdir()
+    (alone / name).touch()
+    for model in (copy, alone, alone / name):
+        assert form in refused("main", "--model", model, "--prompt", "a")

@@ -50,7 +50,9 @@ def test_the_diff_and_the_write_both_change_one_line_and_no_other_byte(edit, sav
 
 
 def test_a_line_is_added_to_a_file_with_no_final_newline(edit):
-    assert edit(b"a\r\nb", "  z\na\nb\nc\n```", "--write").data == b"  z\r\na\r\nb\r\nc"
+    assert (
+        edit(b"a\r\nb", "  z\na\nb\nc\n```", "--write", name="a.txt").data == b"  z\r\na\r\nb\r\nc"
+    )
 
 
 def test_links_and_permissions_stay(tmp_path, edit):

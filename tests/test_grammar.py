@@ -1,14 +1,26 @@
 """A schema holds the reply, alike for every drafter."""
 
 import json
+from typing import Annotated, Literal
 
 import jsonschema
 import numpy as np
+import pydantic
 import pytest
 
 from fakes import Guessing, Scripted, saying
 from folders import ROOT
-from prompt_lookup import AutoDrafter, Draft, Drafter, Grammar, PromptLookupDecoder, Sampler, load
+from prompt_lookup import (
+    AutoDrafter,
+    Draft,
+    Drafter,
+    Grammar,
+    InputError,
+    PromptLookupDecoder,
+    Sampler,
+    load,
+    stream_text,
+)
 
 SCHEMA = {
     "type": "object",
@@ -94,3 +106,67 @@ def test_the_flag_gives_valid_json_or_says_that_it_was_cut(command, smol):
 def test_an_unsupported_schema_is_refused_before_the_model_loads(refused, schema, cause):
     flags = "--model", "./absent", "--prompt", "a", "--json-schema", "-"
     assert cause in refused("main", *flags, stdin=schema.encode())
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"] = "cat"
+    id: pydantic.UUID4
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"]
+    tag: int = pydantic.Field(ge=-(2**63), le=2**63 - 1)
+    scores: dict[Literal["a", "b"], bool]
+    secret: pydantic.SecretStr = pydantic.Field(max_length=3)
+
+
+PETS = pydantic.TypeAdapter(Annotated[Cat | Dog, pydantic.Field(discriminator="kind")])
+ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([a-z_'+\-\.]{0,3})[a-z]@([a-z]{1,3}\.){1,2}[a-z]{2}$"
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        PETS.json_schema(),
+        {"type": "string", "format": "email", "pattern": ZOD_EMAIL},
+        {"type": "object", "propertyNames": {"type": "string"}, "maxProperties": 0},
+        {"anyOf": [{"not": {}}, {"enum": [2**53 - 1]}], "default": float("inf")},
+        {"type": "array", "maxItems": 0, "uniqueItems": False, "$schema": "urn:mine"},
+        {"const": {"title": 1, "not": {}}},
+    ],
+)
+@pytest.mark.parametrize("seed", range(3))
+def test_what_pydantic_and_zod_emit_is_followed(tokenizer, schema, seed):
+    model = Scripted(lambda _: np.zeros(32768), eos=[2], vocab=32768)
+    decoder = PromptLookupDecoder(model, None, Sampler(1.0, seed=seed), Grammar(tokenizer, schema))
+    *_, last = pieces = list(stream_text(decoder, tokenizer, [1], 300))
+    assert last.finish_reason == "stop"
+    jsonschema.validate(json.loads("".join(piece.text for piece in pieces)), schema)
+
+
+def chained(n, link):
+    definitions = {f"d{i}": link({"$ref": f"#/$defs/d{i + 1}"}) for i in range(n)}
+    return {"$ref": "#/$defs/d0", "$defs": definitions | {f"d{n}": {"type": "null"}}}
+
+
+@pytest.mark.parametrize(
+    "schema, cause",
+    [
+        (chained(5000, lambda ref: ref), "too deeply"),
+        (chained(5000, lambda ref: {"anyOf": [ref, {"$ref": "#"}]}), "too deeply"),
+        ({"properties": {str(i): {} for i in range(50_000)}}, "lists over"),
+        ({"const": {"id": 2**60 + 1}}, "rounded"),
+        ({"type": "integer", "minimum": 2**60 + 1}, "rounded"),
+        ({"properties": 3}, "wrong kind"),
+    ],
+    ids=range(6),
+)
+def test_a_schema_that_would_crash_or_be_misread_is_refused(tokenizer, schema, cause):
+    with pytest.raises(InputError, match=cause):
+        Grammar(tokenizer, schema)
+
+
+def test_json_that_a_stop_string_cuts_is_not_called_complete(tokenizer):
+    model = saying(tokenizer, tokenizer.encode("\n[1,2]")[3:])
+    decoder = PromptLookupDecoder(model, grammar=Grammar(tokenizer, {"type": "array"}))
+    assert list(stream_text(decoder, tokenizer, [1], stop=","))[-1].finish_reason == "length"

@@ -128,3 +128,16 @@ def test_a_copy_of_a_model_outlives_the_original_and_a_pickle_is_refused():
     assert generate(twin, [1, 2, 3], 8) == wanted
     with pytest.raises(TypeError, match="cannot be pickled"):
         pickle.dumps(twin.embed_tokens)
+
+
+def test_a_damaged_kernel_is_compiled_again(tmp_path, mistral):
+    def run():
+        command = [sys.executable, "main.py", "--model", mistral, "--prompt", "a", "-m", "4"]
+        environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
+        return subprocess.check_output([*command, "--no-prior"], cwd=ROOT, env=environment)
+
+    good, kernels = run(), list(tmp_path.rglob("*.nbc"))
+    for path in kernels:
+        data = path.read_bytes()
+        path.write_bytes(data[:4096] + bytes(4096) + data[8192:])
+    assert kernels and run() == good

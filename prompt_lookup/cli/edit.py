@@ -1,125 +1,171 @@
-"""`--edit`: have the model write a file out again with a change, and show what differs.
+"""`--edit`: have the model write each file or part out again with a change, and show the diff.
 
 Nearly all of such a reply is a copy, which is where prompt lookup is fastest.
 """
 
 from __future__ import annotations
 
-import re
+import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
 
 import prompt_lookup as pl
-from prompt_lookup.cli.command import harmless, note
-from prompt_lookup.cli.document import Document
+from prompt_lookup.cli.command import harmless, note, say, to_stderr
 from prompt_lookup.cli.inputs import Inputs
-from prompt_lookup.cli.reply import Answer, exit_status
+from prompt_lookup.cli.reply import Answer, Reply, exit_status
 from prompt_lookup.cli.settings import Settings
 from prompt_lookup.cli.texts import join
-from prompt_lookup.errors import InputError
+from prompt_lookup.editing import guards, saving
+from prompt_lookup.editing.document import Document
+from prompt_lookup.editing.ending import new_lines
+from prompt_lookup.editing.lines import unified_diff
+from prompt_lookup.editing.parts import Part
+from prompt_lookup.editing.request import Request, request_for
+from prompt_lookup.errors import ContextFullError, InputError
 
-# Small models follow it best when it comes after the file.
-_ORDER = "Rewrite this file with one change: {}\nKeep everything else exactly as it is."
-_GROWTH, _SPARE = 2, 512  # the reply may have this many times the file's tokens, and these more
-_LANGUAGES = {"py": "python", "js": "javascript", "ts": "typescript", "md": "markdown", "txt": ""}
+_GROWTH, _SPARE = 2, 512  # the reply may have this many times the part's tokens, and these more
 _COLORS = {"+": 32, "-": 31, "@": 36}
 
 
 def run(
     args: Settings, given: Inputs, model: pl.Target, tokenizer: pl.Tokenizer, answer: Answer
 ) -> int:
-    document = given.document
-    assert document
-    suffix = re.sub(r"\W", "", document.path.suffix)
-    language = _LANGUAGES.get(suffix, suffix)
-    fence = fence_for(document.text, language)
-    opening = f"{fence}{language}\n"
-    order = _ORDER.format(given.prompt.strip())
-    request = join([*given.documents, f"{opening}{document.text}\n{fence}", order])
-
-    context = model.args.max_position_embeddings
-    tokenizer.check_length(request, context)
-    prompt_ids = tokenizer.encode_chat(request, args.system, prefix=opening)
-    size = len(tokenizer.encode(document.text))
-    if len(prompt_ids) + size >= context:
-        raise InputError(
-            f"{document.name} has {size:,} tokens, and the model's context of {context:,} cannot "
-            "hold it twice; edit a smaller file, or use another --model"
-        )
-    args = replace(
-        args, max_tokens=args.max_tokens or _GROWTH * size + _SPARE, stop=(f"\n{fence}\n",)
-    )
-
-    reply, diff, written = answer(args, prompt_ids), [], False
+    # All the prompts come first, so that a part that is too long is refused at once.
+    asked = [_prompt(args, given, model, tokenizer, part) for part in given.parts]
+    changes: dict[Document, list[tuple[range, list[str]]]] = {}
+    replies: list[Reply] = []
+    diff, written = b"", False
     try:
-        if status := exit_status(reply):
-            note("Nothing is written.")
-            return status
-        closed = args.stop[0] in tokenizer.decode(reply.tokens)
-        text = file_in(reply.text + f"\n{fence}" * closed, document.text, fence)
-        if reply.finish_reason != "stop" or text is None:
-            remedy = "raise --max-tokens" if reply.finish_reason == "length" else "reword --prompt"
-            raise InputError(
-                f"the reply ended before the file did, so nothing is written; {remedy}, or use a "
-                "larger model"
-            )
-        data = document.rewritten(text)
-        diff = document.diff(data)
+        for part, (request, prompt_ids, size) in zip(given.parts, asked, strict=True):
+            if len(given.parts) > 1:
+                note(f"Editing {part.name}")
+            limit = args.max_tokens or _GROWTH * size + _SPARE
+            replies.append(answer(replace(args, max_tokens=limit, stop=request.stop), prompt_ids))
+            if status := exit_status(replies[-1]):
+                note("Nothing is written.")
+                return status
+            lines = _lines_in(replies[-1], part, request)
+            changes.setdefault(part.document, []).append((part.span, lines))
+
+        as_seen = cache(partial(_as_seen, tokenizer))
+        versions = {old: old.rewritten(its, as_seen) for old, its in changes.items()}
+        versions = {old: data for old, data in versions.items() if data != old.data}
+        diff = _diff(versions)
         if not args.json:
             _print_diff(diff, args.color)
-        written = _apply(document, data, args.write)
+        if not args.force:
+            for old, data in versions.items():
+                _guard(old, Document(old.name, data), given.prompt, as_seen)
+        written = _apply(versions, args)
         return 0
     finally:
-        if args.json:
-            reply.print_json(args, diff=b"".join(diff).decode(errors="replace"), written=written)
+        if args.json and replies:
+            each = [
+                {"edit": p.name, **r.record()} for p, r in zip(given.parts, replies, strict=False)
+            ]
+            replies[-1].print_json(
+                args, diff=diff.decode(errors="replace"), written=written, edits=each
+            )
 
 
-def fence_for(text: str, language: str) -> str:
-    """Longer than any in the text, or than any that Markdown is likely to gain."""
-    longest = max(map(len, re.findall("`{3,}", text)), default=3 if language == "markdown" else 2)
-    return "`" * (longest + 1)
+def _prompt(
+    args: Settings, given: Inputs, model: pl.Target, tokenizer: pl.Tokenizer, part: Part
+) -> tuple[Request, list[int], int]:
+    """The request for a part, its ids, and the number of tokens in the part."""
+    request, context = request_for(part, given.prompt), model.args.max_position_embeddings
+    message, name = join([*given.documents, request.message]), part.document.name
+    too_long = InputError(
+        f"the model's context of {context:,} tokens cannot hold {part.name} twice; edit a smaller "
+        f"part, as in {name}:10-50 or {name}::FUNCTION, or use another --model"
+    )
+    try:
+        tokenizer.check_length(message, context)
+    except ContextFullError:
+        raise too_long from None
+    prompt_ids = tokenizer.encode_chat(message, args.system, prefix=request.opening)
+    size = len(tokenizer.encode("\n".join(part.lines)))
+    if len(prompt_ids) + size >= context:
+        raise too_long
+    return request, prompt_ids, size
 
 
-def file_in(reply: str, original: str, fence: str) -> str | None:
-    """What comes before the fence that closes the reply, or None if it was cut short."""
-
-    def fences(lines: Sequence[str]) -> list[int]:
-        return [i for i, line in enumerate(lines) if line.lstrip().startswith("```")]
-
-    lines, before = reply.rstrip().split("\n"), original.split("\n")
-    found = fences(lines)
-    # The file's own fences come in pairs, so an odd one is the closing one, of whatever length.
-    if (len(found) - len(fences(before))) % 2 and found and not lines[found[-1]].strip("` "):
-        return "\n".join(lines[: found[-1]])
-    if lines[-1] == fence and len(fence) > 3:
-        return "\n".join(lines[:-1])
-    whole = lines[-1] == before[-1].rstrip() and lines.count(lines[-1]) >= before.count(before[-1])
-    return "\n".join(lines[:-1] + before[-1:]) if whole else None
+def _lines_in(reply: Reply, part: Part, request: Request) -> list[str]:
+    ran_out = reply.finish_reason == "length"
+    lines = new_lines(reply.text + (reply.stop_string or ""), part, request.fence, ran_out)
+    if lines is None:
+        remedy = "raise --max-tokens" if ran_out else "reword --prompt"
+        raise InputError(
+            f"the reply ended before {part.name} did, or it is unclear where, so nothing is "
+            f"written; {remedy}, or use a larger model"
+        )
+    return lines
 
 
-def _apply(document: Document, data: bytes, write: bool) -> bool:
-    if data == document.data:
+def _as_seen(tokenizer: pl.Tokenizer, line: str) -> str:
+    """The line after a trip through the tokenizer, which may not spell every character."""
+    if line.isascii() and line.isprintable():
+        return line
+    return tokenizer.decode(tokenizer.encode(f"a\n{line}\na", bos=False)).lstrip()[2:-2]
+
+
+def _guard(old: Document, new: Document, prompt: str, as_seen: Callable[[str], str]) -> None:
+    found, kept = guards.findings(old, new, prompt), set(new.lines)
+    for number, line in enumerate(old.lines, 1):
+        if line not in kept and as_seen(line) != line:
+            found.append(f"line {number} would lose characters that the model cannot spell")
+            break
+    if found:
+        raise InputError(
+            f"in {old.name}, {', and '.join(found)}, so nothing is written; reword --prompt, or "
+            "add --force if that is right"
+        )
+
+
+def _diff(versions: dict[Document, bytes]) -> bytes:
+    """Its paths begin at the current folder, or at the nearest one above that has all files."""
+    root = Path(os.path.commonpath([Path.cwd(), *(old.path.parent for old in versions)]))
+    if root != Path.cwd():
+        note(f"The diff applies from {root}")
+    diffs = (
+        unified_diff(old.path.relative_to(root), old.data, new) for old, new in versions.items()
+    )
+    return b"".join(line for diff in diffs for line in diff)
+
+
+def _apply(versions: dict[Document, bytes], args: Settings) -> bool:
+    if not versions:
         note("The model changed nothing. Reword --prompt, or use a larger model.")
-    elif 2 * len(b"".join(data.split())) < len(b"".join(document.data.split())):
-        warning = f"most of {document.name} would vanish"
-        if write:
-            raise InputError(f"{warning}, so nothing is written; if that is right, use git apply")
-        note(f"Take care: {warning}.")
-    elif write:
-        document.write(data)
-        note(f"Wrote {document.name}.")
-        return True
-    else:
+        return False
+    if not (args.write or _user_agrees(list(versions), args)):
         note("Nothing is written; add --write to apply this.")
-    return False
+        return False
+    saving.save(versions)
+    note(f"Wrote {', '.join(old.name for old in versions)}.")
+    return True
 
 
-def _print_diff(diff: Sequence[bytes], color: bool) -> None:
+def _user_agrees(documents: Sequence[Document], args: Settings) -> bool:
+    """Only someone at a terminal, who has just seen the diff there, is asked."""
+    if args.json or not (_is_at_a_terminal() and all(map(saving.is_writable, documents))):
+        return False
+    to_stderr("Apply this? [y/N] ")
+    if not (typed := sys.stdin.buffer.readline()):
+        say("")
+    return typed.strip().lower() in (b"y", b"yes")
+
+
+def _is_at_a_terminal() -> bool:
+    return all(stream and stream.isatty() for stream in (sys.stdin, sys.stdout, sys.stderr))
+
+
+def _print_diff(diff: bytes, color: bool) -> None:
     if color or sys.stdout.isatty():
-        for line in b"".join(diff).decode(errors="replace").split("\n")[:-1]:
+        for line in diff.decode(errors="replace").split("\n")[:-1]:
             shown, code = harmless(line.removesuffix("\r")), color and _COLORS.get(line[:1])
             print(f"\x1b[{code}m{shown}\x1b[0m" if code else shown)
     else:
-        sys.stdout.buffer.writelines(diff)
+        sys.stdout.buffer.write(diff)
     sys.stdout.flush()

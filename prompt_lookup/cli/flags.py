@@ -4,6 +4,7 @@ import argparse
 import os
 import secrets
 import sys
+from functools import partial
 from typing import Any
 
 from prompt_lookup import __version__
@@ -65,8 +66,19 @@ def _parser() -> Parser:
     add("--system", metavar="TEXT", help="a system prompt")
     add("--raw", action="store_true", help="continue the text as it is, with no chat layout")
     add("--chat", action="store_true", help="hold a conversation")
-    add("--edit", metavar="PATH", help="change this file as --prompt says, and print the diff")
+    add(
+        "--edit",
+        action="append",
+        default=[],
+        metavar="PATH",
+        help="change this file, or PATH:40-75, or PATH::name, as --prompt says; repeatable",
+    )
     add("--write", action="store_true", help="with --edit, apply the diff")
+    add(
+        "--force",
+        action="store_true",
+        help="with --edit, accept a result that loses or breaks code",
+    )
     add_model_flags(parser)
 
     add = parser.add_argument_group("sampling").add_argument
@@ -111,6 +123,12 @@ def _parser() -> Parser:
     add("--json", action="store_true", help="print one JSON object in place of the stream")
     add("--quiet", action="store_true", help="print no statistics, progress or notes")
     serve.add_flags(parser)
+    # argparse takes any unambiguous start of a flag. These stay as they are, though newer flags
+    # begin with them too.
+    keep = partial(parser.add_argument, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
+    keep("--f", dest="file", action="append")
+    keep("--pr", "--pro", "--prom", "--promp", dest="prompt")
+    keep("--re", "--rep", dest="repetition_penalty", type=ranged(SAMPLING["repetition_penalty"]))
     return parser
 
 
@@ -128,14 +146,15 @@ def _clashes(args: Settings) -> list[tuple[object, str]]:
     serving = given("host", "api_key", "cache_memory") or (args.port is not None and "--port")
     lookups = given("draft_from", "ngram_max", "ngram_min")
     return [
-        (args.edit is not None and not args.prompt, "--edit needs a --prompt that says the change"),
+        (args.edit and not args.prompt, "--edit needs a --prompt that says the change"),
         (not asks, "give --prompt, --file, --chat or --serve"),
         (args.raw and (args.chat or args.system), "--chat and --system need a layout: drop --raw"),
         (args.stdin_readers > 1, "stdin can be read only once, and --chat reads it: drop a -"),
         ("" in args.stop, "--stop is empty: give it some text"),
         (args.stop and args.json_schema, "--stop could cut the JSON short: drop it"),
         (args.write and not args.edit, "--write needs --edit"),
-        (args.edit in ("", "-"), "--edit needs the path of a file"),
+        (args.force and not args.edit, "--force needs --edit"),
+        ({"", "-"} & set(args.edit), "--edit needs the path of a file"),
         (args.edit and unlike_edit, f"--edit shapes the reply itself: drop {unlike_edit}"),
         (args.serve and unlike_serve, f"--serve answers requests alone: drop {unlike_serve}"),
         (serving and not args.serve, f"add --serve, or drop {serving}"),

@@ -5,6 +5,7 @@ It is gathered before the model loads, so that no mistake has to wait for that.
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from socket import socket
 from typing import Any
@@ -12,9 +13,10 @@ from typing import Any
 import prompt_lookup as pl
 from prompt_lookup.cli import listening, texts
 from prompt_lookup.cli.command import be_quiet, note, note_later
-from prompt_lookup.cli.document import Document
 from prompt_lookup.cli.drafting import find_drafter
 from prompt_lookup.cli.settings import Settings
+from prompt_lookup.editing.parts import Part, find_parts
+from prompt_lookup.editing.saving import is_writable
 from prompt_lookup.errors import InputError
 
 
@@ -25,7 +27,7 @@ class Inputs:
     sources: list[str]  # the texts of --draft-from
     schema: Any
     drafter: tuple[Any, dict[str, Any]]  # its class, and the arguments for that
-    document: Document | None  # the file to edit
+    parts: list[Part]  # what to edit
     listener: socket | None
 
     @property
@@ -52,11 +54,27 @@ def gather(settings: Settings) -> Inputs:
         prompt,
         documents,
         sources,
-        document=Document(settings.edit, settings.write) if settings.edit else None,
+        parts=_parts_to_edit(settings),
         schema=None if settings.json_schema is None else texts.read_schema(settings.json_schema),
         drafter=find_drafter(settings.drafter, settings),
         listener=listening.listen(settings) if settings.serve else None,
     )
+
+
+def _parts_to_edit(settings: Settings) -> list[Part]:
+    def read(path: str) -> bytes:
+        if path == "-" or (os.path.exists(path) and not os.path.isfile(path)):
+            raise InputError(f"{path} is not a regular file; give --edit a text file")
+        texts.as_text(data := texts.read_bytes(path), path)
+        return data
+
+    parts = find_parts(settings.edit, read)
+    for document in (part.document for part in parts):
+        if settings.write and not is_writable(document):
+            raise InputError(
+                f"{document.name} or its folder is read-only; mend that, or drop --write"
+            )
+    return parts
 
 
 def _note_surprises(settings: Settings, documents: list[str]) -> None:

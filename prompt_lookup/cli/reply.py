@@ -11,7 +11,7 @@ import prompt_lookup as pl
 from prompt_lookup.cli.command import INTERRUPTED, note
 from prompt_lookup.cli.settings import Settings
 
-_NOT_IN_JSON = ("parts", "picks")
+_NOT_IN_JSON = ("parts", "picks", "stop_string")
 
 
 @dataclass
@@ -28,6 +28,7 @@ class Reply:
     compare: dict[str, Any] | None = None
     parts: list[str | int] = field(default_factory=list)  # as a chat's history takes the text
     picks: list[int] = field(default_factory=list)  # `tokens`, and the EOS if there was one
+    stop_string: str | None = None  # the one that ended the reply
 
     def add(self, piece: pl.Piece) -> None:
         if step := piece.step:
@@ -43,6 +44,7 @@ class Reply:
         self.text += piece.text
         self.parts += piece.parts
         self.tokens += piece.tokens
+        self.stop_string = piece.stop_string
         self.finish_reason = piece.finish_reason or self.finish_reason
 
     @property
@@ -54,11 +56,14 @@ class Reply:
         """Tokens in a second, after the prompt's pass and with the EOS."""
         return (self.passes + self.accepted) / self.decode_seconds
 
+    def record(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key not in _NOT_IN_JSON}
+
     def print_json(self, args: Settings, **more: Any) -> None:
         from prompt_lookup.loading.hub import default_model
         from prompt_lookup.machine import hardware, versions
 
-        record = {key: value for key, value in vars(self).items() if key not in _NOT_IN_JSON}
+        record = self.record()
         record |= {"model": args.model or default_model(), "drafter": args.drafter}
         record |= {"seed": args.seed, "versions": versions(), "hardware": hardware()}
         print(json.dumps(record | more), flush=True)

@@ -16,8 +16,9 @@ class Settings:
     system: str | None
     raw: bool
     chat: bool
-    edit: str | None
+    edit: tuple[str, ...]
     write: bool
+    force: bool
     # The model.
     model: str | None
     dtype: str | None

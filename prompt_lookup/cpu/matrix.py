@@ -9,7 +9,7 @@ import mlx.nn as nn
 import numpy as np
 
 from prompt_lookup.cpu.products import describe, product
-from prompt_lookup.cpu.tiles import PANEL, Format
+from prompt_lookup.cpu.tiles import HAS_FAST_PAIRS, PAIRS, PANEL, Format
 from prompt_lookup.errors import reading
 from prompt_lookup.target import to_numpy
 
@@ -24,6 +24,8 @@ def _plan(layer: nn.Module, dtype: mx.Dtype) -> tuple[Format, int, int]:
     """Its format, its outputs, and the steps of a panel."""
     outputs, depth = layer.weight.shape
     if "scales" not in layer:
+        if HAS_FAST_PAIRS and layer.weight.dtype == mx.bfloat16 and depth % 2 == 0:
+            return Format(PAIRS), outputs, depth // 2
         return Format(_name(layer.weight.dtype)), outputs, depth
     if layer.mode == "affine" and layer.bits in (4, 8):
         form = Format(_name(layer.scales.dtype), layer.bits, layer.group_size)
@@ -66,7 +68,7 @@ class Matrix:
     def __init__(self, layer: nn.Module, dtype: mx.Dtype, memory: np.ndarray, pool: int) -> None:
         """It takes the layer's weights away. `fill` then writes them to `memory`."""
         form, outputs, steps = _plan(layer, dtype)
-        self._form, kind = form, getattr(mx, form.dtype)
+        self._form, kind = form, mx.bfloat16 if form.dtype == PAIRS else getattr(mx, form.dtype)
         weight = layer.pop("weight")
         if form.bits:
             tensors = [weight, layer.pop("scales").astype(kind), layer.pop("biases").astype(kind)]
@@ -84,6 +86,7 @@ class Matrix:
         rest = memory.reshape(-1, steps, form.step_bytes)
         for tensor in tensors:
             source = _raw(tensor).reshape(outputs, steps, -1)
+            source = source.view(np.uint32) if form.dtype == PAIRS else source
             width = PANEL * source[0, 0].nbytes
             view = rest[..., :width].view(source.dtype).reshape(len(rest), steps, -1, PANEL)
             view, rest = view.transpose(0, 3, 1, 2), rest[..., width:]
@@ -123,6 +126,8 @@ class Matrix:
         return np.ascontiguousarray(x.reshape(len(tokens), -1))
 
     def _floats(self, raw: np.ndarray) -> np.ndarray:
-        if self._form.dtype == "bfloat16":
-            return (raw.astype(np.uint32) << 16).view(np.float32)
+        if self._form.dtype in ("bfloat16", PAIRS):
+            return (np.ascontiguousarray(raw).view(np.uint16).astype(np.uint32) << 16).view(
+                np.float32
+            )
         return raw.view(self._form.dtype).astype(np.float32)

@@ -52,6 +52,7 @@ def _atomic(operation: str) -> Any:
 
 
 floats, integers, octets = _pointer(_float, F32), _pointer(_int, I64), _pointer(types.int8, I8)
+shorts = _pointer(types.int16, I16)
 atomic_add, atomic_swap = _atomic("add"), _atomic("xchg")
 atomic_read = _primitive(
     _int(_int), lambda b, at: b.load_atomic(b.inttoptr(at, I64.as_pointer()), "acquire", 8)

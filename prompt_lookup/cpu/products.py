@@ -15,9 +15,10 @@ from prompt_lookup.cpu.primitives import (
     low_bits,
     octets,
     plus,
+    shorts,
 )
 from prompt_lookup.cpu.threads import share
-from prompt_lookup.cpu.tiles import PANEL, Format, tile
+from prompt_lookup.cpu.tiles import PAIRS, PANEL, Format, tile
 
 AHEAD = 2048  # bytes to prefetch ahead of a stream
 
@@ -74,15 +75,25 @@ def _copy_group(source: int, target: int, group: int) -> None:
     copy[group + 1] = total
 
 
+@inner
+def _round_to_bfloat16(source: int, target: int, size: int) -> None:
+    """Keep the top half of each float32, rounded to the nearest, and to even in a tie."""
+    x, rounded = floats(source), shorts(target)
+    for i in range(size):
+        bits = low_bits(x[i])
+        nearest = np.int32(bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+        rounded[i] = nearest if x[i] == x[i] else 0x7FC0  # a NaN stays one
+
+
 @kernel("float32[:, ::1](int64[::1], float32[:, ::1])")
 def product(matrix: np.ndarray, x: np.ndarray) -> np.ndarray:
     """x @ W.T. `matrix` is what `describe` gives."""
-    pool, function, weights, outputs, group, rounds = matrix
+    pool, function, weights, outputs, group, rounds, in_pairs = matrix
     (rows, depth), panels = x.shape, -(-outputs // PANEL)
     # Inputs are always copied to rows of an odd length. Rows whose addresses differ by a power of
     # two would push each other out of the CPU's cache.
     size = group or depth
-    groups, group_bytes = depth // size, size * (1 if rounds else 4) + 8
+    groups, group_bytes = depth // size, size * (1 if rounds else 2 if in_pairs else 4) + 8
     stride = -(-groups * group_bytes // 128) * 128 + 64
     inputs = np.empty(rows * stride + size, np.uint8)
     for row in range(rows):
@@ -91,9 +102,12 @@ def product(matrix: np.ndarray, x: np.ndarray) -> np.ndarray:
             target = address(inputs) + row * stride + g * group_bytes
             if rounds:
                 _round_group(source, target, size, address(inputs) + rows * stride)
+            elif in_pairs:
+                _round_to_bfloat16(source, target, size)
             else:
                 _copy_group(source, target, size)
-    y, steps = np.empty((rows, panels * PANEL), np.float32), groups if group else depth
+    y = np.empty((rows, panels * PANEL), np.float32)
+    steps = groups if group else depth // 2 if in_pairs else depth
     job = function, weights, steps, address(inputs), stride, address(y), y.strides[0], rows
     share(pool, np.array(job), panels)
     hold((x, inputs))
@@ -102,4 +116,4 @@ def product(matrix: np.ndarray, x: np.ndarray) -> np.ndarray:
 
 def describe(pool: int, form: Format, panels: np.ndarray, outputs: int) -> np.ndarray:
     numbers = pool, panel_task(form).address, panels.ctypes.data, outputs, form.group, form.rounds
-    return np.array(numbers, np.int64)
+    return np.array([*numbers, form.dtype == PAIRS], np.int64)

@@ -15,26 +15,14 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any, NamedTuple
 
-import numba
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from prompt_lookup.cpu.compiled import FEATURES
 from prompt_lookup.cpu.primitives import F32, I8, I16, I32, I64, call
 
-
-def _features() -> set[str]:
-    """What Numba compiles for: this CPU, or less by NUMBA_CPU_FEATURES or NUMBA_ENABLE_AVX."""
-    settings: Any = numba.config
-    listed = settings.CPU_FEATURES
-    if listed is None:
-        listed = binding.get_host_cpu_features().flatten()
-    found = {name[1:] for name in listed.split(",") if name.startswith("+")}
-    return {name for name in found if settings.ENABLE_AVX or not name.startswith("avx")}
-
-
-FEATURES = _features()
 ARM = platform.machine() in ("aarch64", "arm64")
 LANES = 16 if "avx512bw" in FEATURES else 8 if "avx2" in FEATURES else 4
 PANEL = 2 * LANES
@@ -44,6 +32,19 @@ _SHORTS = ir.VectorType(I16, 2 * LANES)
 _VNNI = ("avx512vnni" if LANES == 16 else "avxvnni") in FEATURES and LANES > 4
 # Other x86 CPUs sum products in pairs, in 16 bits. Those of four words fit: 16 * 15 * 127 < 2**15.
 _SUMS_IN_SHORTS, _WORDS_IN_SHORTS = LANES > 4 and not _VNNI, 4
+
+# AMD's bfloat16 dot product does twice the work of a float32 one. Intel's is reported to gain
+# nothing. Only AMD's CPUs have SSE4A.
+HAS_FAST_PAIRS = LANES == 16 and {"avx512bf16", "sse4a"} <= FEATURES
+PAIRS = "bfloat16x2"  # bfloat16 weights, with each output's next two depths side by side
+
+
+class _BFloat16(ir.Type):
+    def __str__(self) -> str:
+        return "bfloat"
+
+
+_PAIRS = ir.VectorType(_BFloat16(), 2 * LANES)
 
 
 class Format(NamedTuple):
@@ -56,7 +57,7 @@ class Format(NamedTuple):
 
     @property
     def itemsize(self) -> int:
-        return 4 if self.dtype == "float32" else 2
+        return 4 if self.dtype in ("float32", PAIRS) else 2
 
     @property
     def rounds(self) -> bool:
@@ -73,7 +74,7 @@ class Format(NamedTuple):
 
     @property
     def step_bytes(self) -> int:
-        """Of a panel, for one step of the loop: one depth, or one group."""
+        """Of a panel, for one step of the loop: one depth, one pair of depths, or one group."""
         return PANEL * (self.group * self.bits // 8 + (2 if self.bits else 1) * self.itemsize)
 
 
@@ -111,6 +112,9 @@ class _Emitter:
     def depth(self, sums: Any, w: Any, ahead: Any, k: Any) -> None:
         b = self.b
         self.prefetch(ahead, self.form.step_bytes)
+        if self.form.dtype == PAIRS:
+            self.pair_of_depths(sums, w, k)
+            return
         if self.form.dtype == "bfloat16":  # the top half of a float32, so two unpack in two steps
             pairs = self.load(w, _INTS)
             words = b.shl(pairs, _INTS([16] * LANES)), b.and_(pairs, _INTS([-65536] * LANES))
@@ -119,6 +123,15 @@ class _Emitter:
             weights = self.widened(w)
         for x, pair in zip(self.x, sums, strict=True):
             self.add_products(pair, weights, self.spread(self.at(x, k, 4), F32))
+
+    def pair_of_depths(self, sums: Any, w: Any, k: Any) -> None:
+        """The inputs have been rounded to bfloat16 too, so that one instruction takes two."""
+        b, name = self.b, "llvm.x86.avx512bf16.dpbf16ps.512"
+        weights = [b.bitcast(half, _PAIRS) for half in self.halves(w, _INTS)]
+        for x, pair in zip(self.x, sums, strict=True):
+            values = b.bitcast(self.spread(self.at(x, k, 4), I32), _PAIRS)
+            for total, weight in zip(pair, weights, strict=True):
+                b.store(call(b, name, _FLOATS, b.load(total), weight, values), total)
 
     def group(self, sums: Any, w: Any, ahead: Any, g: Any) -> None:
         b, form = self.b, self.form

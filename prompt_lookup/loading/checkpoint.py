@@ -21,7 +21,7 @@ from prompt_lookup.loading.config import (
     read_config,
     stop_ids,
 )
-from prompt_lookup.loading.files import read_json, weight_files
+from prompt_lookup.loading.files import read_json, require_weights
 from prompt_lookup.loading.hub import locate
 from prompt_lookup.machine import has_gpu
 from prompt_lookup.model import Mistral
@@ -53,17 +53,17 @@ def _rename(name: str) -> str:
 
 
 def _read_weights(folder: Path, head_dim: int) -> dict[str, mx.array]:
-    if not (files := weight_files(folder)):
-        raise InputError(
-            f"{folder} has no safetensors or npz weights, and pickle checkpoints (.bin, .pth) are "
-            "never opened because they can run code; use a safetensors copy of the model"
-        )
     weights = {}
-    for path in files:
+    for path in require_weights(folder):
         with reading(path, "it is missing, truncated or corrupt, so download it again"):
             for name, tensor in cast(dict[str, mx.array], mx.load(str(path))).items():
                 if re.search("weight_scale|qscale_", name):
                     raise InputError("unsupported FP8 weights; use the model's BF16 or MLX version")
+                if re.search(r"\.(qweight|qzeros|trellis|q_weight|absmax|weight_packed)\b", name):
+                    raise InputError(
+                        "unsupported GPTQ, AWQ, EXL or bitsandbytes weights; use the model's BF16 "
+                        "or MLX version"
+                    )
                 if re.search(r"\.attention\.w[qk]\.", name):
                     # Mistral's own RoPE pairs neighbouring rows; ours pairs a head's two halves.
                     pairs = tensor.reshape(-1, head_dim // 2, 2, tensor.shape[-1])

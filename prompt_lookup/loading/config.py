@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from prompt_lookup.errors import InputError, reading
-from prompt_lookup.loading.files import read_json
+from prompt_lookup.loading.files import read_json, refuse_other_formats, weight_files
 from prompt_lookup.model_args import ModelArgs
 from prompt_lookup.ranges import Range
 from prompt_lookup.rope import RoPEArgs
@@ -69,6 +69,10 @@ def read_config(folder: Path) -> Config:
     """The language model's settings under Hugging Face's names, with no default left unsaid."""
     path = folder / ("config.json" if (folder / "config.json").exists() else "params.json")
     if not path.exists():
+        if (folder / "adapter_config.json").exists():
+            raise InputError(f"{folder} holds only a LoRA adapter; merge it into its model first")
+        if not weight_files(folder):
+            refuse_other_formats(folder, (path.name for path in folder.iterdir()))
         raise InputError(f"{folder} has no config.json or params.json; name a model's folder")
     config = read_json(path)
     with reading(path):

@@ -2,10 +2,11 @@
 
 import json
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from prompt_lookup.errors import reading
+from prompt_lookup.errors import InputError, reading
 
 INDEX = "model.safetensors.index.json"
 CONFIG_FILES = ("config.json", "params.json", INDEX)
@@ -29,6 +30,15 @@ WEIGHT_FILES = (
     "consolidated*.safetensors",
     "weights.npz",
 )
+_OTHER_FORMATS = {
+    ".gguf .ggml .llamafile": "GGUF weights, which are llama.cpp's and which we do not read",
+    ".onnx": "ONNX weights, which we do not read",
+    ".mlpackage .mlmodel .mlmodelc": "Core ML weights, which we do not read",
+    ".h5 .keras .tflite": "TensorFlow weights, which we do not read",
+    ".msgpack": "Flax weights, which we do not read",
+    ".nemo": "NeMo weights, which we do not read",
+    ".bin .pth .pt .ckpt": "PyTorch pickle weights, which can run code and so are never opened",
+}
 _USUAL_NAME = re.compile(r"(model|weights|consolidated)(-\d+-of-\d+|\.\d+)?\.(safetensors|npz)")
 
 
@@ -60,3 +70,21 @@ def model_files(folder: Path) -> list[Path]:
     """All that replacing the model may remove."""
     weights = [path for path in matching(folder, *WEIGHT_FILES) if _USUAL_NAME.fullmatch(path.name)]
     return matching(folder, *CONFIG_FILES, *TOKENIZER_FILES) + weights
+
+
+def require_weights(folder: Path) -> list[Path]:
+    """The weight files. If there are none, say what the folder has instead."""
+    if files := weight_files(folder):
+        return files
+    refuse_other_formats(folder, (path.name for path in folder.iterdir()))
+    raise InputError(f"{folder} has no safetensors or npz weights; download the whole model")
+
+
+def refuse_other_formats(place: object, names: Iterable[str]) -> None:
+    suffixes = {Path(name).suffix.lower() for name in names if not name.startswith("training_args")}
+    for known, form in _OTHER_FORMATS.items():
+        if suffixes & set(known.split()):
+            raise InputError(
+                f"{place} holds {form}; use the model's original safetensors, or its MLX version "
+                "from huggingface.co/mlx-community"
+            )

@@ -15,11 +15,12 @@ from prompt_lookup.loading.files import (
     WEIGHT_FILES,
     matching,
     read_json,
+    refuse_other_formats,
     weight_files,
 )
 from prompt_lookup.loading.swap import recover
 from prompt_lookup.machine import has_gpu
-from prompt_lookup.storage.cache_folder import cache_path, store
+from prompt_lookup.storage.cache_folder import cache_path, fetch, store
 
 _SMALL_FILES = (*CONFIG_FILES, *TOKENIZER_FILES, "vocab.json", "merges.txt")
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model*", "tekken.json")
@@ -43,6 +44,7 @@ def locate(name: str | Path | None, weights: bool = True, any_architecture: bool
     if path.is_dir():
         recover(path)
         return path
+    refuse_other_formats(name, [path.name] if path.exists() or path.suffix == ".gguf" else [])
     if path.exists():
         raise InputError(f"{name} is a file; name the folder that holds the model")
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", repo := str(name)):
@@ -83,9 +85,8 @@ def _has_small_files(folder: Path) -> bool:
     """Many repos have no generation config or template, so each download notes what there was."""
     if not matching(folder, *_VOCABULARIES):
         return False
-    with suppress(OSError, ValueError):
-        if names := cache_path("snapshots", folder).read_text().split():
-            return all((folder / name).exists() for name in names)
+    if names := fetch(cache_path("snapshots", folder)).decode().split():
+        return all((folder / name).exists() for name in names)
     settings = read_json(folder / "tokenizer_config.json")
     has_template = "chat_template" in settings or (folder / "chat_template.jinja").exists()
     return bool(settings) and has_template and (folder / "generation_config.json").exists()
@@ -102,6 +103,8 @@ def _download(repo: str, weights: bool, any_architecture: bool) -> Path:
     folder = _fetch_small_files(repo)
     if not weights:
         return folder
+    if not matching(folder, "config.json", "params.json"):
+        _refuse_by_listing(repo)
     try:
         read_config(folder)  # refuse an unsupported model before fetching gigabytes of it
     except UnknownArchitectureError as error:
@@ -113,8 +116,20 @@ def _download(repo: str, weights: bool, any_architecture: bool) -> Path:
     _log.info(f"Downloading {repo}")
     for pattern in WEIGHT_FILES:
         if weight_files(folder := _fetch(repo, pattern, bars=_log.isEnabledFor(logging.INFO))):
-            break
+            return folder
+    _refuse_by_listing(repo)
     return folder
+
+
+def _refuse_by_listing(repo: str) -> None:
+    """The repo lacks the files that we fetch, so name the format of those that it has."""
+    from huggingface_hub import list_repo_files
+
+    try:
+        names = list_repo_files(repo)
+    except Exception:  # then the refusal will be a more general one
+        return
+    refuse_other_formats(repo, names)
 
 
 def _fetch(repo: str, *patterns: str, bars: bool, **options: Any) -> Path:

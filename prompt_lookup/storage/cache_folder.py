@@ -2,9 +2,10 @@
 
 import hashlib
 import os
+import zlib
 from contextlib import suppress
 from pathlib import Path
-from uuid import uuid4
+from tempfile import mkstemp
 
 from platformdirs import user_cache_path
 
@@ -18,12 +19,34 @@ def cache_path(kind: str, *identity: object) -> Path:
 
 
 def store(path: Path, content: bytes) -> None:
-    """Write it whole or not at all, since another run may be reading."""
-    partial = path.with_name(f"{path.name}.{uuid4().hex}")
+    """Write it after a checksum, which also covers its name."""
     with suppress(OSError):
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            partial.write_bytes(content)
-            os.replace(partial, path)
-        finally:
-            partial.unlink(missing_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, _checksum(path, content), content)
+
+
+def fetch(path: Path) -> bytes:
+    """What `store` wrote there; or no bytes, if it is missing, damaged or made for another use."""
+    with suppress(OSError):
+        data = path.read_bytes()
+        if data[:4] == _checksum(path, content := data[4:]):
+            return content
+    return b""
+
+
+def _checksum(path: Path, content: bytes) -> bytes:
+    return zlib.crc32(content, zlib.crc32(path.name.encode())).to_bytes(4, "little")
+
+
+def write_atomically(path: Path, *parts: bytes, durable: bool = False) -> None:
+    """Another process sees the old file or the whole new one. Only its owner can read it."""
+    descriptor, partial = mkstemp(dir=path.parent, prefix=f".{path.name}.", suffix=".partial")
+    try:
+        with open(descriptor, "wb") as file:
+            file.writelines(parts)
+            if durable:  # so that it outlasts a power cut
+                file.flush()
+                os.fsync(descriptor)
+        os.replace(partial, path)
+    finally:
+        Path(partial).unlink(missing_ok=True)

@@ -12,7 +12,7 @@ import numpy as np
 from prompt_lookup.drafters import prior
 from prompt_lookup.drafters.budget import Budget
 from prompt_lookup.machine import hardware, versions
-from prompt_lookup.storage.cache_folder import cache_path, store
+from prompt_lookup.storage.cache_folder import cache_path, fetch, store
 from prompt_lookup.tokenizing.tokenizer import Tokenizer
 
 SEPARATOR = "\f"  # between the corpus's replies
@@ -25,7 +25,7 @@ def load_prior(tokenizer: Tokenizer) -> prior.Prior:
     corpus = (files("prompt_lookup") / "data" / "corpus.txt.xz").read_bytes()
     method = Path(prior.__file__).read_bytes()
     path = cache_path("priors", corpus, method, tokenizer.fingerprint)
-    with suppress(Exception), np.load(path) as tables:  # a zip, whose checksums show any damage
+    with suppress(Exception), np.load(BytesIO(fetch(path))) as tables:
         return prior.Prior(tables)
 
     _log.info("Indexing the prior for this tokenizer, which is done only once.")
@@ -44,7 +44,7 @@ class RememberedBudget(Budget):
     def __init__(self, model: object) -> None:
         super().__init__()
         self._path, self._passes = cache_path("costs", model, hardware(), versions()), 0
-        with suppress(Exception), np.load(self._path) as saved:
+        with suppress(Exception), np.load(BytesIO(fetch(self._path))) as saved:
             self.resume(saved["belief"])
 
     def learn(self, n: int, seconds: float) -> None:

@@ -69,6 +69,8 @@ def _read_call(call: Mapping[str, Any]) -> dict[str, Any]:
 def parsed(value: Any) -> Any:
     """The JSON that a string holds, if it does."""
     try:
-        return json.loads(value)
+        result = json.loads(value)
+        json.dumps(result, ensure_ascii=False).encode()  # an escape may spell half a character
+        return result
     except (TypeError, ValueError, RecursionError):
         return value

@@ -1,0 +1,1 @@
+"""Changing files with a model: what it is asked, what it answered, and whether that is safe."""

@@ -1,0 +1,59 @@
+"""A file under `--edit`. The model sees plain lines, and all else about the file is kept."""
+
+import os
+from codecs import BOM_UTF8
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from prompt_lookup.editing.lines import Alignment
+
+_LANGUAGES = {
+    **dict.fromkeys(("py", "pyi", "pyw"), "python"),
+    **dict.fromkeys(("md", "markdown"), "markdown"),
+    **{"js": "javascript", "ts": "typescript", "txt": ""},
+}
+_PROSE = ("", "markdown", "mdx", "rmd", "qmd", "rst", "adoc", "org", "text")
+
+
+class Document:
+    def __init__(self, name: str, data: bytes) -> None:
+        self.name, self.data = name, data
+        self.path = Path(os.path.realpath(name))  # we write to a link's target, so it stays a link
+        self._mark = BOM_UTF8 if data.startswith(BOM_UTF8) else b""
+        whole = data.removeprefix(BOM_UTF8).splitlines(keepends=True)
+        self.lines = [line.rstrip(b"\r\n").decode() for line in whole]
+        self._ends = [line[len(line.rstrip(b"\r\n")) :] for line in whole]
+        suffix = "".join(filter(str.isalnum, (self.path.suffix or Path(name).suffix).lower()))
+        self.language = _LANGUAGES.get(suffix, suffix)
+        if not suffix and data.startswith(b"#!") and "python" in self.lines[0]:
+            self.language = "python"
+        self.is_prose = self.language in _PROSE  # so a block of code may be a part of it
+
+    def rewritten(
+        self, changes: Sequence[tuple[range, list[str]]], as_seen: Callable[[str], str]
+    ) -> bytes:
+        """The file with each range of lines replaced. A line that was copied keeps its bytes.
+
+        `as_seen` gives a line as the model saw it, without what its tokenizer cannot spell.
+        """
+        usual = Counter(filter(None, self._ends)).most_common(1)
+        usual_end = usual[0][0] if usual else b"\n"
+        result = list(zip(self.lines, self._ends, strict=True))
+        for span, body in sorted(changes, key=lambda change: -change[0].start):
+            old = result[span.start : span.stop]
+            seen = [as_seen(line) for line, _ in old]
+            moved = dict(zip(seen, old, strict=True))
+            new = [moved.get(line, (line, usual_end)) for line in body]
+            for kind, i, i_end, j, j_end in Alignment(seen, [*map(as_seen, body)]).get_opcodes():
+                for was, now in zip(range(i, i_end), range(j, j_end), strict=False):
+                    if kind == "equal":
+                        new[now] = old[was]
+                    elif body[now] not in moved:
+                        new[now] = body[now], old[was][1]
+            result[span.start : span.stop] = new
+        ends = [end or usual_end for _, end in result]
+        if ends and self._ends and not self._ends[-1]:  # the file had no final newline
+            ends[-1] = b""
+        lines = (line.encode() + end for (line, _), end in zip(result, ends, strict=True))
+        return self._mark + b"".join(lines)

@@ -1,0 +1,76 @@
+"""Write the new versions of some files: all of them whole, or none."""
+
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from tempfile import mkstemp
+
+from prompt_lookup.editing.document import Document
+from prompt_lookup.errors import InputError
+
+
+def is_writable(document: Document) -> bool:
+    return all(os.access(path, os.W_OK) for path in (document.path, document.path.parent))
+
+
+def save(versions: Mapping[Document, bytes]) -> None:
+    """Each version is first written beside its file. Only then do they take the files' places."""
+    _check_unchanged(*versions)
+    with ExitStack() as cleanup:
+        try:
+            new, old = {}, {}
+            for document, data in versions.items():
+                new[document] = _beside(document.path, data, cleanup)
+                if len(versions) > 1:  # to put back, should a later file fail
+                    old[document] = _beside(document.path, document.data, cleanup)
+            _check_unchanged(*versions)
+            try:
+                for document, path in new.items():
+                    os.replace(path, document.path)
+            except BaseException:
+                for done in (done for done in old if not new[done].exists()):
+                    os.replace(old[done], done.path)
+                raise
+        except (OSError, subprocess.CalledProcessError) as error:
+            cause = getattr(error, "strerror", error)
+            raise InputError(
+                f"cannot write {document.name} ({cause}), so nothing is written; mend that"
+            ) from error
+
+
+def _beside(original: Path, data: bytes, cleanup: ExitStack) -> Path:
+    """A new file in the same folder, with the same owner, permissions, ACL and attributes."""
+    descriptor, name = mkstemp(dir=original.parent, prefix=".edit-")
+    os.close(descriptor)
+    cleanup.callback(Path(name).unlink, missing_ok=True)
+    if sys.platform == "darwin":  # there, Python's library cannot copy ACLs or attributes
+        subprocess.run(["/bin/cp", "-p", original, name], check=True, capture_output=True)
+    with open(name, "wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    status = original.stat()
+    for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
+        with suppress(PermissionError):  # only root may give a file away
+            os.chown(name, owner, group)
+    if sys.platform == "linux":
+        with suppress(OSError):  # the new file may have inherited an ACL from its folder
+            os.removexattr(name, "system.posix_acl_access")
+    shutil.copystat(original, name)
+    os.utime(name)  # or `make` would not see the change
+    return Path(name)
+
+
+def _check_unchanged(*documents: Document) -> None:
+    for document in documents:
+        same_file = Path(os.path.realpath(document.name)) == document.path
+        if not (same_file and document.path.is_file()) or (
+            document.path.read_bytes() != document.data
+        ):
+            raise InputError(
+                f"{document.name} changed meanwhile, so nothing is written; run this again"
+            )
