@@ -20,8 +20,8 @@ def run() -> int:
     settings = flags.parse()
     given = inputs.gather(settings)  # files and stdin come first, so that mistakes show at once
 
-    # 1. Load the model.
-    model, tokenizer = pl.load(settings.model, settings.dtype, settings.pure_mlx)
+    # 1. Load the model. In a program of your own, this is pl.load(name).
+    model, tokenizer = modes.load(settings)
 
     # 2. Choose a drafter, which decides only how soon the reply comes.
     #    To try a rule of your own, put it here: new_drafter = lambda: pl.PromptLookup(n_draft=4)
@@ -33,6 +33,7 @@ def run() -> int:
     sampler = pl.Sampler(**settings.sampling)
     grammar = None if given.schema is None else pl.Grammar(tokenizer, given.schema)
     decoder = pl.PromptLookupDecoder(model, new_drafter(), sampler, grammar)
+    decoder = modes.with_prompt_cache(decoder, settings)  # unchanged, without --prompt-cache
     if settings.chat or settings.edit:  # these make their own prompts, and call `answer` for each
         answer_one = partial(answer, decoder, tokenizer)
         return modes.converse(settings, given, model, tokenizer, answer_one)

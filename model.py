@@ -33,7 +33,7 @@ class KVCache:
     def __init__(self, n_layers: int) -> None:
         self.offset = 0
         self._reserved = 0
-        self._stored: list[list[mx.array]] = [[] for _ in range(n_layers)]  # keys and values
+        self.stored: list[list[mx.array]] = [[] for _ in range(n_layers)]  # keys and values
         self._fresh: list[list[mx.array]] = [[] for _ in range(n_layers)]  # the last pass's
 
     def reserve(self, length: int) -> None:
@@ -44,13 +44,13 @@ class KVCache:
         """Write this pass's (L, H, D) keys and values; return all of them, (1, H, S + L, D)."""
         L, H, D = keys.shape
         start, end = self.offset, self.offset + L
-        stored = self._stored[layer]
+        stored = self.stored[layer]
         if not stored or stored[0].shape[2] < end:
             shape = 1, H, max(end, self._reserved) + self.GROWTH, D
             grown = [mx.zeros(shape, x.dtype) for x in (keys, values)]
             for new, old in zip(grown, stored, strict=False):
                 new[:, :, :start] = old[:, :, :start]
-            stored = self._stored[layer] = grown
+            stored = self.stored[layer] = grown
         self._fresh[layer] = [_heads_first(keys), _heads_first(values)]
         for buffer, fresh in zip(stored, self._fresh[layer], strict=True):
             buffer[:, :, start:end] = fresh
@@ -81,12 +81,12 @@ class KVCache:
         start, end = self.offset, self.offset + len(rows)
         if rows[-1] != len(rows) - 1:  # a path through a tree has gaps; a chain has none
             index = mx.array(list(rows))
-            for stored, fresh in zip(self._stored, self._fresh, strict=True):
+            for stored, fresh in zip(self.stored, self._fresh, strict=True):
                 # Read the pass's own rows: MLX copies a buffer that is both read and written.
                 for buffer, written in zip(stored, fresh, strict=True):
                     buffer[:, :, start:end] = mx.take(written, index, axis=2)
-        self._fresh = [[] for _ in self._stored]
-        mx.eval(self._stored)  # now, so that the work is timed with the pass that caused it
+        self._fresh = [[] for _ in self.stored]
+        mx.eval(self.stored)  # now, so that the work is timed with the pass that caused it
         if start // self.GROWTH != end // self.GROWTH:
             mx.clear_cache()  # MLX pools freed buffers, and as the text grows they no longer fit
         self.offset = end
@@ -99,7 +99,7 @@ class KVCache:
 
     @property
     def nbytes(self) -> int:
-        return sum(buffer.nbytes for stored in self._stored for buffer in stored)
+        return sum(buffer.nbytes for stored in self.stored for buffer in stored)
 
 
 def _heads_first(x: mx.array) -> mx.array:

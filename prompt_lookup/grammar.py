@@ -45,13 +45,15 @@ class Grammar:
             raise InputError("the schema allows no value at all; give another")
         return "%json " + json.dumps({**plain, "x-guidance": _LAYOUT})
 
-    def start(self, model: Target) -> "_Rules":
+    def start(self, model: Target) -> "GrammarState":
         from llguidance import LLMatcher
 
         if not model.eos_ids:
             raise InputError("the model has no EOS token to end a reply with; drop the schema")
-        vocabulary = _vocabulary(self._tokenizer, model.args.vocab_size, model.eos_ids)
-        return _Rules(LLMatcher(vocabulary, self._grammar, log_level=0), model.eos_ids)
+        vocabulary, byte_ids = _vocabulary(self._tokenizer, model.args.vocab_size, model.eos_ids)
+        return GrammarState(
+            LLMatcher(vocabulary, self._grammar, log_level=0), model.eos_ids, byte_ids
+        )
 
 
 def compile_grammar(lark: str) -> str:
@@ -76,7 +78,7 @@ class _Spelling:
         spelt = {i: b for i, b in tokenizer.token_bytes.items() if b and i not in eos_ids}
         self.special_token_ids = [i for i in range(size) if i not in spelt]
         self.tokens = [spelt.get(i) or f"<control_{i}>".encode() for i in range(size)]
-        self._singles = {b[0]: i for i, b in sorted(spelt.items()) if len(b) == 1 and i < size}
+        self.singles = {b[0]: i for i, b in sorted(spelt.items()) if len(b) == 1 and i < size}
 
     def __call__(self, text: str) -> list[int]:
         """Ids that spell exactly this, with no space implied before it."""
@@ -85,35 +87,47 @@ class _Spelling:
         for ids in (encode(text, bos=False), after_a_line):
             if b"".join(self.tokens[i] if i < len(self.tokens) else b"" for i in ids) == wanted:
                 return ids
-        return [self._singles[b] for b in wanted if b in self._singles]
+        return [self.singles[b] for b in wanted if b in self.singles]
 
 
 @lru_cache(maxsize=2)
 def _vocabulary(tokenizer: Tokenizer, size: int, eos_ids: frozenset[int]) -> Any:
+    """llguidance's form of the tokenizer, and the token for each single byte."""
     from llguidance import LLTokenizer, TokenizerWrapper
 
-    spelling = TokenizerWrapper(_Spelling(tokenizer, size, eos_ids))
-    return LLTokenizer(spelling, n_vocab=size, eos_token=sorted(i for i in eos_ids if i < size))
+    spelling, ends = _Spelling(tokenizer, size, eos_ids), sorted(i for i in eos_ids if i < size)
+    return LLTokenizer(TokenizerWrapper(spelling), n_vocab=size, eos_token=ends), spelling.singles
 
 
-class _Rules:
+class GrammarState:
     """How far one reply has got in its grammar. Guesses are tried on copies of that state."""
 
-    def __init__(self, matcher: Any, eos_ids: frozenset[int]) -> None:
-        self._matcher, self._eos_ids = matcher, eos_ids
+    def __init__(self, matcher: Any, eos_ids: frozenset[int], byte_ids: dict[int, int]) -> None:
+        self._matcher, self._eos_ids, self._byte_ids = matcher, eos_ids, byte_ids
         self._tried: dict[tuple[int, ...], tuple[Any, list[int]]] = {}
         _check(matcher)
 
-    def __deepcopy__(self, memo: object) -> "_Rules":
-        return _Rules(self._matcher.deep_copy(), self._eos_ids)
+    def __deepcopy__(self, memo: object) -> "GrammarState":
+        return self.after(())
+
+    @property
+    def is_complete(self) -> bool:
+        return self._matcher.is_accepting()
+
+    def after(self, tokens: Sequence[int]) -> "GrammarState":
+        """A copy that has taken these tokens too."""
+        state = GrammarState(self._matcher.deep_copy(), self._eos_ids, self._byte_ids)
+        state.advance(tokens)
+        return state
+
+    def after_bytes(self, text: bytes) -> "GrammarState":
+        return self.after([self._byte_ids[byte] for byte in text if byte in self._byte_ids])
 
     def masked(self, logits: np.ndarray, path: Sequence[int]) -> np.ndarray:
-        matcher = self._matcher
         if path:
-            matcher = matcher.deep_copy()
-            matcher.consume_tokens(list(path))
-        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
-        _check(matcher)
+            return self.after(path).masked(logits, ())
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        _check(self._matcher)
         return np.where(np.unpackbits(bits, count=len(logits), bitorder="little"), logits, -np.inf)
 
     def advance(self, tokens: Sequence[int]) -> None:

@@ -50,6 +50,24 @@ class Sampler:
         return int((weights / waits).argmax())
 
 
+@dataclass(frozen=True)
+class Adjusted(Sampler):
+    """A sampler with OpenAI's penalties, which count only the reply's tokens, and its bias."""
+
+    prompt_length: int = 0
+    frequency_penalty: float = 0.0  # taken off a token's logit for each time that it was picked
+    presence_penalty: float = 0.0  # taken off once, if it ever was
+    bias: tuple[tuple[int, float], ...] = ()  # tokens, and what is added to the logit of each
+
+    def __call__(self, logits: np.ndarray, history: Sequence[int]) -> int:
+        logits = logits.copy()
+        ids, counts = np.unique(np.array(history[self.prompt_length :], int), return_counts=True)
+        logits[ids] -= self.frequency_penalty * counts + self.presence_penalty
+        for token, amount in self.bias:
+            logits[token : token + 1] += amount  # a slice, since a draft model may lack the id
+        return super().__call__(logits, history)
+
+
 class Rules(Protocol):
     """A grammar, as far as one reply has got. A `path` is some guesses beyond that point."""
 

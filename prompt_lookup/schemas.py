@@ -136,7 +136,8 @@ def _restate_numbers(new: dict[str, Any]) -> None:
     check([value for key, value in new.items() if key in ("const", "enum", "multipleOf", *_BOUNDS)])
 
 
-def _followed(schema: Any, root: Any) -> Mapping[str, Any]:
+def followed(schema: Any, root: Any) -> Mapping[str, Any]:
+    """The schema that it points to, if it is only a `$ref`."""
     if isinstance(schema, Mapping) and set(schema) - _ANNOTATIONS == {"$ref"}:
         schema = _resolved(schema["$ref"], root)
     return schema if isinstance(schema, Mapping) else {"unknown": schema}
@@ -146,7 +147,7 @@ def _restate_names(new: dict[str, Any], root: Any) -> None:
     """A dictionary's keys may be any string, or some listed ones, or those of a pattern."""
     if "propertyNames" not in new:
         return
-    names = _followed(new["propertyNames"], root)
+    names = followed(new["propertyNames"], root)
     rules = set(names) - _ANNOTATIONS - {"type", "format"}
     values, is_plain = new.get("additionalProperties", True), not {*_BY_NAME[:2]} & {*new}
     if is_plain and rules in ({"enum"}, {"const"}):
@@ -161,17 +162,17 @@ def _restate_names(new: dict[str, Any], root: Any) -> None:
 
 def _restate_choices(new: dict[str, Any], root: Any) -> None:
     # Pydantic's Decimal is a number, or a string whose pattern looks ahead. The number will do.
-    choices = [_followed(choice, root) for choice in new.get("anyOf", ())]
+    choices = [followed(choice, root) for choice in new.get("anyOf", ())]
     if any(choice.get("type") == "number" for choice in choices):
         pairs = zip(new["anyOf"], choices, strict=True)
         new["anyOf"] = [old for old, choice in pairs if "(?!" not in choice.get("pattern", "")]
 
     # "Exactly one of" is "any of" when a required key has another value in each choice.
-    choices = [_followed(choice, root) for choice in new.get("oneOf", ())]
+    choices = [followed(choice, root) for choice in new.get("oneOf", ())]
     if "anyOf" in new or not choices or any(x.get("type") != "object" for x in choices):
         return
     for key in choices[0].get("properties", ()):
-        tags = [_followed(choice.get("properties", {}).get(key), root) for choice in choices]
+        tags = [followed(choice.get("properties", {}).get(key), root) for choice in choices]
         values = [[tag["const"]] if "const" in tag else tag.get("enum", []) for tag in tags]
         if all(values) and not any(x in b for a, b in combinations(values, 2) for x in a):
             new["anyOf"] = [

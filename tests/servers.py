@@ -10,13 +10,14 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from fakes import Scripted
 from prompt_lookup import AutoDrafter, Sampler
+from prompt_lookup.batching.batch import Batch
 from prompt_lookup.server.app import Options, serve
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
 @contextmanager
-def serving(model, tokenizer, **changes):
+def serving(model, tokenizer, parallel=1, cache_bytes=10**9, prompts=None, **changes):
     closing = threading.Event()
 
     class Stoppable:
@@ -29,10 +30,12 @@ def serving(model, tokenizer, **changes):
             return model(*args, **options)
 
     def run():
+        stoppable, drafter = Stoppable(), lambda: AutoDrafter(7)
+        batch = Batch(stoppable, tokenizer, drafter, parallel, cache_bytes, prompts=prompts)
         with suppress(KeyboardInterrupt):
-            serve(Stoppable(), tokenizer, lambda: AutoDrafter(7), settings, listener, lambda: None)
+            serve(stoppable, tokenizer, batch, settings, listener, lambda: None)
 
-    usual = {"max_tokens": 200, "cache_bytes": 10**9, "api_key": None, "hosts": ()}
+    usual = {"max_tokens": 200, "api_key": None, "hosts": ()}
     settings = Options("tiny", asdict(Sampler()), **usual | changes)
     listener = socket.create_server(("127.0.0.1", 0))
     url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
@@ -81,8 +84,13 @@ def chat(client, messages=HELLO, **options):
     message = whole.choices[0].message.to_dict()
     for key in ("content", "reasoning_content"):
         assert "".join(delta.get(key, "") for delta in deltas) == (message.get(key) or "")
-    calls = [call for delta in deltas for call in delta.get("tool_calls", ())]
-    assert calls == [call | {"index": i} for i, call in enumerate(message.get("tool_calls", ()))]
+    calls = []
+    for call in (call for delta in deltas for call in delta.get("tool_calls", ())):
+        if call.pop("index") == len(calls):
+            calls.append(call)
+        else:
+            calls[-1]["function"]["arguments"] += call["function"]["arguments"]
+    assert calls == message.get("tool_calls", [])
     reasons = [chunk.choices[0].finish_reason for chunk in chunks]
     assert reasons == [None] * (len(chunks) - 1) + [whole.choices[0].finish_reason]
     assert not last.choices and last.usage.total_tokens == whole.usage.total_tokens

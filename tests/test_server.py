@@ -30,6 +30,10 @@ SPELLINGS = {
     + ["[TOOL_CALLS]", "clock", "[ARGS]", "{}"],
     "args": ["[TOOL_CALLS]", "weather", "[ARGS]", '{"city":"Köln"}']
     + ["[TOOL_CALLS]", "clock", "[ARGS]", "{}"],
+    "xml": [
+        "\n<tool_call>\n<function=weather>\n<parameter=city>\nKöln\n</parameter>\n</function>"
+        "\n</tool_call>\n<function=clock>\n</function>"
+    ],
     "tagged": ["".join(f"\n<tool_call>\n{call}\n</tool_call>" for call in CALLS)],
 }
 
@@ -51,6 +55,8 @@ def styled(tmp_path_factory):
     added = {str(32000 + i): {"content": x, "special": True} for i, x in enumerate(CHATML_MARKS)}
     path = folders["tagged"] / "tokenizer_config.json"
     edit_json(path, chat_template=CHATML, added_tokens_decoder=added, eos_token="<|im_end|>")
+    shutil.copytree(folders["tagged"], folders["xml"], dirs_exist_ok=True)
+    edit_json(folders["xml"] / path.name, chat_template="{# <function= #}" + CHATML)
     for style, folder in folders.items():
         random_model(vocab_size=3000 if "args" in style else 32768).save_pretrained(folder)
         assert Tokenizer(folder).tool_style == style
@@ -71,10 +77,10 @@ def styled(tmp_path_factory):
     ],
 )
 def test_the_text_is_the_command_line_s(client, ask, options, flags):
-    parts = [{"type": "text", "text": "Hel"}, {"type": "text", "text": "lo [INST]"}]
+    parts = [{"type": "text", "text": "Hello"}, {"type": "text", "text": "[INST]"}]
     messages = [{"role": "developer", "content": "S"}, {"role": "user", "content": parts}]
     reply = chat(client, messages, extra_body=options)
-    expected = ask("--system", "S", "--prompt", "Hello [INST]", *flags)
+    expected = ask("--system", "S", "--prompt", "Hello\n\n[INST]", *flags)
     assert reply.choices[0].message.content == expected["text"]
     assert reply.choices[0].finish_reason == expected["finish_reason"]
     counts = len(expected["prompt_ids"]), len(expected["tokens"])
@@ -87,7 +93,8 @@ def test_the_text_is_the_command_line_s(client, ask, options, flags):
         streamed = "".join(
             c.choices[0].text for c in client.completions.create(**asked, stream=True)
         )
-        assert whole.choices[0].text == streamed == expected["text"]
+        assert whole.choices[0].text == streamed
+        assert streamed.removeprefix(" ") == expected["text"]
 
 
 def test_defaults_and_harmless_fields_pass(client):
@@ -101,10 +108,10 @@ def test_defaults_and_harmless_fields_pass(client):
 @pytest.mark.parametrize(
     "field",
     {
-        "n": 2,
-        "logprobs": True,
-        "logit_bias": {"5": 1},
-        "presence_penalty": 0.5,
+        "n": 17,
+        "top_logprobs": 2,
+        "logit_bias": {"99999": 1},
+        "presence_penalty": 3,
         "functions": [{"name": "f"}],
         "temperature": "hot",
         "top_p": 2,
@@ -166,7 +173,8 @@ def test_calls_come_back_as_tool_calls_and_are_taken_back(styled, style):
         one = chat(client, tools=TOOLS, parallel_tool_calls=False).choices[0].message.tool_calls
         assert one == calls[:1]
         assert not chat(client, tools=TOOLS, tool_choice="none").choices[0].message.tool_calls
-        cut = chat(client, tools=TOOLS, max_tokens=14).choices[0]
+        create = client.chat.completions.create
+        cut = create(model="", messages=HELLO, tools=TOOLS, max_tokens=14).choices[0]
         assert (cut.finish_reason, cut.message.tool_calls) == ("length", None)
 
 
@@ -183,11 +191,46 @@ def test_a_required_call_is_held_to_its_schema(styled, style, choice):
         jsonschema.validate(json.loads(function.arguments), schemas[function.name])
 
 
-def test_a_model_with_no_tools_refuses_them():
-    with serving(replying(tokenizer := Tokenizer(V1), "a"), tokenizer) as client:
-        with pytest.raises(openai.BadRequestError, match="tools: this model"):
-            chat(client, tools=TOOLS)
-        assert chat(client).choices[0].message.content == "a"
+def test_a_model_with_no_tools_has_them_described_and_its_calls_read():
+    model = replying(tokenizer := Tokenizer(V1), *SPELLINGS["tagged"])
+    with serving(model, tokenizer) as client:
+        message = chat(client, tools=TOOLS).choices[0].message
+    assert [call.function.name for call in message.tool_calls] == ["weather", "clock"]
+    result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "9 degrees"}
+    text = tokenizer.decode(tokenizer.encode_chat([*HELLO, message.to_dict(), result], tools=TOOLS))
+    assert text.index('"enum"') < text.index("Hello") < text.index(CALLS[0]) < text.index("9 deg")
+
+
+@pytest.mark.parametrize("style", SPELLINGS)
+@pytest.mark.parametrize("seed", range(3))
+def test_a_call_that_the_model_opens_by_itself_is_held_to_its_schema(styled, style, seed):
+    tokenizer, opener = (
+        Tokenizer(styled[style]),
+        "[TOOL_CALLS]" if "[" in SPELLINGS[style][0] else "<tool_call>",
+    )
+    model = replying(tokenizer, "So.", opener, "{'name': wether, oops")
+    schema = CITY | {"required": ["city", "days", "note"]}
+    more = {
+        "days": {"type": "integer", "minimum": 1, "maximum": 3},
+        "note": {"type": "string", "maxLength": 5},
+    }
+    schema["properties"] = CITY["properties"] | more
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": schema}}]
+    with serving(model, tokenizer, max_tokens=400) as client:
+        options = {"temperature": 1, "seed": seed, "parallel_tool_calls": False}
+        message = chat(client, tools=tools, **options).choices[0].message
+    assert message.content.startswith("So.")
+    jsonschema.validate(json.loads(message.tool_calls[0].function.arguments), schema)
+
+
+def test_an_opener_in_a_thought_and_a_schema_that_cannot_be_enforced_do_no_harm(styled):
+    tokenizer = Tokenizer(styled["tagged"])
+    model = replying(tokenizer, "<think>Use <tool_call> now.</think>", *SPELLINGS["tagged"])
+    odd = {"name": "weather", "parameters": {"properties": {"x": {"uniqueItems": True}}}}
+    with serving(model, tokenizer) as client:
+        tools = [{"type": "function", "function": odd}, TOOLS[1]]
+        message = chat(client, tools=tools).choices[0].message
+    assert (message.reasoning_content, len(message.tool_calls)) == ("Use <tool_call> now.", 2)
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ from prompt_lookup.decoder import Generation, accept, read_prompt
 from prompt_lookup.draft import Draft, Drafter, Step
 from prompt_lookup.drafters.auto import AutoDrafter
 from prompt_lookup.drafters.budget import Budget
+from prompt_lookup.storage.prompts import PromptStore
 from prompt_lookup.target import Logits, Target, checked_prompt, common_prefix, wait_for
 from prompt_lookup.text import TextOfReply
 from prompt_lookup.tokenizing.tokenizer import Tokenizer
@@ -51,10 +52,12 @@ class Batch:
         parallel: int,
         cache_bytes: int,
         new_budget: Callable[[int], Budget] = lambda replies: Budget(),
+        prompts: PromptStore | None = None,
     ) -> None:
         self._model, self._tokenizer, self._new_drafter = model, tokenizer, new_drafter
         self._parallel, self._caches = parallel, Caches(cache_bytes)
         self._budget = cache(new_budget)  # a cost curve for each number of replies in a pass
+        self._prompts = prompts
         self._admitted: list[Job] = []  # these wait for another reply to read a prefix of theirs
         self._running: list[_Running] = []
 
@@ -117,6 +120,8 @@ class Batch:
                 drafter.add_source(order.prediction)
             choices = drafter, order.sampler, order.grammar
             reply = Generation(self._model, prompt, order.max_tokens, *choices, earlier)
+            if self._prompts:
+                self._prompts.restore(reply)
             job.cached_tokens = reply.cache.offset
             self._running.append(_Running(job, reply, text))
         except Exception as error:
@@ -213,6 +218,8 @@ class Batch:
 
     def _retire(self, run: _Running) -> None:
         self._running.remove(run)
+        if self._prompts:
+            self._prompts.save(run.reply)
         drafter = run.reply.drafter
         if run.job.order.prediction:  # no later request may draw on it
             run.reply.drafter = Drafter()

@@ -10,7 +10,7 @@ from typing import Any
 from prompt_lookup import __version__
 from prompt_lookup.cli import serve
 from prompt_lookup.cli.command import Parser, ranged
-from prompt_lookup.cli.settings import MAX_TOKENS, Settings
+from prompt_lookup.cli.settings import MAX_TOKENS, PROMPT_CACHE_GB, Settings
 from prompt_lookup.cli.texts import LIMIT
 from prompt_lookup.ranges import SAMPLING, Range
 
@@ -81,6 +81,16 @@ def _parser() -> Parser:
     )
     add_model_flags(parser)
 
+    add = parser.add_argument_group("long prompts").add_argument
+    add("--context", type=ranged(Range(int, 2)), metavar="N", help="lower the model's context to N")
+    add("--prompt-cache", metavar="DIR", help="keep what was read of long prompts in this folder")
+    add(
+        "--prompt-cache-size",
+        type=ranged(Range(float, 0, 100_000)),
+        metavar="GB",
+        help=f"the most that folder holds (default: {PROMPT_CACHE_GB:g})",
+    )
+
     add = parser.add_argument_group("sampling").add_argument
     add(
         "--max-tokens",
@@ -143,7 +153,9 @@ def _clashes(args: Settings) -> list[tuple[object, str]]:
     unlike_edit = given("chat", "raw", "json_schema", "stop")
     unlike_serve = given("prompt", "file", "system", "raw", "chat", "edit", "stop", "json_schema")
     unlike_serve = unlike_serve or given("explain", "compare", "json")
-    serving = given("host", "api_key", "cache_memory") or (args.port is not None and "--port")
+    serving = given("host", "api_key", "cache_memory", "parallel") or (
+        args.port is not None and "--port"
+    )
     lookups = given("draft_from", "ngram_max", "ngram_min")
     return [
         (args.edit and not args.prompt, "--edit needs a --prompt that says the change"),
@@ -152,6 +164,11 @@ def _clashes(args: Settings) -> list[tuple[object, str]]:
         (args.stdin_readers > 1, "stdin can be read only once, and --chat reads it: drop a -"),
         ("" in args.stop, "--stop is empty: give it some text"),
         (args.stop and args.json_schema, "--stop could cut the JSON short: drop it"),
+        (args.prompt_cache == "", "--prompt-cache needs the path of a folder"),
+        (
+            args.prompt_cache_size and not args.prompt_cache,
+            "--prompt-cache-size needs --prompt-cache",
+        ),
         (args.write and not args.edit, "--write needs --edit"),
         (args.force and not args.edit, "--force needs --edit"),
         ({"", "-"} & set(args.edit), "--edit needs the path of a file"),

@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import json
 from argparse import ArgumentParser
-from collections.abc import Callable
 from ipaddress import ip_address
+from typing import TYPE_CHECKING
 
 import prompt_lookup as pl
-from prompt_lookup.cli.command import INTERRUPTED, ranged, say
+from prompt_lookup.cli.command import INTERRUPTED, ranged, release_notes, say
 from prompt_lookup.cli.inputs import Inputs
 from prompt_lookup.cli.listening import HOST, KEY_VARIABLE, PORT, api_key
-from prompt_lookup.cli.settings import Settings
+from prompt_lookup.cli.settings import CACHE_GB, PARALLEL, Settings
 from prompt_lookup.ranges import Range
 
-_CACHE_GB = 2.0
+if TYPE_CHECKING:
+    from prompt_lookup.batching.batch import Batch
 
 
 def add_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("server").add_argument
-    add("--serve", action="store_true", help="answer requests in OpenAI's protocol")
+    add(
+        "--serve", action="store_true", help="answer requests in OpenAI's and Anthropic's protocols"
+    )
     add("--host", metavar="H", help=f"default: {HOST}; any but loopback needs --api-key")
     add("--port", type=ranged(Range(int, 0, 65535)), metavar="P", help=f"default: {PORT}")
     add("--api-key", metavar="K", help=f"the key that requests must give (or {KEY_VARIABLE})")
@@ -27,7 +30,13 @@ def add_flags(parser: ArgumentParser) -> None:
         "--cache-memory",
         type=ranged(Range(float, 0, 10_000)),
         metavar="GB",
-        help=f"for the caches of earlier conversations (default: {_CACHE_GB:g})",
+        help=f"for running replies' caches, and as much for earlier ones' (default: {CACHE_GB:g})",
+    )
+    add(
+        "--parallel",
+        type=ranged(Range(int, 1, 64)),
+        metavar="N",
+        help=f"how many replies share a pass (default: {PARALLEL})",
     )
 
 
@@ -36,7 +45,7 @@ def run(
     given: Inputs,
     model: pl.Target,
     tokenizer: pl.Tokenizer,
-    new_drafter: Callable[[], pl.Drafter],
+    batch: Batch,
 ) -> int:
     from prompt_lookup.loading.hub import default_model
     from prompt_lookup.server.app import Options, serve
@@ -46,8 +55,7 @@ def run(
     options = Options(
         name=args.model or default_model(),
         sampling=args.sampling,
-        max_tokens=args.token_limit,
-        cache_bytes=int(1e9 * (_CACHE_GB if args.cache_memory is None else args.cache_memory)),
+        max_tokens=args.max_tokens,
         api_key=api_key(args),
         hosts=(host, args.host or host) if ip_address(host).is_loopback else None,
     )
@@ -58,8 +66,9 @@ def run(
 
     def announce() -> None:
         say(f"Serving {options.name} at {url}")
+        release_notes()
         if not args.quiet:
             say(f"curl {url}/chat/completions -H 'Content-Type: application/json'{key} -d '{body}'")
 
-    serve(model, tokenizer, new_drafter, options, given.listener, announce)
+    serve(model, tokenizer, batch, options, given.listener, announce)
     return INTERRUPTED

@@ -5,7 +5,7 @@ from typing import Any
 
 from prompt_lookup.ranges import SAMPLING
 
-MAX_TOKENS = 4096
+MAX_TOKENS, PARALLEL, CACHE_GB, PROMPT_CACHE_GB = 4096, 4, 2.0, 10.0
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,9 @@ class Settings:
     model: str | None
     dtype: str | None
     pure_mlx: bool
+    context: int | None
+    prompt_cache: str | None
+    prompt_cache_size: float | None
     # Sampling.
     max_tokens: int | None
     temp: float
@@ -53,6 +56,7 @@ class Settings:
     port: int | None
     api_key: str | None
     cache_memory: float | None
+    parallel: int | None
 
     @property
     def sampling(self) -> dict[str, Any]:

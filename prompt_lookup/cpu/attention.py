@@ -61,6 +61,16 @@ class Cache:
         _write(*buffers, keys, values, self.offset)
         return buffers
 
+    def rows(self, span: slice) -> np.ndarray:
+        """Whole panels' worth of tokens, in the form that `update` takes: (layers, 2, L, H, D)."""
+        layers = []
+        for keys, values in self._buffers:
+            H, _, D, _ = keys.shape
+            keys = keys[:, span.start // PANEL : span.stop // PANEL].transpose(1, 3, 0, 2)
+            values = values[:, :, span].transpose(2, 0, 1, 3)
+            layers.append([keys.reshape(-1, H, D), values.reshape(len(values), H, -1)[..., :D]])
+        return np.array(layers)
+
     def mask(self, positions: np.ndarray, visible: np.ndarray, window: int | None) -> np.ndarray:
         """In place of a mask, a table that says where each row finds its keys."""
         S, L = self.offset, len(positions)

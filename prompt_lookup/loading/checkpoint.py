@@ -21,7 +21,7 @@ from prompt_lookup.loading.config import (
     read_config,
     stop_ids,
 )
-from prompt_lookup.loading.files import read_json, require_weights
+from prompt_lookup.loading.files import read_json, require_weights, weight_files
 from prompt_lookup.loading.hub import locate
 from prompt_lookup.machine import has_gpu
 from prompt_lookup.model import Mistral
@@ -166,6 +166,7 @@ def load(
     # What decides the cost of a pass, so that a cost curve is remembered under the right name.
     tensors = [(x.shape, str(x.dtype)) for x in dict(tree_flatten(weights.parameters())).values()]
     model.identity = repr((model.args, tensors, fast_cpu))
+    model.weight_files = frozenset(weight_files(folder) if weights is model else ())
     if fast_cpu:
         from prompt_lookup.cpu.leaves import accelerate
 

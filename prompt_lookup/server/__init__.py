@@ -1,1 +1,1 @@
-"""OpenAI's protocol, over the public API alone."""
+"""OpenAI's and Anthropic's protocols. All share one request and one stream of events."""

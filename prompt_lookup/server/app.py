@@ -4,10 +4,11 @@ The calling thread runs the model, so Ctrl-C reaches it at once. uvicorn has a t
 """
 
 import asyncio
+import json
 import re
 import socket
 import time
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
 from secrets import compare_digest
@@ -18,42 +19,54 @@ import uvicorn
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
-from prompt_lookup import Drafter, Target, Tokenizer
+from prompt_lookup import Target, Tokenizer
 from prompt_lookup.batching.batch import Batch
-from prompt_lookup.server.requests import ChatRequest, Refusal, TextRequest, read_request
-from prompt_lookup.server.responses import Answer
+from prompt_lookup.server.chat_api import Chat, Completions
+from prompt_lookup.server.messages_api import Messages
+from prompt_lookup.server.requests import Refusal
+from prompt_lookup.server.responses import Answer, never_silent
+from prompt_lookup.server.responses_api import Responses
 from prompt_lookup.server.tasks import Planner
-from prompt_lookup.server.worker import Job, Worker
+from prompt_lookup.server.worker import Ticket, Worker
 
 MAX_BODY = 4_000_000  # bytes
-_RETRY_SECONDS = 2
+_RETRY_SECONDS, _USUAL_MAX_TOKENS = 2, 4096
 
 
 @dataclass(frozen=True)
 class Options:
     name: str  # of the model
     sampling: Mapping[str, Any]  # `Sampler`'s fields, for a request that leaves them out
-    max_tokens: int
-    cache_bytes: int
+    max_tokens: int | None  # if the user has set a limit
     api_key: str | None
     hosts: Collection[str] | None  # names besides loopback's own; None leaves it to the key
 
 
 class _Api:
-    def __init__(self, planner: Planner, worker: Worker, settings: Options) -> None:
-        self._planner, self._worker, self._settings = planner, worker, settings
-        self._model = {"id": settings.name, "object": "model", "owned_by": "local"}
-        self._started = int(time.time())
+    def __init__(
+        self, model: Target, tokenizer: Tokenizer, worker: Worker, settings: Options
+    ) -> None:
+        limit = settings.max_tokens or _USUAL_MAX_TOKENS
+        self._planner = Planner(model, tokenizer, settings.sampling, limit)
+        self._tokenizer, self._worker, self._settings = tokenizer, worker, settings
+        self._context = context = model.args.max_position_embeddings
+        self._model: dict[str, Any] = {"id": settings.name, "object": "model", "owned_by": "local"}
+        self._model |= {"created": int(time.time()), "display_name": settings.name}
+        # Clients look for the context's length under several names.
+        self._model |= dict.fromkeys(
+            ("context_length", "max_model_len", "max_input_tokens"), context
+        )
         self._planning = asyncio.Semaphore(2)  # a long prompt takes much memory to encode
         self._watchers: set[asyncio.Task[None]] = set()
 
     def app(self) -> Starlette:
         def route(path: str, method: str, handler: Callable[..., Awaitable[Response]]) -> Route:
             async def guarded(request: Request) -> Response:
-                self._admit(request)
+                self._check_host(request)
+                self._check_key(request)
                 return await handler(request)
 
             return Route(f"/v1{path}", guarded, methods=[method])
@@ -61,53 +74,85 @@ class _Api:
         routes = [
             route("/models", "GET", self._models),
             route("/models/{name:path}", "GET", self._models),
-            route("/chat/completions", "POST", partial(self._complete, ChatRequest)),
-            route("/completions", "POST", partial(self._complete, TextRequest)),
+            route("/chat/completions", "POST", partial(self._complete, Chat)),
+            route("/completions", "POST", partial(self._complete, Completions)),
+            route("/responses", "POST", partial(self._complete, Responses)),
+            route("/messages", "POST", partial(self._complete, Messages)),
+            route("/messages/count_tokens", "POST", self._count),
+            Route("/health", self._health),
         ]
         failures = Refusal, HTTPException, ClientDisconnect, Exception
         app = Starlette(routes=routes, exception_handlers=dict.fromkeys(failures, _failed))
         app.router.redirect_slashes = False
         return app
 
-    def _admit(self, request: Request) -> None:
+    def _check_host(self, request: Request) -> None:
         """A web page can reach loopback too, under a name of its own that resolves there."""
-        hosts, key = self._settings.hosts, self._settings.api_key
+        hosts = self._settings.hosts
         host = re.sub(r":\d+$", "", request.headers.get("host", "")).strip("[]").lower()
         if hosts is not None and host not in {"localhost", "127.0.0.1", "::1", *hosts}:
             raise Refusal("the Host header is not this machine's; use 127.0.0.1", status=403)
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        matches = compare_digest(given.encode("latin-1"), (key or "").encode(errors="replace"))
-        if key and not (matches and scheme.lower() == "bearer"):
+
+    def _check_key(self, request: Request) -> None:
+        key = (self._settings.api_key or "").encode(errors="replace")
+        scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+        given = [request.headers.get("x-api-key", ""), bearer if scheme.lower() == "bearer" else ""]
+        if key and not any(compare_digest(text.encode("latin-1"), key) for text in given):
             message = "the API key is missing or wrong; send Authorization: Bearer KEY"
             raise Refusal(message, code="invalid_api_key", status=401)
 
+    async def _health(self, request: Request) -> Response:
+        self._check_host(request)
+        return _json({"status": "ok"})
+
     async def _models(self, request: Request) -> Response:
-        model = {**self._model, "created": self._started}
-        return JSONResponse(model if request.path_params else {"object": "list", "data": [model]})
+        listed = {"object": "list", "data": [self._model], "has_more": False}
+        return _json(self._model if request.path_params else listed)
 
-    async def _complete(self, kind: type[ChatRequest | TextRequest], request: Request) -> Response:
-        body, chat = await _read_body(request), kind is ChatRequest
-        plan: Callable[..., Any] = self._planner.chat if chat else self._planner.text
+    async def _count(self, request: Request) -> Response:
+        body = await _read_body(request)
         async with self._planning:
-            asked = await asyncio.to_thread(read_request, kind, body)
+            asked = await asyncio.to_thread(Messages, body, self._settings.name)
+            count = await asyncio.to_thread(self._planner.count, asked.request)
+        return _json({"input_tokens": count})
+
+    async def _complete(self, protocol: Any, request: Request) -> Response:
+        body = await _read_body(request)
+        plan: Any = self._planner.text if protocol is Completions else self._planner.chat
+        async with self._planning:
+            exchange = await asyncio.to_thread(protocol, body, self._settings.name)
+            asked = exchange.request
+            if protocol is Responses:  # its clients send no limit, and retry a reply that is cut
+                asked.max_tokens = asked.max_tokens or self._settings.max_tokens or self._context
             self._worker.check_room()
-            job = Job(await asyncio.to_thread(plan, asked))
-        self._worker.submit(job)
-        self._watchers.add(watcher := asyncio.create_task(self._watch(request, job)))
+            try:
+                ticket = Ticket(await asyncio.to_thread(plan, asked), self._tokenizer)
+            except Refusal as refusal:
+                if protocol is Responses and asked.stream and refusal.overflow:
+                    return _stream(exchange.failing(refusal))
+                raise
+        self._worker.submit(ticket)
+        self._watchers.add(watcher := asyncio.create_task(self._watch(request, ticket)))
         watcher.add_done_callback(self._watchers.discard)
+        if asked.stream:
+            return _stream(never_silent(exchange.stream(Answer(ticket)), exchange.beat))
+        return _json(await exchange.whole(Answer(ticket)))
 
-        answer = Answer(job, self._settings.name, chat)
-        if not asked.stream:
-            return JSONResponse(await answer.whole())
-        events = answer.events(bool(asked.stream_options and asked.stream_options.include_usage))
-        headers = {"Cache-Control": "no-cache"}
-        return StreamingResponse(events, media_type="text/event-stream", headers=headers)
-
-    async def _watch(self, request: Request, job: Job) -> None:
+    async def _watch(self, request: Request, ticket: Ticket) -> None:
         """ASGI reports a disconnection when the client goes, and also once the response is sent."""
         while (await request.receive())["type"] != "http.disconnect":
             pass
-        self._worker.cancel(job)
+        self._worker.cancel(ticket)
+
+
+def _json(content: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    """In ASCII, since a model may spell half a character, which UTF-8 cannot carry."""
+    return Response(json.dumps(content), status, headers, "application/json")
+
+
+def _stream(lines: AsyncIterator[str]) -> Response:
+    headers = {"Cache-Control": "no-cache"}
+    return StreamingResponse(lines, media_type="text/event-stream", headers=headers)
 
 
 async def _read_body(request: Request) -> bytes:
@@ -125,28 +170,28 @@ async def _read_body(request: Request) -> bytes:
     return bytes(body)
 
 
-async def _failed(_: Request, error: Exception) -> Response:
+async def _failed(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        routes = "GET /v1/models, POST /v1/chat/completions or POST /v1/completions"
+        routes = "POST /v1/chat/completions, /v1/completions, /v1/responses or /v1/messages"
         error = Refusal(f"{error.detail}; use {routes}", status=error.status_code)
     if not isinstance(error, Refusal):
         error = Refusal(f"the request failed ({type(error).__name__})", status=500)
     headers = {"Retry-After": str(_RETRY_SECONDS)} if error.status == 429 else None
-    return JSONResponse(error.body, error.status, headers)
+    protocol = Messages if request.url.path.startswith("/v1/messages") else Chat
+    return _json(protocol.error(error), error.status, headers)
 
 
 def serve(
     model: Target,
     tokenizer: Tokenizer,
-    new_drafter: Callable[[], Drafter],
+    batch: Batch,
     settings: Options,
     listener: socket.socket,
     on_ready: Callable[[], None],
 ) -> None:
     """Until Ctrl-C."""
-    worker = Worker(Batch(model, tokenizer, new_drafter, 1, settings.cache_bytes))
-    planner = Planner(model, tokenizer, settings.sampling, settings.max_tokens)
-    app = _Api(planner, worker, settings).app()
+    worker = Worker(batch)
+    app = _Api(model, tokenizer, worker, settings).app()
     quiet: dict[str, Any] = {"log_config": None, "log_level": "critical", "access_log": False}
     server = uvicorn.Server(uvicorn.Config(app, ws="none", lifespan="off", **quiet))
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or small chunks would wait

@@ -1,17 +1,17 @@
 """What a request may say. A field that we would have to ignore to its sender's cost is refused."""
 
-from typing import Any, Literal, TypeVar
+import json
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic_core import from_json
 
 # Fields that would change the answer, OpenAI's and other servers', with the values that do not.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "audio": (),
     "best_of": (1,),
-    "chat_template_kwargs": ({},),
-    "continue_final_message": (False,),
     "echo": (False,),
-    "frequency_penalty": (0,),
     "function_call": ("none", "auto"),
     "functions": ([],),
     "grammar": ("",),
@@ -19,18 +19,13 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "guided_json": (),
     "guided_regex": (),
     "ignore_eos": (False,),
-    "logit_bias": ({},),
     "min_tokens": (0,),
     "mirostat": (0,),
     "modalities": (["text"],),
     "moderation": (),
-    "n": (1,),
-    "presence_penalty": (0,),
-    "reasoning_effort": ("medium",),
     "repeat_penalty": (1,),
     "stop_token_ids": ([],),
     "suffix": ("",),
-    "top_logprobs": (0,),
     "typical_p": (1,),
     "verbosity": ("medium",),
     "web_search_options": (),
@@ -38,15 +33,23 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 
 
 class Refusal(Exception):
-    """An error in OpenAI's shape."""
+    """An error for the client. `body` is OpenAI's shape of it."""
+
+    overflow: tuple[int, int] | None = None  # the tokens of a prompt that is too long, and the most
 
     def __init__(
         self, message: str, param: str | None = None, code: str | None = None, status: int = 400
     ) -> None:
         kinds = {401: "authentication_error", 429: "rate_limit_error"}
         kind = "server_error" if status >= 500 else kinds.get(status, "invalid_request_error")
-        self.status = status
+        self.message, self.code, self.status = message, code, status
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+_Item = TypeVar("_Item")
+# Without fail_fast, a long list of wrong items would make as many errors, and take gigabytes.
+_List = Annotated[list[_Item], Field(fail_fast=True)]
+MOST_CHOICES = 16
 
 
 class _Object(BaseModel):
@@ -58,11 +61,10 @@ class _Text(_Object):
     text: str
 
 
-Content = list[_Text] | str
-
-
-def text_of(content: Content | None) -> str:
-    return content if isinstance(content, str) else "".join(part.text for part in content or ())
+class _Part(_Object):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
 
 
 class _Called(_Object):
@@ -78,10 +80,10 @@ class _Call(_Object):
 
 class _Message(_Object):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Content | None = None
+    content: _List[_Part] | str | None = None
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[_Call] | None = None
+    tool_calls: _List[_Call] | None = None
     tool_call_id: str | None = None
 
 
@@ -107,7 +109,7 @@ class _Format(_Object):
 
 class _Prediction(_Object):
     type: Literal["content"]
-    content: Content
+    content: _List[_Text] | str
 
 
 class _StreamOptions(_Object):
@@ -124,8 +126,13 @@ class Request(_Object):
     min_p: float | None = Field(None, ge=0, le=1)
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     seed: int | None = None
-    stop: list[str] | str | None = None
+    stop: _List[str] | str | None = None
+    n: int | None = Field(None, ge=1, le=MOST_CHOICES)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    logit_bias: dict[str, Any] | None = None
     logprobs: bool | int | None = None
+    top_logprobs: int | None = Field(None, ge=0, le=20)
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
     response_format: _Format | None = None
@@ -133,14 +140,22 @@ class Request(_Object):
 
 
 class ChatRequest(Request):
-    messages: list[_Message] = Field(min_length=1)
-    tools: list[_Tool] | None = None
+    messages: _List[_Message] = Field(min_length=1)
+    tools: _List[_Tool] | None = None
     tool_choice: _Tool | Literal["none", "auto", "required"] | None = None
     parallel_tool_calls: bool | None = None
+    continue_final_message: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    # Clients have all these ways to say how much the model should think.
+    reasoning_effort: str | None = None
+    reasoning: dict[str, Any] | None = None
+    thinking: dict[str, Any] | bool | None = None
+    enable_thinking: bool | None = None
 
 
 class TextRequest(Request):
-    prompt: str | list[int] | list[str] | list[list[int]]
+    prompt: str | _List[int] | _List[str] | _List[_List[int]]
+    suffix: str | None = None
 
 
 _Kind = TypeVar("_Kind", bound=Request)
@@ -157,12 +172,22 @@ def read_request(kind: type[_Kind], body: bytes) -> _Kind:
         raise Refusal(f"{place}: {first['msg']}", path[0] if path else None) from None
     extras = request.model_extra or {}
     wrong = [k for k, same in _UNSUPPORTED.items() if extras.get(k) not in (None, *same)]
-    wrong += ["logprobs"] * (request.logprobs is not None and request.logprobs is not False)
     wrong += ["tools"] * bool(extras.get("tools"))
     if wrong:
         message = f"{wrong[0]} is not supported with that value; leave it out"
         raise Refusal(message, wrong[0], "unsupported_parameter")
     return request
+
+
+def translated(body: bytes, as_chat: Callable[[Any], dict[str, Any]]) -> ChatRequest:
+    """Read another protocol's request, by way of a function that restates it as a chat's."""
+    try:
+        chat = json.dumps(as_chat(from_json(body, allow_inf_nan=False)))
+    except KeyError as error:
+        raise Refusal(f"the request lacks {error}, or that is no known value; mend it") from None
+    except (ValueError, TypeError, AttributeError) as error:
+        raise Refusal(f"the request is malformed ({str(error)[:200]}); mend it") from None
+    return read_request(ChatRequest, chat.encode())
 
 
 def _is_field(step: str) -> bool:

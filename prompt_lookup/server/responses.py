@@ -1,86 +1,144 @@
-"""A job's pieces in OpenAI's shapes, whole or as server-sent events."""
+"""The events of a request's replies, and what they used. The routes' own shapes are elsewhere."""
 
 import asyncio
 import json
-import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 from typing import Any
-from uuid import uuid4
 
-from prompt_lookup.server.message import Delta, Splitter, whole_message
-from prompt_lookup.server.requests import Refusal
-from prompt_lookup.server.worker import Job
+from prompt_lookup.server.events import Arguments, Call, End, Event, Logprobs, Text, Thought
+from prompt_lookup.server.splitter import Splitter
+from prompt_lookup.server.worker import Ticket
+
+HEARTBEAT = 2.0  # seconds of silence after which a stream shows that it is alive
+_MOST_COMPARED = 10**6  # pairs of tokens; difflib is too slow beyond that
 
 
 class Answer:
-    def __init__(self, job: Job, model: str, chat: bool) -> None:
-        self._job, self._chat = job, chat
-        self._tokens: list[int] = []
-        self._finish_reason: str | None = None
-        prefix = "chatcmpl" if chat else "cmpl"
-        self._head = {"id": f"{prefix}-{uuid4().hex}", "created": int(time.time()), "model": model}
+    def __init__(self, ticket: Ticket) -> None:
+        self.task, self._ticket = ticket.task, ticket
+        self._tokens: list[list[int]] = [[] for _ in ticket.jobs]
+        self.thought_tokens = 0  # in the passes that ended inside a thought
 
-    async def whole(self) -> dict[str, Any]:
-        message = whole_message([delta async for delta in self._deltas()])
-        said = {"message": message} if self._chat else {"text": message["content"]}
-        return self._shaped("chat.completion", said) | {"usage": await self._usage()}
+    async def events(self) -> AsyncIterator[tuple[int, Event]]:
+        """Each with the number of its reply, since a request may ask for several."""
+        splitters = [Splitter(self.task, i) for i in range(len(self._tokens))]
+        async for i, piece, logprobs in self._ticket.pieces():
+            self._tokens[i] += piece.tokens
+            if logprobs:
+                yield i, logprobs
+            for event in splitters[i].add(piece):
+                yield i, event
+            self.thought_tokens += len(piece.tokens) * splitters[i].is_thinking
 
-    async def events(self, include_usage: bool) -> AsyncIterator[str]:
-        def chunk(delta: Delta) -> dict[str, Any]:
-            said = {"delta": delta} if self._chat else {"text": delta.get("content", "")}
-            usage = {"usage": None} if include_usage else {}
-            return self._shaped("chat.completion.chunk", said) | usage
+    @property
+    def prompt_tokens(self) -> int:
+        return len(self.task.prompt_ids)
 
+    @property
+    def cached_tokens(self) -> int:
+        return self._ticket.jobs[0].cached_tokens
+
+    @property
+    def written_tokens(self) -> int:
+        return sum(map(len, self._tokens))
+
+    async def accepted_prediction(self) -> int:
+        each = [asyncio.to_thread(_in_common, self.task.prediction, x) for x in self._tokens]
+        return sum(await asyncio.gather(*each))
+
+
+@dataclass
+class Block:
+    """A run of events of one kind: a thought, a text, or a call with its arguments."""
+
+    start: Thought | Text | Call
+    text: str = ""
+
+
+@dataclass
+class Message:
+    """One reply, put together from its events."""
+
+    blocks: list[Block] = field(default_factory=list)
+    logprobs: list[Any] = field(default_factory=list)
+    end: End = End("stop")
+
+    def opens_block(self, event: Event) -> bool:
+        goes_on = self.blocks and type(self.blocks[-1].start) is type(event)
+        return isinstance(event, Call) or (isinstance(event, Thought | Text) and not goes_on)
+
+    def add(self, event: Event) -> None:
+        if isinstance(event, Thought | Text | Call) and self.opens_block(event):
+            self.blocks.append(Block(event))
+        if isinstance(event, Thought | Text | Arguments):
+            self.blocks[-1].text += event.text
+        elif isinstance(event, Logprobs):
+            self.logprobs += event.tokens
+        elif isinstance(event, End):
+            self.end = event
+
+
+async def whole_messages(answer: Answer) -> list[Message]:
+    """A call that was cut short comes back as text, so that no client tries to run it."""
+    messages = [Message() for _ in range(answer.task.n)]
+    async for i, event in answer.events():
+        if isinstance(event, End) and event.unfinished:
+            messages[i].blocks.pop()
+            messages[i].add(Text(event.unfinished))
+        messages[i].add(event)
+    return messages
+
+
+def server_sent(data: dict[str, Any], named: bool = False) -> str:
+    name = f"event: {data['type']}\n" if named else ""
+    return f"{name}data: {json.dumps(data)}\n\n"
+
+
+async def never_silent(lines: AsyncIterator[str], beat: Callable[[], str]) -> AsyncIterator[str]:
+    """Clients give up on a quiet stream, so send `beat()` whenever the next line is late."""
+    while True:
+        coming = asyncio.ensure_future(anext(lines, None))
         try:
-            if self._chat:
-                yield _event(chunk({"role": "assistant", "content": ""}))
-            async for delta in self._deltas():
-                yield _event(chunk(delta))
-            yield _event(chunk({}))
-            if include_usage:
-                yield _event(chunk({}) | {"choices": [], "usage": await self._usage()})
-        except Refusal as refusal:
-            yield _event(refusal.body)
-        yield "data: [DONE]\n\n"
-
-    async def _deltas(self) -> AsyncIterator[Delta]:
-        splitter = Splitter(self._job.task)
-        async for piece in self._job.pieces():
-            self._tokens += piece.tokens
-            delta = splitter.add(piece) if self._chat else {"content": piece.text}
-            if any(delta.values()):
-                yield delta
-        called = splitter.has_calls and piece.finish_reason == "stop"
-        self._finish_reason = "tool_calls" if called else piece.finish_reason
-
-    def _shaped(self, chat_object: str, said: dict[str, Any]) -> dict[str, Any]:
-        choice = {"index": 0, **said, "logprobs": None, "finish_reason": self._finish_reason}
-        kind = chat_object if self._chat else "text_completion"
-        return self._head | {"object": kind, "choices": [choice]}
-
-    async def _usage(self) -> dict[str, Any]:
-        task, written = self._job.task, len(self._tokens)
-        accepted = await asyncio.to_thread(_in_common, task.prediction, self._tokens)
-        return {
-            "prompt_tokens": len(task.prompt_ids),
-            "completion_tokens": written,
-            "total_tokens": len(task.prompt_ids) + written,
-            "prompt_tokens_details": {"cached_tokens": self._job.cached_tokens},
-            "completion_tokens_details": {
-                "accepted_prediction_tokens": accepted,
-                "rejected_prediction_tokens": len(task.prediction) - accepted,
-            },
-        }
+            while not coming.done():
+                await asyncio.wait([coming], timeout=HEARTBEAT)
+                if not coming.done():
+                    yield beat()
+        finally:
+            coming.cancel()
+        if (line := coming.result()) is None:
+            return
+        yield line
 
 
 def _in_common(prediction: list[int], reply: list[int]) -> int:
     """The prediction's tokens that appear in the reply, in order. One alone is a coincidence."""
-    # Leaving out the commonest tokens keeps long texts quick, but misses a very repetitive one.
-    is_long = len(prediction) * len(reply) > 10**6
-    blocks = SequenceMatcher(None, prediction, reply, autojunk=is_long).get_matching_blocks()
-    return sum(block.size for block in blocks if block.size >= min(2, len(prediction)))
+    if len(prediction) * len(reply) <= _MOST_COMPARED:
+        blocks = SequenceMatcher(None, prediction, reply, autojunk=False).get_matching_blocks()
+        runs = [block.size for block in blocks]
+    else:
+        runs = _common_runs(prediction, reply)
+    return sum(size for size in runs if size >= min(2, len(prediction)))
 
 
-def _event(data: dict[str, Any]) -> str:
-    return f"data: {json.dumps(data)}\n\n"
+def _common_runs(a: list[int], b: list[int]) -> list[int]:
+    """The unbroken runs of a longest common subsequence, by the bit-parallel method of Crochemore.
+
+    Bit i of rows[j] is 0 if a[i] lengthens the best subsequence in common with b[:j].
+    """
+    places: dict[int, int] = {}
+    for i, token in enumerate(a):
+        places[token] = places.get(token, 0) | 1 << i
+    rows = [ones := (1 << len(a)) - 1]
+    for token in b:
+        matches = rows[-1] & places.get(token, 0)
+        rows.append((rows[-1] + matches | rows[-1] - matches) & ones)
+    i, j, runs = len(a), len(b), [0]
+    while i and j:
+        if a[i - 1] == b[j - 1]:
+            i, j, runs[-1] = i - 1, j - 1, runs[-1] + 1
+        else:
+            i, j = (i - 1, j) if rows[j] >> (i - 1) & 1 else (i, j - 1)
+            runs.append(0)
+    return runs

@@ -22,19 +22,19 @@ def store(path: Path, content: bytes) -> None:
     """Write it after a checksum, which also covers its name."""
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, _checksum(path, content), content)
+        write_atomically(path, checksum(path, content), content)
 
 
 def fetch(path: Path) -> bytes:
     """What `store` wrote there; or no bytes, if it is missing, damaged or made for another use."""
     with suppress(OSError):
         data = path.read_bytes()
-        if data[:4] == _checksum(path, content := data[4:]):
+        if data[:4] == checksum(path, content := data[4:]):
             return content
     return b""
 
 
-def _checksum(path: Path, content: bytes) -> bytes:
+def checksum(path: Path, content: bytes) -> bytes:
     return zlib.crc32(content, zlib.crc32(path.name.encode())).to_bytes(4, "little")
 
 

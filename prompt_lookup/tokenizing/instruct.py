@@ -6,13 +6,16 @@ stretch of text is encoded apart, and the ids are joined.
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
 from itertools import groupby
 from typing import Any
 
 from prompt_lookup.errors import InputError
 from prompt_lookup.tokenizing.codecs import SentencePiece, TokenizerJSON
 from prompt_lookup.tokenizing.messages import Message, parsed
+from prompt_lookup.tokenizing.order import joined, with_late_system_as_user
 
+KNOWN_VERSIONS = (1, 2, 3, 7, 11, 13, 15)
 _ARGS_VERSION = 11  # from here on a call is a name and [ARGS], and no longer a list in JSON
 
 
@@ -21,15 +24,22 @@ def _dump(value: Any) -> str:
 
 
 class Instruct:
-    def __init__(self, codec: SentencePiece | TokenizerJSON, version: int) -> None:
-        self._codec, self._version = codec, version
+    def __init__(
+        self, codec: SentencePiece | TokenizerJSON, version: int, settings: Mapping[str, Any]
+    ) -> None:
+        """`settings` is tekken.json's `model_settings_builder`, which v15 brought."""
+        self._codec, self._version, self._settings = codec, version, settings
         self._spaced = "<0x0A>" in codec.vocabulary  # it implies a space before each stretch
 
     def encode(
-        self, messages: list[Message], tools: Sequence[Mapping[str, Any]], prefix: str
+        self,
+        messages: list[Message],
+        tools: Sequence[Mapping[str, Any]],
+        prefix: str,
+        options: Mapping[str, Any],
     ) -> list[int]:
         ids = []
-        for part in self._lay_out(self._merged(messages), tools):
+        for part in self._lay_out(self._merged(messages), tools, self._settings_block(options)):
             ids += self._codec.encode(part) if isinstance(part, str) else [part]
         return ids + self._codec.encode(prefix)
 
@@ -38,32 +48,51 @@ class Instruct:
             raise InputError(f"the tokenizer lacks {name}; use the model's own tokenizer files")
         return self._codec.vocabulary[name]
 
+    def _settings_block(self, options: Mapping[str, Any]) -> list[str | int]:
+        """Each setting that the tokenizer knows, as it was asked for or else with its default."""
+        asked = {"reasoning_effort": "none"} if options.get("enable_thinking") is False else {}
+        chosen = {}
+        for name, rule in sorted(self._settings.items()):
+            value = (asked | dict(options)).get(name)
+            if rule and (value is None or value not in rule.get("values", [value])):
+                value = rule.get("default")
+            if rule and value is not None:
+                chosen[name] = value
+        if not chosen:
+            return []
+        return [
+            self._control("[MODEL_SETTINGS]"),
+            _dump(chosen),
+            self._control("[/MODEL_SETTINGS]"),
+        ]
+
     def _merged(self, messages: list[Message]) -> list[Message]:
         """Neighbours of one role become one message. Before v7, the system prompt joins a turn."""
         merged: list[Message] = []
+        if self._version < 7:
+            messages = with_late_system_as_user(messages)
         for role, group in groupby(messages, lambda message: message.role):
             run = list(group)
             if role == "tool" and self._version >= 13 and merged:  # in the order of the calls
                 order = {call.get("id"): i for i, call in enumerate(merged[-1].calls)}
                 run.sort(key=lambda m: order.get(m.extras.get("tool_call_id"), len(order)))
             if role in ("user", "assistant") and len(run) > 1:
-                text = "\n\n".join(filter(None, (message.text for message in run)))
-                run = [Message(role, [text], {"tool_calls": [c for m in run for c in m.calls]})]
+                run = [reduce(joined, run)]
             merged += run
         if self._version >= 7:
             return merged
         system = "\n\n".join(m.text for m in merged if m.role == "system" and m.text)
         merged = [message for message in merged if message.role != "system"]
+        if not merged or merged[0].role != "user":  # as mistral-common does
+            merged.insert(0, Message("user", [""]))
         users = [message for message in merged if message.role == "user"]
-        if not users:
-            raise InputError("this model's layout needs a message from the user; add one")
         if system:
             host = users[0 if self._version == 1 else -1]
             host.parts = [f"{system}\n\n{host.text}"]
         return merged
 
     def _lay_out(
-        self, messages: list[Message], tools: Sequence[Mapping[str, Any]]
+        self, messages: list[Message], tools: Sequence[Mapping[str, Any]], settings: list[str | int]
     ) -> Iterator[str | int]:
         control, version = self._control, self._version
         users = [i for i, message in enumerate(messages) if message.role == "user"] or [0]
@@ -72,6 +101,8 @@ class Instruct:
             if tools and i == users[0 if version >= 13 else -1]:
                 listed = _dump([_described(tool["function"]) for tool in tools])
                 yield from (control("[AVAILABLE_TOOLS]"), listed, control("[/AVAILABLE_TOOLS]"))
+            if i == users[0]:
+                yield from settings
             if version == 2 and i < users[-1] and (message.calls or message.role == "tool"):
                 continue  # v2 forgets the calls of earlier turns
             if message.role == "system":

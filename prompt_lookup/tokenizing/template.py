@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -13,6 +13,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from prompt_lookup.errors import InputError, reading
 from prompt_lookup.loading.files import read_json
+from prompt_lookup.tokenizing import order
 from prompt_lookup.tokenizing.codecs import TokenizerJSON
 from prompt_lookup.tokenizing.messages import Message
 
@@ -64,10 +65,10 @@ class Template:
         self.tool_source = sources.get("tool_use", self.source)
         self._named = named_tokens
 
-    def _render(self, messages: list[dict[str, Any]], tools: Any = None) -> str:
+    def _render(self, messages: list[dict[str, Any]], tools: Any = None, options: Any = ()) -> str:
         with reading("the chat template", "change the messages or use --raw"):
             return _compiled(self.tool_source if tools else self.source).render(
-                self._named,
+                dict(options) | self._named,
                 messages=messages,
                 tools=tools or None,
                 documents=None,
@@ -80,6 +81,7 @@ class Template:
         messages: list[Message],
         tools: Sequence[Mapping[str, Any]],
         prefix: str,
+        options: Mapping[str, Any],
     ) -> list[int]:
         def protect(value: Any) -> Any:
             if isinstance(value, Mapping):
@@ -88,14 +90,35 @@ class Template:
                 return [protect(inner) for inner in value]
             return codec.protect([value]) if isinstance(value, str) else value
 
+        if not self._takes("system", "user"):
+            messages = order.with_late_system_as_user(messages, even_first=True)
+        if not self._takes_any_order:
+            messages = order.in_strict_turns(messages)
         given = [
             {"role": m.role, "content": codec.protect(m.parts), **protect(m.extras)}
             for m in messages
         ]
-        text = self._render(given, protect(tools))
+        text = self._render(given, protect(tools), protect(options))
         if prefix and text.rstrip().endswith("<think>"):  # the answer itself is to begin here
             text += "\n</think>\n\n"
         return codec.encode_rendered(text + protect(prefix))
+
+    def _takes(self, *roles: str) -> bool:
+        """Whether messages of these roles come out whole, in order, and apart from one another."""
+        words = [f"word{i}x" for i in range(len(roles))]
+        try:
+            text = self._render(
+                [{"role": r, "content": w} for r, w in zip(roles, words, strict=True)]
+            )
+        except InputError:
+            return False
+        return bool(re.search("(?s)" + ".+".join(words), text))
+
+    @cached_property
+    def _takes_any_order(self) -> bool:
+        """It is settled once, so that a turn is laid out the same however the history goes on."""
+        odd_ones = ["user", "user", "assistant", "assistant"], ["user", "system", "user"]
+        return all(self._takes(*roles) for roles in (*odd_ones, ["assistant", "system", "system"]))
 
     def is_plain_instruct(self) -> bool:
         """Whether it is Mistral's layout and no more, give or take spaces.

@@ -12,9 +12,9 @@ from typing import Any
 
 from prompt_lookup.errors import ContextFullError, InputError, reading
 from prompt_lookup.loading.files import matching, read_json
-from prompt_lookup.tokenizing import vocabulary
+from prompt_lookup.tokenizing import order, vocabulary
 from prompt_lookup.tokenizing.codecs import SentencePiece, TokenizerJSON
-from prompt_lookup.tokenizing.instruct import Instruct
+from prompt_lookup.tokenizing.instruct import KNOWN_VERSIONS, Instruct
 from prompt_lookup.tokenizing.messages import Conversation, read_messages
 from prompt_lookup.tokenizing.template import Template, read_templates
 
@@ -48,9 +48,19 @@ class Tokenizer:
             self.vocabulary = {name: i for i, name in self._codec.controls.items()}
             self.vocabulary |= self._codec.vocabulary
             mistral = self._codec is pieces or self.vocabulary.get("[INST]") == 3
-            self._version = self._mistral_version(path, files) if mistral else 0
+            tekken = read_json(path / "tekken.json") if mistral else {}
+            self._version = self._mistral_version(tekken, files) if mistral else 0
 
-        self._instruct = Instruct(self._codec, self._version) if mistral and plain else None
+        self._instruct = None
+        if mistral and plain:
+            if self._version not in KNOWN_VERSIONS:
+                raise InputError(
+                    f"Mistral's tokenizer v{self._version} has a chat layout that we do not know; "
+                    "update this package, or use a copy of the model that has a chat template"
+                )
+            self._instruct = Instruct(
+                self._codec, self._version, tekken.get("model_settings_builder") or {}
+            )
         self._adds_bos = settings.get("add_bos_token") is not False or bool(
             matching(path, "tokenizer.json")  # then transformers ignores that setting
         )
@@ -59,22 +69,21 @@ class Tokenizer:
         )
         self.has_layout = bool(self._instruct or template)
 
-    def _mistral_version(self, folder: Path, files: list[Path]) -> int:
+    def _mistral_version(self, tekken: Mapping[str, Any], files: list[Path]) -> int:
         """Which of Mistral's layouts to use. If no file states it, the tokens show which."""
         known, template = self.vocabulary, self._template
         text = template.source + template.tool_source if template else " ".join(known)
         if "[INST]" not in known:
             return 1
-        if stated := read_json(folder / "tekken.json").get("config", {}).get("version"):
+        if stated := tekken.get("config", {}).get("version"):
             return int(stated.lstrip("v"))
         if "[ARGS]" in text:
             return 11 if template and "[CALL_ID]" in text else 13
         # An older tekken may list this token too, but its template does not use it.
         if "[SYSTEM_PROMPT]" in known and ("<0x0A>" in known or "SYSTEM_PROMPT" in text):
             return 7
-        # v0.3 was trained on v3's layout, and some copies of it have v2's file.
-        v3 = "[IMG]" in known or "call_id" in text or any(f.suffix == ".v3" for f in files)
-        return 3 if v3 else 2
+        # Mistral 7B v0.3 was trained on v3's layout, though its tokenizer.model is v2's file.
+        return 2 if all(file.suffix == ".v2" for file in files) else 3
 
     def encode(self, text: str, bos: bool = True) -> list[int]:
         """Plain text, after the BOS token if the model uses one."""
@@ -97,29 +106,59 @@ class Tokenizer:
         *,
         tools: Sequence[Mapping[str, Any]] = (),
         prefix: str = "",
+        options: Mapping[str, Any] | None = None,
     ) -> list[int]:
         """`turns` is one message; or the user's and the assistant's in alternation; or a list of
-        {"role", "content"}. `prefix` begins the model's turn for it."""
+        {"role", "content"}. `prefix` begins the model's turn for it. `options` are variables for
+        the chat template, such as `enable_thinking`."""
         messages = read_messages(turns, system, self._codec.controls)
         if not self.tool_style and (tools or any(m.calls or m.role == "tool" for m in messages)):
-            raise InputError(
-                "this model's layout has no tools that we know; drop them, or use Mistral v0.3 or "
-                "later, or a model that writes <tool_call> JSON, such as Qwen"
-            )
+            messages, tools = order.with_tools_as_text(messages, tools), ()
         if self._instruct:
-            return self._instruct.encode(messages, tools, prefix)
+            return self._instruct.encode(messages, tools, prefix, options or {})
         if self._template and isinstance(self._codec, TokenizerJSON):
-            return self._template.encode(self._codec, messages, tools, prefix)
+            return self._template.encode(self._codec, messages, tools, prefix, options or {})
         raise InputError("the model has no chat template; use --raw, or a chat model")
 
     @property
     def tool_style(self) -> str | None:
-        """How the model writes a call: "list", "id-args" or "args" for Mistral, or "tagged"."""
+        """How the model writes a call: "list", "id-args" or "args" for Mistral; "tagged"; "xml"."""
         source = self._template.tool_source if self._template else ""
         if self._version > 1 and (self._instruct or "[TOOL_CALLS]" in source):
             return "list" if self._version < 11 else "id-args" if self._version < 13 else "args"
-        in_json = not re.search("<function=|<arg_key>", source)  # some fill the tags with XML
-        return "tagged" if "<tool_call>" in source and in_json else None
+        if "<tool_call>" not in source or "<arg_key>" in source:
+            return None
+        return "xml" if "<function=" in source else "tagged"
+
+    @property
+    def call_style(self) -> str:
+        """The same; but a model with no way of its own is taught "tagged" in its system prompt."""
+        return self.tool_style or "tagged"
+
+    def encode_infill(self, prefix: str, suffix: str) -> tuple[list[int], list[str]]:
+        """A prompt for the text between two others, and the markers that may end that text."""
+        known = self.vocabulary
+        if "[PREFIX]" in known and "[SUFFIX]" in known:
+            # SentencePiece implies a space before a text. A first character takes that instead.
+            after = self.encode("☺" + suffix, bos=False)[2:]
+            before = self.encode(prefix, bos=False)
+            return [known["<s>"], known["[SUFFIX]"], *after, known["[PREFIX]"], *before], []
+        for form in ("<|{}|>", "<{}>"):
+            names = [form.format(f"fim_{part}") for part in ("prefix", "suffix", "middle")]
+            if all(name in known for name in names):
+                ends = [form.format(x) for x in ("fim_pad", "file_sep", "endoftext", "repo_name")]
+                # These may be ordinary tokens, so cut any that the text spells, to keep it text.
+                cut = "|".join(f"(?<=<)(?={re.escape(name[1:])})" for name in names + ends)
+                ids = []
+                for name, text in zip(names, (prefix, suffix, ""), strict=True):
+                    parts = (self.encode(part, bos=False) for part in re.split(cut, text))
+                    ids += [known[name], *(token for part in parts for token in part)]
+                return ids, [name for name in names + ends if name in known]
+        raise InputError("this model has no tokens to fill in the middle; leave it out")
+
+    def spelling(self, token: int) -> bytes:
+        """A token's bytes, or a control token's name."""
+        return self.token_bytes.get(token) or (self.control_name(token) or "").encode()
 
     def stretches(self, text: str) -> Iterator[list[int]]:
         """A long text's ids, a part at a time. Near a join they may differ from `encode`'s."""

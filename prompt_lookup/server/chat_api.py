@@ -1,0 +1,159 @@
+"""OpenAI's /v1/chat/completions and /v1/completions: the shapes of their answers."""
+
+import time
+from collections.abc import AsyncIterator
+from itertools import accumulate
+from typing import Any
+from uuid import uuid4
+
+from prompt_lookup.server.events import Arguments, Call, End, Event, Logprobs, Scored, Text, Thought
+from prompt_lookup.server.requests import ChatRequest, Refusal, Request, TextRequest, read_request
+from prompt_lookup.server.responses import Answer, Message, server_sent, whole_messages
+
+Json = dict[str, Any]
+
+
+def scored_tokens(tokens: list[tuple[Scored, list[Scored]]]) -> list[Json]:
+    def shaped(token: Scored) -> Json:
+        return {"token": _name(token), "logprob": token.logprob, "bytes": list(token.spelling)}
+
+    return [shaped(token) | {"top_logprobs": [*map(shaped, top)]} for token, top in tokens]
+
+
+def _name(token: Scored) -> str:
+    return token.spelling.decode(errors="backslashreplace")
+
+
+class Chat:
+    """One exchange. The other routes' classes have the same methods."""
+
+    kind: type[Request] = ChatRequest
+    prefix, whole_name, chunk_name = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, body: bytes, model: str) -> None:
+        self.request: Any = read_request(self.kind, body)
+        self._head = {"id": f"{self.prefix}-{uuid4().hex}", "created": int(time.time())}
+        self._head["model"] = model
+        self._calls = [0] * (self.request.n or 1)
+
+    @staticmethod
+    def error(refusal: Refusal) -> Json:
+        return refusal.body
+
+    def beat(self) -> str:
+        return ": waiting\n\n"
+
+    async def whole(self, answer: Answer) -> Json:
+        choices = [
+            {"index": i, **self._said(message), "finish_reason": message.end.reason}
+            | {
+                "logprobs": None
+                if answer.task.logprobs is None
+                else self._scores(i, message.logprobs)
+            }
+            for i, message in enumerate(await whole_messages(answer))
+        ]
+        return self._head | {
+            "object": self.whole_name,
+            "choices": choices,
+            "usage": await _usage(answer),
+        }
+
+    async def stream(self, answer: Answer) -> AsyncIterator[str]:
+        counts = self.request.stream_options and self.request.stream_options.include_usage
+        head = self._head | {"object": self.chunk_name} | ({"usage": None} if counts else {})
+
+        def chunk(i: int, said: Json, **more: Any) -> str:
+            choice = {"index": i, **said, "logprobs": None, "finish_reason": None} | more
+            return server_sent(head | {"choices": [choice]})
+
+        try:
+            for i in range(answer.task.n if self.kind is ChatRequest else 0):
+                yield chunk(i, {"delta": {"role": "assistant", "content": ""}})
+            async for i, event in answer.events():
+                if isinstance(event, Logprobs):
+                    yield chunk(i, self._delta(i, event), logprobs=self._scores(i, event.tokens))
+                else:
+                    reason = event.reason if isinstance(event, End) else None
+                    yield chunk(i, self._delta(i, event), finish_reason=reason)
+            if counts:
+                yield server_sent(head | {"choices": [], "usage": await _usage(answer)})
+        except Refusal as refusal:
+            yield server_sent(refusal.body)
+        yield "data: [DONE]\n\n"
+
+    def _said(self, message: Message) -> Json:
+        def joined(kind: type) -> str:
+            return "".join(block.text for block in message.blocks if isinstance(block.start, kind))
+
+        said: Json = {"role": "assistant", "content": joined(Text)}
+        if thought := joined(Thought):
+            said["reasoning_content"] = thought
+        if calls := [_call(b.start, b.text) for b in message.blocks if isinstance(b.start, Call)]:
+            said |= {"tool_calls": calls, "content": said["content"] or None}
+        return {"message": said}
+
+    def _delta(self, i: int, event: Event) -> Json:
+        if isinstance(event, Text | Thought):
+            return {
+                "delta": {"content" if isinstance(event, Text) else "reasoning_content": event.text}
+            }
+        if isinstance(event, Call):
+            self._calls[i] += 1
+            return {"delta": {"tool_calls": [{"index": self._calls[i] - 1, **_call(event, "")}]}}
+        if isinstance(event, Arguments):
+            more = {"index": self._calls[i] - 1, "function": {"arguments": event.text}}
+            return {"delta": {"tool_calls": [more]}}
+        return {"delta": {}}
+
+    def _scores(self, i: int, tokens: list[tuple[Scored, list[Scored]]]) -> Json:
+        return {"content": scored_tokens(tokens), "refusal": None}
+
+
+class Completions(Chat):
+    kind = TextRequest
+    prefix, whole_name, chunk_name = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, body: bytes, model: str) -> None:
+        super().__init__(body, model)
+        prompt = self.request.prompt
+        self._offsets = [len(prompt) if isinstance(prompt, str) else 0] * len(self._calls)
+
+    def _said(self, message: Message) -> Json:
+        return {"text": "".join(block.text for block in message.blocks)}
+
+    def _delta(self, i: int, event: Event) -> Json:
+        return {"text": event.text if isinstance(event, Text) else ""}
+
+    def _scores(self, i: int, tokens: list[tuple[Scored, list[Scored]]]) -> Json:
+        # A character is counted at its first byte, since a token may hold only a part of one.
+        lengths = (sum(byte & 0xC0 != 0x80 for byte in token.spelling) for token, _ in tokens)
+        *offsets, self._offsets[i] = accumulate(lengths, initial=self._offsets[i])
+        return {
+            "tokens": [_name(token) for token, _ in tokens],
+            "token_logprobs": [token.logprob for token, _ in tokens],
+            "top_logprobs": [{_name(x): x.logprob for x in [*top, token]} for token, top in tokens],
+            "text_offset": offsets,
+        }
+
+
+def _call(call: Call, arguments: str) -> Json:
+    return {
+        "id": call.id,
+        "type": "function",
+        "function": {"name": call.name, "arguments": arguments},
+    }
+
+
+async def _usage(answer: Answer) -> Json:
+    accepted = await answer.accepted_prediction()
+    return {
+        "prompt_tokens": answer.prompt_tokens,
+        "completion_tokens": answer.written_tokens,
+        "total_tokens": answer.prompt_tokens + answer.written_tokens,
+        "prompt_tokens_details": {"cached_tokens": answer.cached_tokens},
+        "completion_tokens_details": {
+            "accepted_prediction_tokens": accepted,
+            "rejected_prediction_tokens": answer.task.n * len(answer.task.prediction) - accepted,
+        },
+    }

@@ -1,0 +1,47 @@
+"""What a reply is made of, whatever the protocol. Each route puts these into its own shapes."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+@dataclass(frozen=True)
+class Thought:
+    text: str
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+
+
+@dataclass(frozen=True)
+class Call:
+    """A call begins. Its arguments follow."""
+
+    id: str
+    name: str
+
+
+@dataclass(frozen=True)
+class Arguments:
+    text: str  # a part of a JSON object
+
+
+class Scored(NamedTuple):
+    spelling: bytes
+    logprob: float
+
+
+@dataclass(frozen=True)
+class Logprobs:
+    tokens: list[tuple[Scored, list[Scored]]]  # each token, and the likeliest ones in its place
+
+
+@dataclass(frozen=True)
+class End:
+    reason: str  # "stop", "length" or "tool_calls"
+    stop_string: str | None = None
+    unfinished: str = ""  # the text of the last call, if the reply was cut in the middle of it
+
+
+Event = Thought | Text | Call | Arguments | Logprobs | End

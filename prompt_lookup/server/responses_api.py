@@ -1,0 +1,252 @@
+"""OpenAI's /v1/responses: its request as a chat request, and our events in its shapes."""
+
+import json
+import time
+from collections.abc import AsyncIterator, Iterator
+from itertools import count
+from typing import Any
+from uuid import uuid4
+
+from prompt_lookup.server.chat_api import scored_tokens
+from prompt_lookup.server.events import Arguments, Call, End, Text, Thought
+from prompt_lookup.server.requests import Refusal, translated
+from prompt_lookup.server.responses import Answer, Block, Message, server_sent, whole_messages
+
+Json = dict[str, Any]
+_STATEFUL = ("previous_response_id", "conversation", "background", "prompt")
+_SAME_NAMES = {"temperature", "top_p", "top_k", "min_p", "seed", "stream", "parallel_tool_calls"}
+_SAME_NAMES |= {"frequency_penalty", "presence_penalty", "logit_bias", "top_logprobs"}
+_SAME_NAMES |= {"reasoning", "chat_template_kwargs"}
+_ONE_TEXT = {  # a custom tool takes raw text, which the model writes as this one argument
+    "type": "object",
+    "properties": {"input": {"type": "string"}},
+    "required": ["input"],
+    "additionalProperties": False,
+}
+
+
+def _flat_name(item: Json) -> str:
+    """A model knows no namespaces, so it sees a longer name."""
+    return f"{item['namespace']}__{item['name']}" if item.get("namespace") else item["name"]
+
+
+def _tools(listed: list[Json], namespace: str | None = None) -> Iterator[Json]:
+    """Those that the client runs. Hosted ones, such as a web search, are left out."""
+    for tool in listed:
+        if tool["type"] == "namespace":
+            yield from _tools(tool["tools"], tool["name"])
+        elif tool["type"] in ("function", "custom"):
+            yield tool | {"namespace": namespace}
+
+
+def _described(tool: Json) -> Json:
+    function = {"name": _flat_name(tool), "description": tool.get("description")}
+    if grammar := (tool.get("format") or {}).get("definition"):
+        function["description"] = f"{function['description'] or ''}\nThe input's form:\n{grammar}"
+    schema = _ONE_TEXT if tool["type"] == "custom" else tool.get("parameters")
+    return {"type": "function", "function": function | {"parameters": schema}}
+
+
+def _content(parts: Any) -> Any:
+    if parts is None or isinstance(parts, str):
+        return parts or ""
+    texts = [part.get("text", part.get("refusal")) for part in parts]
+    return [
+        p if t is None else {"type": "text", "text": t} for p, t in zip(parts, texts, strict=True)
+    ]
+
+
+def _turn(item: Json) -> Json | None:
+    kind = item.get("type") or ("message" if "role" in item else "item_reference")
+    if kind == "message":
+        return {"role": item["role"], "content": _content(item["content"])}
+    if kind in ("function_call", "custom_tool_call"):
+        arguments = item["arguments"] if kind == "function_call" else {"input": item["input"]}
+        call = {
+            "id": item["call_id"],
+            "function": {"name": _flat_name(item), "arguments": arguments},
+        }
+        return {"role": "assistant", "tool_calls": [call]}
+    if kind in ("function_call_output", "custom_tool_call_output"):
+        return {
+            "role": "tool",
+            "tool_call_id": item["call_id"],
+            "content": _content(item["output"]),
+        }
+    if kind == "reasoning":
+        thought = "".join(part["text"] for part in item.get("content") or item.get("summary") or ())
+        return {"role": "assistant", "reasoning_content": thought} if thought else None
+    if kind == "item_reference":
+        raise Refusal("input: an item_reference needs a stored item; send the item itself", "input")
+    return None  # what a hosted tool did
+
+
+class Responses:
+    def __init__(self, body: bytes, model: str) -> None:
+        self._head: Json = {"id": f"resp_{uuid4().hex}", "object": "response", "model": model}
+        self._head |= {"created_at": int(time.time()), "error": None, "incomplete_details": None}
+        self._tools: dict[str, Json] = {}
+        self._numbers = count()
+        self.request = translated(body, self._as_chat)
+
+    def _as_chat(self, body: Json) -> Json:
+        for key in filter(body.get, _STATEFUL):
+            message = f"{key} is not supported, since nothing is stored; send the whole input"
+            raise Refusal(message, key, "unsupported_parameter")
+        chat = {key: body[key] for key in _SAME_NAMES if key in body}
+        said = body["input"]
+        items = [{"role": "user", "content": said}] if isinstance(said, str) else said
+        chat["messages"] = [turn for item in items if (turn := _turn(item))]
+        if instructions := body.get("instructions"):
+            chat["messages"].insert(0, {"role": "system", "content": instructions})
+        chat["max_tokens"] = body.get("max_output_tokens")
+        chat["logprobs"] = "message.output_text.logprobs" in (body.get("include") or ())
+        chat["logprobs"] |= bool(body.get("top_logprobs"))
+        self._tools = {_flat_name(tool): tool for tool in _tools(body.get("tools") or [])}
+        offered, choice = list(self._tools), body.get("tool_choice") or "auto"
+        self._head |= {"tools": body.get("tools") or [], "tool_choice": choice}
+        self._head["parallel_tool_calls"] = body.get("parallel_tool_calls") is not False
+        if isinstance(choice, dict) and choice["type"] == "allowed_tools":
+            offered = [name for name in offered if name in map(_flat_name, _tools(choice["tools"]))]
+            choice = choice["mode"]
+        elif isinstance(choice, dict):
+            choice = {"type": "function", "function": {"name": _flat_name(choice)}}
+        chat |= {
+            "tools": [_described(self._tools[name]) for name in offered],
+            "tool_choice": choice,
+        }
+        if form := (body.get("text") or {}).get("format"):
+            chat["response_format"] = {"type": form["type"], "json_schema": form}
+        return chat
+
+    @staticmethod
+    def error(refusal: Refusal) -> Json:
+        return refusal.body
+
+    def beat(self) -> str:
+        """A comment would not do: Codex waits for events."""
+        return self._event("in_progress", response=self._begun())
+
+    async def whole(self, answer: Answer) -> Json:
+        (message,) = await whole_messages(answer)
+        return self._ended(message, answer)
+
+    async def failing(self, refusal: Refusal) -> AsyncIterator[str]:
+        """Clients that stream expect to hear of a full context in the stream."""
+        yield self._event("created", response=self._begun())
+        yield self._failure(refusal)
+
+    async def stream(self, answer: Answer) -> AsyncIterator[str]:
+        yield self._event("created", response=self._begun())
+        yield self.beat()
+        message = Message()
+        try:
+            async for _, event in answer.events():
+                opens = message.opens_block(event)
+                if isinstance(event, End):
+                    message.add(event)
+                if message.blocks and (opens or isinstance(event, End)):
+                    for line in self._closing(message):
+                        yield line
+                message.add(event)
+                for line in self._opening(message) if opens else ():
+                    yield line
+                if isinstance(event, Thought | Text | Arguments):
+                    name, place = self._place(message)
+                    if name != "custom_tool_call_input":  # that is known only once it is whole
+                        yield self._event(f"{name}.delta", **place, delta=event.text)
+            response = self._ended(message, answer)
+            yield self._event(response["status"], response=response)
+        except Refusal as refusal:
+            yield self._failure(refusal)
+
+    def _event(self, kind: str, **fields: Any) -> str:
+        data = {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
+        return server_sent(data, named=True)
+
+    def _begun(self) -> Json:
+        return self._head | {"status": "in_progress", "output": []}
+
+    def _failure(self, refusal: Refusal) -> str:
+        error = {"code": refusal.code or "server_error", "message": refusal.message}
+        return self._event("failed", response=self._begun() | {"status": "failed", "error": error})
+
+    def _ended(self, message: Message, answer: Answer) -> Json:
+        usage = {
+            "input_tokens": answer.prompt_tokens,
+            "input_tokens_details": {
+                "cached_tokens": answer.cached_tokens,
+                "cache_write_tokens": 0,
+            },
+            "output_tokens": answer.written_tokens,
+            "output_tokens_details": {"reasoning_tokens": answer.thought_tokens},
+            "total_tokens": answer.prompt_tokens + answer.written_tokens,
+        }
+        output = [self._item(message, i) for i in range(len(message.blocks))]
+        response = self._head | {"status": "completed", "output": output, "usage": usage}
+        if message.end.reason == "length":
+            response |= {
+                "status": "incomplete",
+                "incomplete_details": {"reason": "max_output_tokens"},
+            }
+        return response
+
+    def _item(self, message: Message, i: int) -> Json:
+        block = message.blocks[i]
+        is_cut = message.end.reason == "length" and i == len(message.blocks) - 1
+        item = {
+            "id": f"item_{self._head['id'][5:]}_{i}",
+            "status": "incomplete" if is_cut else "completed",
+        }
+        if isinstance(block.start, Call):
+            return item | self._call(block.start, block, bool(is_cut and message.end.unfinished))
+        if isinstance(block.start, Thought):
+            content = [{"type": "reasoning_text", "text": block.text}]
+            return item | {"type": "reasoning", "summary": [], "content": content}
+        part: Json = {"type": "output_text", "text": block.text, "annotations": []}
+        part["logprobs"] = scored_tokens(message.logprobs)
+        return item | {"type": "message", "role": "assistant", "content": [part]}
+
+    def _call(self, call: Call, block: Block, is_cut: bool) -> Json:
+        tool = self._tools.get(call.name, {"type": "function", "name": call.name})
+        item = {"call_id": call.id, "name": tool["name"]}
+        item |= {"namespace": tool["namespace"]} if tool.get("namespace") else {}
+        if tool["type"] == "function":
+            return item | {"type": "function_call", "arguments": block.text}
+        text = json.loads(block.text).get("input", "") if block.text and not is_cut else ""
+        return item | {"type": "custom_tool_call", "input": text}
+
+    def _place(self, message: Message) -> tuple[str, Json]:
+        """What events call the last block's text, and the fields that say where that is."""
+        i, start = len(message.blocks) - 1, message.blocks[-1].start
+        place: Json = {"item_id": f"item_{self._head['id'][5:]}_{i}", "output_index": i}
+        if isinstance(start, Call):
+            is_custom = self._tools.get(start.name, {}).get("type") == "custom"
+            return "custom_tool_call_input" if is_custom else "function_call_arguments", place
+        if isinstance(start, Thought):
+            return "reasoning_text", place | {"content_index": 0}
+        return "output_text", place | {"content_index": 0, "logprobs": []}
+
+    def _opening(self, message: Message) -> Iterator[str]:
+        _, place = self._place(message)
+        empty = Message([*message.blocks[:-1], Block(message.blocks[-1].start)])
+        item = self._item(empty, place["output_index"]) | {"status": "in_progress"}
+        parts = item.get("content", [])
+        item |= {"content": []} if parts else {}
+        yield self._event("output_item.added", output_index=place["output_index"], item=item)
+        for part in parts:
+            yield self._event("content_part.added", **place, part=part)
+
+    def _closing(self, message: Message) -> Iterator[str]:
+        name, place = self._place(message)
+        item, text = self._item(message, place["output_index"]), message.blocks[-1].text
+        if item["type"] == "custom_tool_call":
+            yield self._event(f"{name}.delta", **place, delta=item["input"])
+            yield self._event(f"{name}.done", **place, input=item["input"])
+        elif item["type"] == "function_call":
+            yield self._event(f"{name}.done", **place, name=item["name"], arguments=text)
+        else:
+            yield self._event(f"{name}.done", **place, text=text)
+            yield self._event("content_part.done", **place, part=item["content"][0])
+        if not message.end.unfinished:  # clients run a call as soon as they see it done
+            yield self._event("output_item.done", output_index=place["output_index"], item=item)
