@@ -1,7 +1,8 @@
 """Measure drafters: on recorded replies, on a live model, or the bare cost of a pass."""
 
 import json
-from argparse import Namespace
+from argparse import SUPPRESS, Namespace
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +18,15 @@ from prompt_lookup.ranges import SAMPLING, Range
 
 def _replay(args: Namespace) -> tuple[Any, list[Table]]:
     from benchmarks.replay import Score, read_curves, read_replies, replay
+    from prompt_lookup.drafters.memory import Memory
     from prompt_lookup.loading.hub import locate
 
     curves, replies = read_curves(args.cost_curves), read_replies(args.file)
     if (curve := args.curve or next(iter(curves))) not in curves:
         raise InputError(f"there is no curve {curve}; use {', '.join(curves)}")
     drafters = {name: find_drafter(name, args) for name in args.drafters or ["auto"]}
+    if args.remember and "auto" not in drafters:
+        raise InputError("only auto remembers; add --drafter auto, or drop --remember")
     sources, prior = [], None
     if args.tokenizer:
         is_file = Path(args.tokenizer).is_file()
@@ -37,7 +41,8 @@ def _replay(args: Namespace) -> tuple[Any, list[Table]]:
     results = []
     for name, (kind, options) in drafters.items():
         options |= {"prior": prior} if name == "auto" else {}
-        scores = replay(replies, kind, curves[curve], sources, **options)
+        options |= {"memory": Memory()} if name == "auto" and args.remember else {}
+        scores = replay(replies, kind, curves[curve], sources, args.pass_ms or inf, **options)
         total = sum(scores, Score())
         results.append(result := {"drafter": name, "curve": curve, **total.figures()})
         if args.per_prompt:
@@ -110,6 +115,15 @@ def _parse() -> Namespace:
     curves = Path(__file__).parent / "benchmarks" / "cost_curves.json"
     add("--cost-curves", type=Path, default=curves, metavar="FILE", help="default: those shipped")
     add("--curve", metavar="NAME", help="the costs to model (default: the file's first)")
+    add("--remember", action="store_true", help="auto: draw on the conversations before each")
+    add(
+        "--pass-ms",
+        type=ranged(Range(float, 0.001, 10**6)),
+        metavar="MS",
+        help="how long a plain pass takes; the drafter's real time is then charged too",
+    )
+    # argparse takes any unambiguous start of a flag, and this one stays as it was.
+    add("--p", dest="per_prompt", action="store_true", help=SUPPRESS)
 
     add = run.add_argument
     add("--data", type=Path, metavar="FILE", help="prompts in Spec-Bench's format")

@@ -210,7 +210,7 @@ def decode(model: Target, reply: Generation, progress: Progress) -> Iterator[Ste
         began, draft = perf_counter(), reply.draft()
 
         # 2. Verify: run the last token and all the guesses through the model in one pass.
-        logits = wait_for(model(*reply.inputs(draft)))
+        logits = wait_for(model(*reply.inputs(draft)), reply.drafter.n_likeliest)
         if draft.tokens and not logits.finite:  # a guess overflowed, and may have spoilt the rest
             draft = Draft()
             logits = wait_for(model(*reply.inputs(draft)))

@@ -26,7 +26,7 @@ def run() -> int:
     # 2. Choose a drafter, which decides only how soon the reply comes.
     #    To try a rule of your own, put it here: new_drafter = lambda: pl.PromptLookup(n_draft=4)
     new_drafter = drafting.drafter_maker(settings, given, model, tokenizer)
-    if settings.serve:
+    if settings.asks_many:  # --serve, --batch or --report
         return modes.answer_many(settings, given, model, tokenizer, new_drafter)
 
     # 3. Build the decoder. The sampler and the grammar decide what the reply is.

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from functools import partial
+from math import inf
 from operator import index
 from pathlib import Path
 from types import SimpleNamespace
@@ -34,6 +35,7 @@ class Reply:
     tokens: list[int]
     category: str = ""
     ran_out: bool = False  # of room, so that its last drafts were cut short
+    conversation: str | None = None  # replies that share one are its turns
 
 
 @dataclass
@@ -68,7 +70,8 @@ def read_replies(path: Path) -> list[Reply]:
         if 1 + record.get("passes", -1) + record.get("accepted", 0) > len(tokens):
             tokens.append(_SOME_EOS)  # main.py counts the pass that yields it, but omits the token
         ran_out = record.get("finish_reason") == "length"
-        return Reply(prompt, tokens, str(record.get("category", "")), ran_out)
+        name = None if record.get("conversation") is None else json.dumps(record["conversation"])
+        return Reply(prompt, tokens, str(record.get("category", "")), ran_out, name)
 
     remedy = "give lines of JSON with prompt_ids and tokens, as main.py --json prints"
     replies = read_records(path, parse, remedy)
@@ -120,11 +123,13 @@ class _NoModel:
 class _Replayed(Generation):
     """A reply whose picks come from a recording, and whose passes take the time of a curve."""
 
-    def __init__(self, reply: Reply, drafter: Drafter, curve: Curve) -> None:
+    def __init__(self, reply: Reply, drafter: Drafter, curve: Curve, pass_ms: float) -> None:
         prompt = reply.prompt_ids or [_SOME_EOS]
         limit = len(reply.tokens) if reply.ran_out else sys.maxsize
         super().__init__(_NoModel(), prompt, limit, drafter, Sampler())
         self.recording, self.curve, self.score = prompt + reply.tokens, curve, Score()
+        self._pass_ms = pass_ms
+        self._began = time.perf_counter()
 
     @property
     def finished(self) -> bool:
@@ -140,20 +145,30 @@ class _Replayed(Generation):
 
     def commit(self, step: Step) -> Step:
         left = len(self.recording) - len(self.tokens)  # a pick past the recording is dropped
-        cost = self.curve(1 + len(step.draft.tokens))
-        step = super().commit(Step(step.draft, step.rows[:left], step.tokens[:left], None, cost))
+        cost, drafted = self.curve(1 + len(step.draft.tokens)), time.perf_counter()
+        # The drafter is told of its own time too, so that it sizes its drafts as it would live.
+        seen = cost + self._charge(drafted - self._began)
+        step = super().commit(Step(step.draft, step.rows[:left], step.tokens[:left], None, seen))
         if len(self.tokens) > self.prompt_length + 1:
             seconds = time.perf_counter() - self._began
+            cost += self._charge(seconds)
             self.score += Score(len(step.tokens), 1, len(step.draft.tokens), cost, seconds)
             self.score.depths.count(step)
         return step
 
+    def _charge(self, seconds: float) -> float:
+        """Real time on the host, in plain passes."""
+        return 1000 * seconds / self._pass_ms
 
-def replay_one(reply: Reply, drafter: Drafter, curve: Curve) -> Score:
-    """Run the decoder's own loop, with the recording for its picks and the curve for its clock."""
+
+def replay_one(reply: Reply, drafter: Drafter, curve: Curve, pass_ms: float = inf) -> Score:
+    """Run the decoder's own loop, with the recording for its picks and the curve for its clock.
+
+    A plain pass is taken to last `pass_ms`. By default, drafting costs nothing beside that.
+    """
     if len(reply.tokens) < 2:
         return Score()
-    replayed = _Replayed(reply, drafter, curve)
+    replayed = _Replayed(reply, drafter, curve, pass_ms)
     for _ in decode(replayed.model, replayed, lambda *_: None):
         pass
     return replayed.score
@@ -164,14 +179,24 @@ def replay(
     kind: Callable[..., Drafter],
     curve: Curve,
     sources: Sequence[Sequence[int]] = (),
+    pass_ms: float = inf,
     **options: Any,
 ) -> list[Score]:
-    """A new drafter for each reply. `auto` keeps what it learns of the curve, as in main.py."""
+    """A new drafter for each conversation. `auto` keeps what it has learnt of the curve.
+
+    Conversations are replayed whole, in the order in which they begin.
+    """
     new_drafter = partial(kind, **options, **({"budget": Budget()} if kind is AutoDrafter else {}))
-    scores = []
-    for reply in replies:
+    conversations: dict[object, list[int]] = {}
+    for i, reply in enumerate(replies):
+        conversations.setdefault(
+            i if reply.conversation is None else reply.conversation, []
+        ).append(i)
+    scores = [Score() for _ in replies]
+    for turns in conversations.values():
         drafter = new_drafter()
         for source in sources:
             drafter.add_source(source)
-        scores.append(replay_one(reply, drafter, curve))
+        for i in turns:
+            scores[i] = replay_one(replies[i], drafter, curve, pass_ms)
     return scores

@@ -17,7 +17,7 @@ from prompt_lookup.cli.command import Parser, run_command
 from prompt_lookup.errors import InputError, reading
 
 _FILES = {"cnn_dm_outputs": "summarize", "hagrid_outputs": "qa", "mt_bench_output": "chat"}
-_HALVES = {"even": slice(0, None, 2), "odd": slice(1, None, 2), "both": slice(None)}
+HALVES = {"even": slice(0, None, 2), "odd": slice(1, None, 2), "both": slice(None)}
 
 
 def mistral_tokenizer(name: str = "tokenizer.model.v1") -> Path:
@@ -40,13 +40,13 @@ def _exchanges(row: Any, category: str) -> Iterator[tuple[str, str, str]]:
 def _rebuild() -> None:
     parser = Parser(description=__doc__)
     parser.add_argument("clone", type=Path, metavar="CLONE")
-    parser.add_argument("--half", choices=_HALVES, default="both", help="rows count from 0")
+    parser.add_argument("--half", choices=HALVES, default="both", help="rows count from 0")
     args = parser.parse_args()
     pieces, lines = SentencePieceProcessor(model_file=str(mistral_tokenizer())), []
     for name, kind in _FILES.items():
         path = args.clone / "data" / f"{name}.json"
         with reading(path, "name a clone of apoorvumang/prompt-lookup-decoding"):
-            rows = json.loads(path.read_bytes())[_HALVES[args.half]]
+            rows = json.loads(path.read_bytes())[HALVES[args.half]]
             for category, prompt, reply in (x for row in rows for x in _exchanges(row, kind)):
                 alone, both = pieces.encode(prompt), pieces.encode(prompt + reply)
                 # The prompt's last token may have merged with the reply's first.

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from prompt_lookup.adapter import from_mlx_lm as from_mlx_lm
+    from prompt_lookup.batching.many import generate_many as generate_many
     from prompt_lookup.decoder import PromptLookup as PromptLookup
     from prompt_lookup.decoder import PromptLookupDecoder as PromptLookupDecoder
     from prompt_lookup.draft import Draft as Draft
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from prompt_lookup.loading.checkpoint import load as load
     from prompt_lookup.sampling import Sampler as Sampler
     from prompt_lookup.storage.learnt import load_prior as load_prior
+    from prompt_lookup.storage.remembered import load_memory as load_memory
     from prompt_lookup.target import Target as Target
     from prompt_lookup.text import Piece as Piece
     from prompt_lookup.text import stream_text as stream_text
@@ -50,7 +52,9 @@ _HOMES = {
     "Target": "target",
     "Tokenizer": "tokenizing.tokenizer",
     "from_mlx_lm": "adapter",
+    "generate_many": "batching.many",
     "load": "loading.checkpoint",
+    "load_memory": "storage.remembered",
     "load_prior": "storage.learnt",
     "stream_text": "text",
 }

@@ -10,7 +10,7 @@ import numpy as np
 
 from prompt_lookup.errors import InputError
 from prompt_lookup.sampling import Rules, Sampler
-from prompt_lookup.target import Target
+from prompt_lookup.target import Likeliest, Target
 
 BOUNDARY = -1  # ends each source of text; no model has this id, so no draft runs past it
 
@@ -90,6 +90,10 @@ class Step:
     seconds: float = field(default=0.0, compare=False)  # drafting included
     shared: bool = field(default=False, compare=False)  # other replies had rows in the pass too
 
+    @property
+    def likeliest(self) -> Likeliest | None:
+        return getattr(vars(self)["logits"], "likeliest", None)
+
     def timed(self, seconds: float) -> "Step":
         """A copy with another time. Unlike `dataclasses.replace`, it does not read the logits."""
         return Step(self.draft, self.rows, self.tokens, vars(self)["logits"], seconds, self.shared)
@@ -102,6 +106,7 @@ class Drafter:
     """
 
     pass_limits = Limits()
+    n_likeliest = 0  # how many tokens of each row `auto` wants to find in `Step.likeliest`
 
     def __init__(self, ngram_sizes: Sequence[int] = ()) -> None:
         """`ngram_sizes` has no effect. For an index, keep an `NgramIndex`."""

@@ -35,3 +35,4 @@ SAMPLING = {
     "repetition_penalty": Range(float, 0.01, 100),
     "seed": Range(int, 0),
 }
+PARALLEL = Range(int, 1, 64)

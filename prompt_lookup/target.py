@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import index
+from time import perf_counter
 from typing import Any, Protocol
 
 import mlx.core as mx
@@ -72,12 +73,22 @@ class Target(Protocol):
 
 
 @dataclass
+class Likeliest:
+    """For each row of a pass, its few likeliest tokens and their probabilities, the best first."""
+
+    tokens: list[list[int]]
+    chances: list[list[float]]
+    seconds: float  # what finding them cost the host
+
+
+@dataclass
 class Logits:
     """A pass's logits. They stay on the device, and only each row's best token is read at once."""
 
     _values: Any
     best: list[int]
     finite: bool  # false if any logit is NaN, or has overflowed
+    likeliest: Likeliest | None = None  # if the drafter asked for them
 
     def require_finite(self) -> None:
         if not self.finite:
@@ -94,12 +105,42 @@ class Logits:
         return np.array(self._values, dtype, copy=copy)
 
 
-def wait_for(values: Any) -> Logits:
-    """Wait until the device has computed a pass's logits. It is the only wait in a pass."""
+def wait_for(values: Any, n_likeliest: int = 0) -> Logits:
+    """Wait until the device has computed a pass's logits. It is the only wait in a pass.
+
+    A drafter that learns from every row asks for the `n_likeliest` tokens of each as well.
+    """
     best, highest = values.argmax(axis=-1), values.max(axis=-1)
-    mx.eval(best, highest)
+    began = perf_counter()
+    found = _find_likeliest(values, n_likeliest) if n_likeliest else ()
+    seconds = perf_counter() - began
+    mx.eval(best, highest, found)
     finite = bool(np.isfinite(highest.tolist()).all())  # a NaN anywhere makes the maximum NaN
-    return Logits(values, best.tolist(), finite)
+    likeliest = Likeliest(found[0].tolist(), found[1].tolist(), seconds) if found else None
+    return Logits(values, best.tolist(), finite, likeliest if finite else None)
+
+
+@np.errstate(all="ignore")  # logits that are not finite are reported later
+def _find_likeliest(values: Any, n: int) -> tuple[Any, ...]:
+    """Each row's `n` likeliest tokens and their probabilities, near enough for guessing.
+
+    Sorting a whole vocabulary is slow even on a GPU. So it is dealt into groups of up to 32, and
+    only each group's best token competes. Two likely tokens seldom fall into the same group.
+    """
+    xp: Any = mx if isinstance(values, mx.array) else np
+    rows, vocab_size = values.shape
+    size = min(max(vocab_size // 512, 1), 32)
+    n_groups = vocab_size // size
+    groups = values[:, : size * n_groups].reshape(rows, size, n_groups)
+    highest = groups.max(axis=1).astype(xp.float32)
+    weights = xp.exp(highest - highest.max(axis=1, keepdims=True))
+
+    chosen = xp.argpartition(-highest, min(n, n_groups) - 1, axis=1)[:, :n]
+    order = xp.argsort(-xp.take_along_axis(highest, chosen, axis=1), axis=1)
+    chosen = xp.take_along_axis(chosen, order, axis=1)
+    members = xp.take_along_axis(groups, chosen[:, None], axis=2).argmax(axis=1)
+    chances = xp.take_along_axis(weights, chosen, axis=1) / weights.sum(axis=1, keepdims=True)
+    return members * n_groups + chosen, chances
 
 
 def to_numpy(values: Any) -> np.ndarray:

@@ -137,7 +137,9 @@ ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([a-z_'+\-\.]{0,3})[a-z]@([a-z]{1,3}\.){1,2}[a-z]
 )
 @pytest.mark.parametrize("seed", range(3))
 def test_what_pydantic_and_zod_emit_is_followed(tokenizer, schema, seed):
-    model = Scripted(lambda _: np.zeros(32768), eos=[2], vocab=32768)
+    logits = np.zeros(32768)
+    logits[[tokenizer.vocabulary[mark] for mark in '"}']] = 7  # so that a string or object ends
+    model = Scripted(lambda _: logits, eos=[2], vocab=32768)
     decoder = PromptLookupDecoder(model, None, Sampler(1.0, seed=seed), Grammar(tokenizer, schema))
     *_, last = pieces = list(stream_text(decoder, tokenizer, [1], 300))
     assert last.finish_reason == "stop"

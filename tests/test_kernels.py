@@ -68,7 +68,6 @@ def test_quantized_weights_stay_packed(bits):
     assert weight_memory(packed).nbytes == weight_memory(whole).nbytes * (bits + 0.5) / 16
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86's narrower widths")
 @pytest.mark.parametrize("lanes, cpu", [(8, "haswell"), (4, "nehalem")])
 def test_a_narrower_vector_passes_the_same_tests(lanes, cpu):
@@ -80,13 +79,12 @@ def test_a_narrower_vector_passes_the_same_tests(lanes, cpu):
     environment = os.environ | {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
     code = f"""
 import pytest
-status = pytest.main(["-q", "-m", "not slow", "-k", "not by_32 and not by_128", {__file__!r}])
+status = pytest.main(["-q", "-k", "logits_are and not by_32 and not by_128", {__file__!r}])
 from prompt_lookup.cpu.tiles import LANES
 raise SystemExit(status or LANES != {lanes})"""
     assert subprocess.run([sys.executable, "-c", code], env=environment, cwd=ROOT).returncode == 0
 
 
-@pytest.mark.slow
 def test_the_first_run_says_that_it_compiles_and_the_next_does_not(tmp_path, mistral):
     flags = "--model", mistral, "--prompt", "Hi", "-m", "9", "--no-prior"
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}

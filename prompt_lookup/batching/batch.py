@@ -22,7 +22,7 @@ from prompt_lookup.draft import Draft, Drafter, Step
 from prompt_lookup.drafters.auto import AutoDrafter
 from prompt_lookup.drafters.budget import Budget
 from prompt_lookup.storage.prompts import PromptStore
-from prompt_lookup.target import Logits, Target, checked_prompt, common_prefix, wait_for
+from prompt_lookup.target import Target, checked_prompt, common_prefix, wait_for
 from prompt_lookup.text import TextOfReply
 from prompt_lookup.tokenizing.tokenizer import Tokenizer
 
@@ -118,6 +118,8 @@ class Batch:
                 drafter = self._new_drafter()
             if order.prediction:
                 drafter.add_source(order.prediction)
+                if isinstance(drafter, AutoDrafter):
+                    drafter.keep_to_itself()
             choices = drafter, order.sampler, order.grammar
             reply = Generation(self._model, prompt, order.max_tokens, *choices, earlier)
             if self._prompts:
@@ -159,10 +161,11 @@ class Batch:
         for run, draft in drafts.items():
             with self._failing_alone(run):
                 reply = run.reply
-                logits = wait_for(values[run]) if values else self._alone(reply, draft)
+                own = values[run] if values else self._model(*reply.inputs(draft))
+                logits = wait_for(own, reply.drafter.n_likeliest)
                 if draft.tokens and not logits.finite:
                     draft = Draft()
-                    logits = self._alone(reply, draft)
+                    logits = wait_for(self._model(*reply.inputs(draft)))
                 rows, tokens = accept(draft, partial(reply.pick, logits), self._model.eos_ids)
                 reply.keep(rows)
                 steps[run] = Step(draft, rows, tokens, logits, shared=is_shared)
@@ -174,9 +177,6 @@ class Batch:
             with self._failing_alone(run):
                 share = (1 + len(step.draft.tokens)) / (len(drafts) + n_guesses)
                 self._deliver(run, run.reply.commit(step.timed(seconds * share)), seconds)
-
-    def _alone(self, reply: Generation, draft: Draft) -> Logits:
-        return wait_for(self._model(*reply.inputs(draft)))
 
     def _share_out_rows(self, runs: list[_Running]) -> int:
         """Give the rows that pay to the likeliest guesses, whichever reply they are for.

@@ -16,7 +16,7 @@ from importlib.util import find_spec
 from typing import Any
 
 import prompt_lookup as pl
-from prompt_lookup.cli.command import note, say, to_stderr
+from prompt_lookup.cli.command import do_chores, note, say, to_stderr
 from prompt_lookup.cli.inputs import Inputs
 from prompt_lookup.cli.reply import Answer, exit_status
 from prompt_lookup.cli.settings import Settings
@@ -64,6 +64,7 @@ class _Chat:
             self._files = []
         else:
             note("The reply had not begun, so that message is not in the conversation.")
+        do_chores()
 
     def obey(self, command: str, argument: str) -> None:
         if command == "/file" and argument not in ("", "-"):

@@ -9,6 +9,7 @@ import os
 import re
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from traceback import walk_tb
 from typing import NoReturn, TextIO
 
@@ -19,6 +20,8 @@ USER_CODE = "user_drafter"  # the module name under which a drafter's file runs
 INTERRUPTED, PIPE_CLOSED = 130, 141  # as a shell reports those signals
 _log = logging.getLogger("prompt_lookup")
 _waiting_notes: list[str] = []
+at_end = ExitStack()  # what must be done however the command ends
+while_idle: list[Callable[[], None]] = []  # chores for when a server or a chat has no reply to make
 
 
 def harmless(text: str) -> str:
@@ -54,6 +57,11 @@ def note_later(message: str) -> None:
 def release_notes() -> None:
     while _waiting_notes:
         note(_waiting_notes.pop(0))
+
+
+def do_chores() -> None:
+    for chore in while_idle:
+        chore()
 
 
 def be_quiet() -> None:
@@ -102,6 +110,7 @@ def run_command(command: Callable[[], int | None]) -> None:
         status = PIPE_CLOSED
     finally:
         _waiting_notes.clear()
+        while_idle.clear()
         _log.removeHandler(handler)
         _log.setLevel(logging.NOTSET)
     for stream in filter(None, (sys.stdout, sys.stderr)):
@@ -118,7 +127,8 @@ def _status_of(command: Callable[[], int | None]) -> int:
         if sys.stdout is None:
             raise InputError("stdout is closed; send it to a file or to /dev/null")
         try:
-            return command() or 0
+            with at_end:
+                return command() or 0
         finally:
             sys.stdout.flush()
     except KeyboardInterrupt:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import prompt_lookup as pl
 from prompt_lookup.cli.command import USER_CODE
+from prompt_lookup.cli.remembering import open_memory
 from prompt_lookup.cli.settings import Settings
 from prompt_lookup.errors import InputError, reading
 
@@ -71,6 +72,7 @@ def drafter_maker(
         prior = None if args.no_prior else pl.load_prior(tokenizer)
         budget = RememberedBudget(model.identity)
         options = options | {"prior": prior, "budget": budget, "draft_model": small}
+        options["memory"] = open_memory(args.remember, tokenizer)
     elif kind is pl.ModelDrafter:
         options = options | {"model": small}
     sources = [source_ids(text, tokenizer) for text in given.sources]

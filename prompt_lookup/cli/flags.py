@@ -15,8 +15,9 @@ from prompt_lookup.cli.texts import LIMIT
 from prompt_lookup.ranges import SAMPLING, Range
 
 
-def add_model_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("model").add_argument
+def add_model_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+    group = parser.add_argument_group("model")
+    add = group.add_argument
     add(
         "--model",
         help="a folder or a Hugging Face repo id (default: ./mlx_model if it exists; else "
@@ -24,6 +25,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--dtype", choices=["float32", "float16", "bfloat16"], help="default: the weights' own")
     add("--pure-mlx", action="store_true", help="without a GPU, still run the code that a Mac runs")
+    return group
 
 
 def add_drafter_flags(group: argparse._ActionsContainer) -> None:
@@ -50,7 +52,7 @@ def add_drafter_flags(group: argparse._ActionsContainer) -> None:
 
 def _parser() -> Parser:
     parser = Parser(
-        usage="%(prog)s (--prompt TEXT | --chat | --serve) [options]",
+        usage="%(prog)s (--prompt TEXT | --chat | --batch FILE | --serve | --report) [options]",
         description="Generate a model's own text in fewer passes, by guessing from text seen.",
     )
     parser.add_argument("--version", action="version", version=f"mlx-prompt-lookup {__version__}")
@@ -79,7 +81,11 @@ def _parser() -> Parser:
         action="store_true",
         help="with --edit, accept a result that loses or breaks code",
     )
-    add_model_flags(parser)
+    add("--batch", metavar="FILE", help="answer each line of JSON in this file; - reads stdin")
+    add("--report", action="store_true", help="check and time this machine; print one page")
+    add_model_flags(parser).add_argument(
+        "--distributed", action="store_true", help="split it over the ranks that mlx.launch starts"
+    )
 
     add = parser.add_argument_group("long prompts").add_argument
     add("--context", type=ranged(Range(int, 2)), metavar="N", help="lower the model's context to N")
@@ -121,6 +127,9 @@ def _parser() -> Parser:
     )
     add_drafter_flags(group)
     group.add_argument("--draft-model", metavar="MODEL", help="a smaller model to ask when unsure")
+    group.add_argument(
+        "--remember", metavar="PATH", help="auto: keep what it learns from replies in this file"
+    )
 
     add = parser.add_argument_group("output").add_argument
     add(
@@ -149,17 +158,21 @@ def _clashes(args: Settings) -> list[tuple[object, str]]:
         found = [name for name in names if getattr(args, name) not in (None, False, ())]
         return ", ".join("--" + name.replace("_", "-") for name in found)
 
-    asks = args.prompt is not None or args.file or args.chat or args.serve
+    asks = args.prompt is not None or args.file or args.chat or args.asks_many
     unlike_edit = given("chat", "raw", "json_schema", "stop")
     unlike_serve = given("prompt", "file", "system", "raw", "chat", "edit", "stop", "json_schema")
     unlike_serve = unlike_serve or given("explain", "compare", "json")
-    serving = given("host", "api_key", "cache_memory", "parallel") or (
-        args.port is not None and "--port"
-    )
+    unlike_batch = given("prompt", "file", "chat", "edit", "serve", "explain", "compare")
+    unlike_report = given("prompt", "file", "system", "raw", "chat", "edit", "serve", "batch")
+    unlike_report = unlike_report or given("stop", "json_schema", "explain", "compare", "temp")
+    unlike_report = unlike_report or given("remember", "prompt_cache", "draft_from", "draft_model")
+    unlike_report = unlike_report or given("n_draft", "ngram_max", "ngram_min", "no_prior")
+    serving = given("host", "api_key") or (args.port is not None and "--port")
+    sharing = given("cache_memory", "parallel")
     lookups = given("draft_from", "ngram_max", "ngram_min")
     return [
         (args.edit and not args.prompt, "--edit needs a --prompt that says the change"),
-        (not asks, "give --prompt, --file, --chat or --serve"),
+        (not asks, "give --prompt, --file, --chat, --batch, --serve or --report"),
         (args.raw and (args.chat or args.system), "--chat and --system need a layout: drop --raw"),
         (args.stdin_readers > 1, "stdin can be read only once, and --chat reads it: drop a -"),
         ("" in args.stop, "--stop is empty: give it some text"),
@@ -174,11 +187,22 @@ def _clashes(args: Settings) -> list[tuple[object, str]]:
         ({"", "-"} & set(args.edit), "--edit needs the path of a file"),
         (args.edit and unlike_edit, f"--edit shapes the reply itself: drop {unlike_edit}"),
         (args.serve and unlike_serve, f"--serve answers requests alone: drop {unlike_serve}"),
+        (args.batch == "", "--batch needs the path of a file"),
+        (args.batch and unlike_batch, f"--batch reads its own requests: drop {unlike_batch}"),
+        (args.report and unlike_report, f"--report chooses its own work: drop {unlike_report}"),
+        (args.report and args.drafter != "auto", "--report tries each drafter: drop --drafter"),
+        (
+            args.distributed and args.prompt_cache,
+            "each rank holds only a part of a cache, which cannot be stored: drop --prompt-cache",
+        ),
+        (sharing and not (args.serve or args.batch), f"add --serve or --batch, or drop {sharing}"),
         (serving and not args.serve, f"add --serve, or drop {serving}"),
         (
             args.draft_model and args.drafter not in ("auto", "model"),
             "--draft-model works with --drafter auto or model: drop one of them",
         ),
+        (args.remember in ("", "-"), "--remember needs the path of a file"),
+        (args.remember and args.drafter != "auto", "--remember needs --drafter auto: drop one"),
         (args.drafter == "model" and lookups, f"--drafter model looks nothing up: drop {lookups}"),
     ]
 
@@ -190,7 +214,7 @@ def parse(arguments: list[str] | None = None) -> Settings:
     values: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in stated.items()}
     if values["color"] is None:
         values["color"] = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    if values["seed"] is None and not values["serve"]:
+    if values["seed"] is None and not (values["serve"] or values["batch"]):
         values["seed"] = secrets.randbelow(10**6)
     settings = Settings(**values)
     for wrong, message in _clashes(settings):

@@ -7,17 +7,18 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass
+from io import BufferedIOBase
 from socket import socket
 from typing import Any
 
 import prompt_lookup as pl
 from prompt_lookup.cli import listening, texts
-from prompt_lookup.cli.command import be_quiet, note, note_later
+from prompt_lookup.cli.command import at_end, be_quiet, note, note_later
 from prompt_lookup.cli.drafting import find_drafter
 from prompt_lookup.cli.settings import Settings
 from prompt_lookup.editing.parts import Part, find_parts
 from prompt_lookup.editing.saving import is_writable
-from prompt_lookup.errors import InputError
+from prompt_lookup.errors import InputError, reading
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Inputs:
     drafter: tuple[Any, dict[str, Any]]  # its class, and the arguments for that
     parts: list[Part]  # what to edit
     listener: socket | None
+    requests: BufferedIOBase | None  # the file of --batch, open
 
     @property
     def text(self) -> str:
@@ -45,7 +47,7 @@ def gather(settings: Settings) -> Inputs:
     texts.checked(settings.system or "")
     if settings.chat:
         texts.stdin()
-    elif not settings.serve:
+    elif not settings.asks_many:
         message = prompt if settings.edit else texts.join([*documents, prompt])
         if not message.strip():
             raise InputError("the prompt is empty; give it some text")
@@ -58,7 +60,13 @@ def gather(settings: Settings) -> Inputs:
         schema=None if settings.json_schema is None else texts.read_schema(settings.json_schema),
         drafter=find_drafter(settings.drafter, settings),
         listener=listening.listen(settings) if settings.serve else None,
+        requests=_open_requests(settings.batch) if settings.batch else None,
     )
+
+
+def _open_requests(path: str) -> Any:
+    with reading(path, "name a file with one request on each line"):
+        return texts.stdin() if path == "-" else at_end.enter_context(open(path, "rb"))
 
 
 def _parts_to_edit(settings: Settings) -> list[Part]:
@@ -84,8 +92,9 @@ def _note_surprises(settings: Settings, documents: list[str]) -> None:
             note_later(f"{name} is empty, so the model gets nothing from it.")
     if settings.temp == 0 and (settings.top_p < 1 or settings.top_k or settings.min_p):
         note_later("--top-p, --top-k and --min-p have no effect until --temp is above 0.")
-    by_name = {"/dev/stdin", "/dev/fd/0"} & {*settings.file, *settings.draft_from}
-    if not (settings.stdin_readers or by_name) and texts.stdin_has_input():
+    by_name = {"/dev/stdin", "/dev/fd/0"} & {*settings.file, *settings.draft_from, settings.batch}
+    is_used = settings.stdin_readers or by_name or settings.distributed  # mlx.launch pipes to it
+    if not is_used and texts.stdin_has_input():
         note_later("The model has not seen what is on stdin; add --file - to give it that.")
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import prompt_lookup as pl
-from prompt_lookup.cli import chat, edit, serve
+from prompt_lookup.cli import batch, chat, edit, serve
 from prompt_lookup.cli.command import note_later
 from prompt_lookup.cli.inputs import Inputs
 from prompt_lookup.cli.reply import Answer
@@ -63,7 +63,7 @@ def answer_many(
     from prompt_lookup.batching.batch import Batch
     from prompt_lookup.storage.learnt import RememberedBudget
 
-    batch = Batch(
+    running = Batch(
         model,
         tokenizer,
         new_drafter,
@@ -72,4 +72,5 @@ def answer_many(
         lambda replies: RememberedBudget((model.identity, replies)),
         _prompt_store(settings, model),
     )
-    return serve.run(settings, given, model, tokenizer, batch)
+    job = serve.run if settings.serve else batch.run
+    return job(settings, given, model, tokenizer, running)

@@ -8,7 +8,8 @@ from ipaddress import ip_address
 from typing import TYPE_CHECKING
 
 import prompt_lookup as pl
-from prompt_lookup.cli.command import INTERRUPTED, ranged, release_notes, say
+from prompt_lookup import ranges
+from prompt_lookup.cli.command import INTERRUPTED, do_chores, ranged, release_notes, say
 from prompt_lookup.cli.inputs import Inputs
 from prompt_lookup.cli.listening import HOST, KEY_VARIABLE, PORT, api_key
 from prompt_lookup.cli.settings import CACHE_GB, PARALLEL, Settings
@@ -34,9 +35,9 @@ def add_flags(parser: ArgumentParser) -> None:
     )
     add(
         "--parallel",
-        type=ranged(Range(int, 1, 64)),
+        type=ranged(ranges.PARALLEL),
         metavar="N",
-        help=f"how many replies share a pass (default: {PARALLEL})",
+        help=f"how many replies share a pass, also for --batch (default: {PARALLEL})",
     )
 
 
@@ -70,5 +71,5 @@ def run(
         if not args.quiet:
             say(f"curl {url}/chat/completions -H 'Content-Type: application/json'{key} -d '{body}'")
 
-    serve(model, tokenizer, batch, options, given.listener, announce)
+    serve(model, tokenizer, batch, options, given.listener, announce, do_chores)
     return INTERRUPTED

@@ -19,10 +19,13 @@ class Settings:
     edit: tuple[str, ...]
     write: bool
     force: bool
+    batch: str | None
+    report: bool
     # The model.
     model: str | None
     dtype: str | None
     pure_mlx: bool
+    distributed: bool
     context: int | None
     prompt_cache: str | None
     prompt_cache_size: float | None
@@ -33,7 +36,7 @@ class Settings:
     top_k: int
     min_p: float
     repetition_penalty: float
-    seed: int | None  # None only for the server, which draws one for each request
+    seed: int | None  # None only for --serve and --batch, which draw one for each request
     stop: tuple[str, ...]
     json_schema: str | None
     # Drafting.
@@ -44,6 +47,7 @@ class Settings:
     no_prior: bool
     draft_from: tuple[str, ...]
     draft_model: str | None
+    remember: str | None
     # Output.
     color: bool
     explain: bool
@@ -64,6 +68,11 @@ class Settings:
         return {name: getattr(self, name) for name in SAMPLING}
 
     @property
+    def asks_many(self) -> bool:
+        """Whether the job is many independent replies."""
+        return self.serve or self.batch is not None or self.report
+
+    @property
     def token_limit(self) -> int:
         return self.max_tokens or MAX_TOKENS
 
@@ -74,5 +83,5 @@ class Settings:
 
     @property
     def stdin_readers(self) -> int:
-        paths = [self.prompt, *self.file, *self.draft_from, self.json_schema]
+        paths = [self.prompt, *self.file, *self.draft_from, self.json_schema, self.batch]
         return paths.count("-") + self.chat

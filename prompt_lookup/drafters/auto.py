@@ -1,7 +1,8 @@
 """The default drafter: a tree of the likeliest continuations, as large as pays.
 
 matches.py finds what has followed the same tokens before, and scoring.py gives each candidate a
-chance. The tree grows best first, and budget.py says when to stop.
+chance. feedback.py improves on that with the logits of earlier passes. The tree grows best first,
+and budget.py says when to stop.
 """
 
 from collections import Counter
@@ -12,8 +13,11 @@ from operator import itemgetter
 
 from prompt_lookup.draft import BOUNDARY, Draft, Limits, Step
 from prompt_lookup.drafters.budget import MAX_GUESSES, Budget
+from prompt_lookup.drafters.feedback import LIKELIEST, Feedback
+from prompt_lookup.drafters.followers import Followers
 from prompt_lookup.drafters.index import IndexedDrafter
 from prompt_lookup.drafters.matches import CONVINCING, SOURCES_START, Matcher, Node
+from prompt_lookup.drafters.memory import Memory
 from prompt_lookup.drafters.prior import LONGEST, Prior
 from prompt_lookup.drafters.scoring import Scorer
 from prompt_lookup.drafters.small_model import Adviser
@@ -38,7 +42,8 @@ class AutoDrafter(IndexedDrafter):
     """Needs no tuning. `n_draft` fixes the number of guesses, which makes runs repeatable.
 
     `prior` adds guesses for new text. `draft_model` is asked where lookup is unsure, and `sampler`
-    is as for `ModelDrafter`. Drafters that share a `budget` share what it learns of the machine.
+    is as for `ModelDrafter`. Drafters that share a `budget` share what it learns of the machine,
+    and those that share a `memory` draw on one another's replies.
     """
 
     def __init__(
@@ -51,10 +56,14 @@ class AutoDrafter(IndexedDrafter):
         budget: Budget | None = None,
         draft_model: Target | None = None,
         sampler: Sampler | None = None,
+        memory: Memory | None = None,
     ) -> None:
         super().__init__(ngram_max, ngram_min)
         self._n_draft, self._budget = n_draft, budget or Budget()
-        self._matcher = Matcher(self.text_index, self.source_index, self.ngram_sizes)
+        self._memory, self._shares = memory or Memory(), memory is not None
+        self._matcher = Matcher(self.text_index, self.source_index, self._memory, self.ngram_sizes)
+        self._feedback = Feedback(self._memory.followers, timed=n_draft is None)
+        self.n_likeliest = 0 if n_draft == 0 else LIKELIEST
         self._scorer = Scorer(prior)
         self._adviser = Adviser(draft_model, sampler, n_draft is None) if draft_model else None
         self._root = Node({})
@@ -69,6 +78,10 @@ class AutoDrafter(IndexedDrafter):
     def sizes_itself(self) -> bool:
         """Whether a batch may size its drafts. A subclass might draft in a way of its own."""
         return self._n_draft is None and type(self).propose is AutoDrafter.propose
+
+    def keep_to_itself(self) -> None:
+        """Leave no trace in the memory, because this drafter's sources are not for others."""
+        self._shares, self._feedback.followers = False, Followers()
 
     def offer(self, limits: Limits) -> Iterator[float]:
         """Begin a new tree. Each chance that is read from the result adds that guess to it."""
@@ -99,6 +112,7 @@ class AutoDrafter(IndexedDrafter):
         followers: dict[int, list[tuple[int, float]]] = {}  # of each row, the best first
         frontier: list[tuple[float, int, int]] = []  # each row's best child that is not yet taken
         puts_off = self._scorer.uses_prior and limits.trees and not (limits.rules or advice)
+        puts_off = puts_off and not self._feedback.is_ready  # then followers differ too much
 
         def offer(row: int, rank: int) -> None:
             node, path, reach = rows[row]
@@ -137,8 +151,12 @@ class AutoDrafter(IndexedDrafter):
         chances, rules = self._expand(node, path), self.pass_limits.rules
         if rules and (forced := rules.forced(path[len(self._tail) :])):
             return {forced[0]: 1.0}
-        alone = node is self._root and not self._scorer.uses_prior
-        return self._common | chances if alone else chances
+        if node is self._root and not self._scorer.uses_prior:
+            chances = self._common | chances
+        if self._feedback.is_ready and node.longest < CONVINCING:
+            depth, temp = len(path) - len(self._tail), getattr(self.pass_limits.sampler, "temp", 0)
+            return self._feedback.chances(chances, path, depth, node.longest, temp)
+        return chances
 
     def _expand(self, node: Node, path: _Path) -> _Chances:
         origin = len(self.text_index.tokens) - len(self._tail)
@@ -181,6 +199,8 @@ class AutoDrafter(IndexedDrafter):
         if n and advised:
             return "lookup was unsure, so the draft model was asked"
         if n and tree.tokens[0] not in (self._root.children or ()):
+            if self._feedback.is_ready:
+                return "no match offers the first guess; earlier logits or the prior suggest it"
             source = "in the prior" if self._scorer.uses_prior else "in the text so far"
             return f"the first guess is a token that is common {source}, and its row is cheap"
         if n or not self._root.matches:
@@ -192,6 +212,8 @@ class AutoDrafter(IndexedDrafter):
         return f"the best guess has a chance of {tree.probabilities[0]:.0%}, too low for its row"
 
     def on_start(self, history: Sequence[int]) -> None:
+        self._memory.file()
+        self._feedback.start()
         self.text_index.update(history[:-1])
         self._tail = tuple(history[:-1][-self._tail_length :])
         # A source is often a forecast of the whole reply, so we begin as if copying from its start.
@@ -206,6 +228,9 @@ class AutoDrafter(IndexedDrafter):
             self._adviser.start(history)
 
     def on_step(self, step: Step) -> None:
+        self._feedback.learn(step, self._tail)
+        if self._n_draft is None:
+            self.n_likeliest = LIKELIEST if self._feedback.pays else 0
         for token in step.tokens:
             self._follow(token)
         asking = self._adviser.settle(step) if self._adviser else 0.0
@@ -217,6 +242,8 @@ class AutoDrafter(IndexedDrafter):
         self._expand_root()
         self._scorer.learn(self._root, token)
         self.text_index.append(token)
+        if self._shares:
+            self._memory.write(self, self._tail, token)
         self._tail = (*self._tail, token)[-self._tail_length :]
         self._root = _child(self._root, token)
         self._matcher.follow(self._root)

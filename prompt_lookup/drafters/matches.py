@@ -12,9 +12,11 @@ from operator import itemgetter
 
 from prompt_lookup.draft import BOUNDARY
 from prompt_lookup.drafters.index import NgramIndex
+from prompt_lookup.drafters.memory import Memory
 
-# A place in the text is 0 or more. Places in the sources count up from this negative number.
-SOURCES_START = -(2**29)
+# A place in the text is 0 or more. Places in the sources, and in earlier replies, count up from
+# these negative numbers.
+SOURCES_START, _MEMORY_START = -(2**29), -(2**59)
 CONVINCING = 12  # a match this long needs no shorter ones beside it
 _ROOT_MATCHES, _DEEP_MATCHES = 12, 4  # matches kept for the first guess, and for later ones
 _NEARBY = 24  # copying tends to resume within this many tokens of where it left off
@@ -38,8 +40,10 @@ class Node:
 
 
 class Matcher:
-    def __init__(self, text: NgramIndex, sources: NgramIndex, sizes: Sequence[int]) -> None:
-        self._text, self._sources, self._sizes = text, sources, sizes
+    def __init__(
+        self, text: NgramIndex, sources: NgramIndex, memory: Memory, sizes: Sequence[int]
+    ) -> None:
+        self._text, self._sources, self._memory, self._sizes = text, sources, memory, sizes
         self._anchor = 0  # where the last copy was taken from
 
     def follow(self, node: Node) -> None:
@@ -55,9 +59,12 @@ class Matcher:
             node.matches = dict(nlargest(_DEEP_MATCHES, node.matches.items(), itemgetter(1)))
 
         text, sources, anchor = self._text.tokens, self._sources.tokens, self._anchor
+        replies, oldest = self._memory.replies.tokens, _MEMORY_START + self._memory.dropped
         children = node.children = {}
         for at, length in node.matches.items():
-            if at < 0:
+            if at < SOURCES_START:  # the memory may have dropped that place since it was found
+                token = replies[at - oldest] if at >= oldest else BOUNDARY
+            elif at < 0:
                 token = sources[at - SOURCES_START]
             else:  # a match that overlaps the draft reads on in the draft, so repeats never run dry
                 token = text[at] if at < origin else path[at - origin]
@@ -76,6 +83,8 @@ class Matcher:
         indexes = [(self._text, 0)]
         if self._sources.tokens:
             indexes.append((self._sources, SOURCES_START))
+        if self._memory.replies.tokens:
+            indexes.append((self._memory.replies, _MEMORY_START + self._memory.dropped))
         for n in self._sizes:
             for text, start in indexes:
                 # Any large source has short matches by chance, so its matches count one less.

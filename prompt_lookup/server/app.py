@@ -188,6 +188,7 @@ def serve(
     settings: Options,
     listener: socket.socket,
     on_ready: Callable[[], None],
+    on_idle: Callable[[], None] = lambda: None,
 ) -> None:
     """Until Ctrl-C."""
     worker = Worker(batch)
@@ -199,7 +200,7 @@ def serve(
     thread.start()
     try:
         on_ready()
-        worker.run()
+        worker.run(on_idle)
     finally:
         server.should_exit = True
         thread.join(timeout=1)

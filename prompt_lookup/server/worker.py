@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -101,12 +101,15 @@ class Worker:
             self._waiting = deque(jobs for jobs in self._waiting if not jobs[0].cancelled)
         ticket.jobs[0].send(Refusal("the client has gone", status=499))
 
-    def run(self) -> NoReturn:
+    def run(self, on_idle: Callable[[], None]) -> NoReturn:
         """Until Ctrl-C."""
         try:
             while True:
                 self._admit()
-                self._batch.step()
+                if self._batch.jobs:
+                    self._batch.step()
+                else:
+                    on_idle()
         finally:
             waiting = [jobs[0] for jobs in self._waiting.copy() if jobs]
             for job in [*self._batch.jobs, *waiting]:
@@ -115,7 +118,7 @@ class Worker:
     def _admit(self) -> None:
         """Move requests from the queue to the batch, in order, for as long as they fit."""
         with self._changed:
-            while not (self._waiting or self._batch.jobs):
+            if not (self._waiting or self._batch.jobs):
                 self._changed.wait(0.2)  # so that it notices a signal that another thread caught
             while self._waiting and self._batch.has_room(self._waiting[0][0]):
                 self._batch.add(self._waiting[0].popleft())

@@ -1,0 +1,152 @@
+"""`--batch`: a file of requests in, and one line of JSON out for each."""
+
+from __future__ import annotations
+
+import json
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from io import BufferedIOBase, UnsupportedOperation
+from select import select
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+import prompt_lookup as pl
+from prompt_lookup.cli import texts
+from prompt_lookup.cli.command import INTERRUPTED, do_chores, note, release_notes, say, to_stderr
+from prompt_lookup.cli.inputs import Inputs
+from prompt_lookup.cli.reply import provenance
+from prompt_lookup.cli.settings import Settings
+from prompt_lookup.errors import InputError, reading
+
+if TYPE_CHECKING:
+    from prompt_lookup.batching.batch import Batch
+    from prompt_lookup.batching.many import Line
+
+_PAUSE = 10  # seconds between two lines of progress, where stderr is not a terminal
+_IDLE = 0.1  # seconds to wait for a pipe, when there is nothing else to do
+
+
+def run(
+    args: Settings, given: Inputs, model: pl.Target, tokenizer: pl.Tokenizer, batch: Batch
+) -> int:
+    from prompt_lookup.batching.many import Line
+
+    assert given.requests
+    defaults = args.sampling | {"max_tokens": args.token_limit, "stop": args.stop}
+    defaults |= {"system": args.system, "raw": args.raw, "json_schema": given.schema}
+    line, printer = Line(batch, model, tokenizer, defaults), _Printer(args)
+    release_notes()
+    # Ctrl-C takes effect between passes, so that no result is lost or cut short on its way out.
+    before = signal.signal(signal.SIGINT, printer.interrupt)
+    try:
+        _answer(given.requests, line, printer)
+    except KeyboardInterrupt:
+        for result in line.finished():
+            printer.show(result)
+        printer.sum_up(" Stopped; the other lines have no result.")
+        return INTERRUPTED
+    finally:
+        signal.signal(signal.SIGINT, before)
+    if not printer.done:
+        raise InputError(f'{args.batch} has no requests; give lines like {{"prompt": "..."}}')
+    printer.sum_up("")
+    return 1 if printer.failed else 0
+
+
+def _answer(file: BufferedIOBase, line: Line, printer: _Printer) -> None:
+    def step() -> None:
+        for result in line.step():
+            printer.show(result)
+        printer.progress()
+
+    number = 0
+    for data in _lines(file):
+        if data is None:  # more may come, but the replies must not wait for it
+            step()
+            if not line:
+                do_chores()
+                select([file], [], [], _IDLE)
+            continue
+        number += 1
+        if data.removeprefix(b"\xef\xbb\xbf").strip():
+            line.join(_request(data, number), line=number)
+        while line.is_full:
+            step()
+    while line:
+        step()
+
+
+def _lines(file: BufferedIOBase) -> Iterator[bytes | None]:
+    """Each line; or None while a pipe has nothing yet. An overlong line is cut past the limit."""
+    begun = b""
+    while True:
+        with suppress(UnsupportedOperation):
+            while not select([file], [], [], 0)[0]:
+                yield None
+        if not (chunk := file.read1(2**16)):
+            yield begun
+            return
+        *whole, rest = chunk.split(b"\n")
+        for end in whole:
+            yield begun + end
+            begun = b""
+        if len(begun) <= texts.MAX_BYTES:
+            begun += rest
+
+
+def _request(data: bytes, number: int) -> Any:
+    """The line's JSON, or the error that says why it has none."""
+    try:
+        if len(data) > texts.MAX_BYTES:
+            raise InputError(f"line {number} is past the limit of {texts.LIMIT}; shorten it")
+        with reading(f"line {number}", "write each request as one line of JSON"):
+            request = json.loads(texts.as_text(data, f"line {number}"))
+            json.dumps(request, allow_nan=False)  # its id is printed, and NaN is not JSON
+        return request
+    except InputError as error:
+        return error
+
+
+class _Printer:
+    """Results go to stdout, and progress to stderr."""
+
+    def __init__(self, args: Settings) -> None:
+        self.done = self.failed = self._tokens = 0
+        self._provenance, self._stopping = provenance(args), False
+        self._overwrites = sys.stderr.isatty() and not (args.quiet or sys.stdout.isatty())
+        self._began = self._noted = monotonic()
+
+    def interrupt(self, *_: object) -> None:
+        if self._stopping:
+            raise KeyboardInterrupt
+        self._stopping = True
+
+    def show(self, result: dict[str, Any]) -> None:
+        print(json.dumps(result if "error" in result else result | self._provenance), flush=True)
+        self.done += 1
+        self.failed += "error" in result
+        self._tokens += len(result.get("tokens", ()))
+
+    def progress(self) -> None:
+        if self._stopping:
+            raise KeyboardInterrupt
+        if self._overwrites:
+            to_stderr(f"\r\x1b[K{self._state()}")
+        elif monotonic() > self._noted + _PAUSE:
+            self._noted = monotonic()
+            note(self._state())
+
+    def sum_up(self, more: str) -> None:
+        if self._overwrites:
+            to_stderr("\r\x1b[K")
+        note(self._state() + more)
+        if self.failed:
+            say(f'error: {self.failed:,} of the requests failed; see "error" in their results')
+
+    def _state(self) -> str:
+        speed = self._tokens / max(monotonic() - self._began, 1e-3)
+        return (
+            f"Requests done: {self.done:,}, with {self._tokens:,} tokens at {speed:.1f} tokens/s."
+        )

@@ -1,0 +1,183 @@
+"""Guess from the logits that earlier passes have already paid for.
+
+Each pass gives the model's chances after every row, and the reply needs only a few tokens of
+that. The rest hints at what comes next:
+
+- The same few tokens may have ended an earlier row. followers.py keeps what the model said then.
+- We guessed "big" and the model wrote "large". What it would put after "big" is a good guess.
+- A runner-up for the last token often comes next, and so does what would have followed it.
+
+Alone, each hint is weak. A small network weighs them together with lookup's own opinion, and gives
+each candidate one chance. scripts/fit_feedback.py fits its weights.
+"""
+
+import json
+from collections import Counter
+from functools import cache
+from importlib.resources import files
+from itertools import chain, islice, repeat
+from math import log1p
+from time import perf_counter
+
+import numpy as np
+
+from prompt_lookup.draft import Step
+from prompt_lookup.drafters.followers import LISTED, UNKNOWN, Chances, Context, Followers, likeliest
+
+LIKELIEST = 16  # tokens that are read from each row
+_MOST_ROWS = 16  # learnt from in one pass; a larger draft is a copy, which needs no help
+_RUNNERS_UP = 4  # whose own followers are looked up
+_UNLISTED = 1e-3  # the chance that we assume for a token that is not among a row's likeliest
+_CORRECTION_RATE = 0.02
+
+_GAIN = 0.15  # about this share of the kept guesses would be lost without feedback
+_FADING = 0.95  # running sums keep this share of their past at each pass
+_RETRY = 0.995  # while feedback is off, its remembered cost shrinks, so that it is tried again
+
+
+@cache
+def _weights() -> dict[str, np.ndarray]:
+    stored = json.loads((files("prompt_lookup") / "data" / "feedback.json").read_bytes())
+    return {name: np.array(values) for name, values in stored["weights"].items()}
+
+
+def encode(opinions: np.ndarray) -> np.ndarray:
+    """The network's inputs for each candidate. Logarithms tell small chances apart."""
+    return np.concatenate([np.sqrt(opinions), np.log(opinions + 1e-3)]).T
+
+
+class Feedback:
+    def __init__(self, followers: Followers, timed: bool) -> None:
+        """If `timed`, it rests whenever it costs more time than its guesses save."""
+        self.followers, self._timed = followers, timed
+        self._correction = 0.0  # added to every score, so that the chances stay true on any model
+        self._own_seconds = self._spent = 0.0  # on average in a pass, and in this one
+        self._passes = self._seconds = self._tokens = self._kept_guesses = 0.0  # recent sums
+        self.pays = True
+        self.start()
+
+    def start(self) -> None:
+        """A reply has begun."""
+        self._last: Chances = {}  # the row that gave the last token
+        self._picked = 0.0  # that token's chance
+        self._siblings: list[tuple[float, Chances]] = []  # the guesses that lost to it, by weight
+        self._listed: Counter[int] = Counter()  # how many of this reply's rows listed each token
+        self._n_rows = 0
+        self._promised: dict[Context, tuple[Chances, float]] = {}  # for this draft, with their sum
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether the last pass's logits are known. In a replay, they never are."""
+        return bool(self._last)
+
+    def chances(
+        self, looked_up: Chances, path: Context, depth: int, matched: int, temp: float
+    ) -> Chances:
+        """Of the tokens after `path`, whose last `depth` are guesses. They sum to less than 1."""
+        began, weights = perf_counter(), _weights()
+        tokens, opinions, situation = self.evidence(looked_up, path, depth, matched, temp)
+        hidden = encode(opinions) @ weights["opinions"] + np.dot(situation, weights["situation"])
+        odds = np.exp(np.maximum(hidden, 0) @ weights["output"] + self._correction)
+        total = float(odds.sum())  # against odds of 1 that none of them is right
+        chances = dict(zip(tokens, (odds / (1 + total)).tolist(), strict=True))
+        self._promised[path] = chances, total / (1 + total)
+        self._spent += perf_counter() - began
+        return chances
+
+    def evidence(
+        self, looked_up: Chances, path: Context, depth: int, matched: int, temp: float
+    ) -> tuple[list[int], np.ndarray, list[float]]:
+        """The candidates; each source's opinion, (sources, candidates); and the situation."""
+        entries, is_first = self.followers.after(path), depth == 0
+        sources = [looked_up, *(entry.chances for entry in entries)]
+        if is_first:
+            sources += [self._last, _mix(self._siblings), self._after_runners_up(path[-1])]
+        tokens = list(dict.fromkeys(chain(*sources)))
+        if not is_first:
+            sources += [self._last, {}, {}]
+        sources += [{path[-1]: 1.0}, self._listed]  # type: ignore[list-item]
+        values = chain.from_iterable(map(source.get, tokens, repeat(0.0)) for source in sources)
+        opinions = np.fromiter(values, float, len(sources) * len(tokens)).reshape(len(sources), -1)
+        opinions[-1] /= self._n_rows + 10
+
+        clock = self.followers.clock
+        situation = [1.0, is_first, depth == 1, min(temp, 1.5), log1p(matched), self._picked]
+        situation.append(max(looked_up.values(), default=0.0))
+        situation.append(max(self._siblings, default=(0,), key=lambda x: x[0])[0] * is_first)
+        for rows, written, chances in entries:
+            is_fresh = rows > 0 and clock - written < _MOST_ROWS
+            situation += log1p(min(rows, 30)), is_fresh, next(iter(chances.values()), 0.0)
+        return tokens, opinions, situation
+
+    def _after_runners_up(self, picked: int) -> Chances:
+        """The model's second choices are often like its first, and are followed by the same."""
+        known = self.followers.entries
+        best = islice(self._last.items(), _RUNNERS_UP + 1)
+        found = [(p**0.5, known.get((t,), UNKNOWN).chances) for t, p in best if t != picked]
+        return _mix([(weight, chances) for weight, chances in found if chances])
+
+    def learn(self, step: Step, tail: Context) -> None:
+        """Take in a pass's logits. `tail` is the end of the text before it."""
+        began, read = perf_counter(), step.likeliest
+        self._correct(step, tail)
+        self._last = {}
+        if read is not None:
+            self._read(step, tail, read.tokens, read.chances)
+            self._spent += read.seconds + perf_counter() - began
+        if self._timed:
+            self._weigh_cost(step)
+
+    def _read(
+        self, step: Step, tail: Context, tokens: list[list[int]], chances: list[list[float]]
+    ) -> None:
+        draft, last, paths = step.draft, step.rows[-1], [tail[-3:]]
+        for token, parent in zip(draft.tokens, draft.parents, strict=True):
+            paths.append((*paths[parent][-2:], token))
+        self._last = dict(zip(tokens[last], chances[last], strict=True))
+        self._picked = self._last.get(step.tokens[-1], 0.0)
+        self._siblings = []
+        # The kept rows come last, and so count the most.
+        rejected = [row for row in reversed(range(len(paths))) if row not in step.rows]
+        for row in [*rejected, *step.rows][-_MOST_ROWS:]:
+            listed = dict(zip(tokens[row][:LISTED], chances[row], strict=False))
+            self.followers.learn(paths[row], listed)
+            self._listed.update(tokens[row])
+            self._n_rows += 1
+            if row and draft.parents[row - 1] == last:
+                likeness = self._last.get(draft.tokens[row - 1], _UNLISTED) ** 0.5
+                self._siblings.append((likeness, listed))
+
+    def _correct(self, step: Step, path: Context) -> None:
+        """If the picks are among our candidates more often than we promised, promise more."""
+        for token in step.tokens:
+            if path in self._promised:
+                chances, promised = self._promised[path]
+                self._correction += _CORRECTION_RATE * ((token in chances) - promised)
+            path = (*path, token)
+        self._promised = {}
+
+    def _weigh_cost(self, step: Step) -> None:
+        if self._spent:
+            usual = self._own_seconds or self._spent
+            self._own_seconds = _FADING * usual + (1 - _FADING) * min(self._spent, 3 * usual)
+        else:
+            self._own_seconds *= _RETRY
+        self._spent = 0.0
+        self._passes = _FADING * self._passes + 1
+        self._seconds = _FADING * self._seconds + step.seconds
+        self._tokens = _FADING * self._tokens + len(step.tokens)
+        self._kept_guesses = _FADING * self._kept_guesses + len(step.tokens) - 1
+        # One kept guess is credited in advance, since the first passes have had no chance yet.
+        saved = _GAIN * (self._kept_guesses + 1) * self._seconds / max(self._tokens, 1)
+        self.pays = saved > self._own_seconds * self._passes
+
+
+def _mix(opinions: list[tuple[float, Chances]]) -> Chances:
+    """The weighted average of several rows."""
+    mixed: Chances = {}
+    total = sum(weight for weight, _ in opinions) or 1.0
+    for weight, chances in opinions:
+        share = weight / total
+        for token, chance in chances.items():
+            mixed[token] = mixed.get(token, 0.0) + share * chance
+    return likeliest(mixed)
