@@ -64,7 +64,7 @@ class AutoDrafter(IndexedDrafter):
         self._matcher = Matcher(self.text_index, self.source_index, self._memory, self.ngram_sizes)
         self._feedback = Feedback(self._memory.followers, timed=n_draft is None)
         self.n_likeliest = 0 if n_draft == 0 else LIKELIEST
-        self._scorer = Scorer(prior)
+        self._scorer = Scorer(prior, self._memory.weights)
         self._adviser = Adviser(draft_model, sampler, n_draft is None) if draft_model else None
         self._root = Node({})
         self._tail: _Path = ()

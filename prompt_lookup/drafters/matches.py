@@ -18,7 +18,7 @@ from prompt_lookup.drafters.memory import Memory
 # these negative numbers.
 SOURCES_START, _MEMORY_START = -(2**29), -(2**59)
 CONVINCING = 12  # a match this long needs no shorter ones beside it
-_ROOT_MATCHES, _DEEP_MATCHES = 12, 4  # matches kept for the first guess, and for later ones
+_ROOT_MATCHES, _DEEP_MATCHES = 12, 6  # matches kept for the first guess, and for later ones
 _NEARBY = 24  # copying tends to resume within this many tokens of where it left off
 _A_COPY = 3  # a longer match than this is a copy, and not a common phrase
 
@@ -31,6 +31,7 @@ class Node:
     longest: int = 0  # of the matches, this token included
     place: int = 0  # where the longest one found this token
     votes: int = 0
+    remembered: int = 0  # the votes that came from earlier replies
     nearby: bool = False
     children: dict[int, "Node"] | None = None
     # These are filled in by scoring.py.
@@ -75,6 +76,8 @@ class Matcher:
             if 0 <= at - anchor < _NEARBY:
                 child.nearby = True
             child.votes += length * length
+            if at < SOURCES_START:
+                child.remembered += length * length
         children.pop(BOUNDARY, None)
         return children
 
@@ -88,7 +91,7 @@ class Matcher:
         for n in self._sizes:
             for text, start in indexes:
                 # Any large source has short matches by chance, so its matches count one less.
-                length = n - 1 if start else n
+                length = n - 1 if start == SOURCES_START else n
                 if not length or n > len(path) or not (found := text.after(path[-n:])):
                     continue
                 room = limit - len(matches)

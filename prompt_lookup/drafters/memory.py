@@ -16,6 +16,7 @@ class Memory:
     def __init__(self) -> None:
         self.followers = Followers()
         self.replies = NgramIndex()
+        self.weights: dict[str, list[float]] = {}  # scoring.py's, which adapt to the work
         self.dropped = 0  # tokens that once stood before those in `replies`
         # What each drafter has written since `file` was last called, by the drafter's id.
         self._unfiled: dict[int, list[int]] = {}

@@ -9,7 +9,7 @@ from math import exp, log
 from operator import mul
 from typing import NamedTuple
 
-from prompt_lookup.drafters.matches import CONVINCING, Node
+from prompt_lookup.drafters.matches import CONVINCING, SOURCES_START, Node
 from prompt_lookup.drafters.prior import Prior
 
 
@@ -24,6 +24,9 @@ class Weights(NamedTuple):
     nearby: float  # one lies just after the last copy
     from_source: float  # the longest is in a source, and not in the text
     coincidence: float  # high if the match is short and little has been copied lately
+    remembered: float  # the share of its votes that came from earlier replies
+    remembered_if_short: float  # that over the length: old replies have many short matches
+    rivals_remembered: float  # the share of all votes that earlier replies gave to other tokens
     prior_chance: float = 0.0  # the square root of what the prior gives it
     prior_rival: float = 0.0  # what the prior gives its best other token
     prior_if_short: float = 0.0  # `prior_chance` over the length: a long match needs no support
@@ -32,11 +35,27 @@ class Weights(NamedTuple):
     single: float = 0.0  # the match is one token long
 
 
-# Logistic regressions on Mistral-7B's replies, which scripts/fit_auto.py makes. The first are kept
-# as they were released, so that `AutoDrafter()` drafts alike from one version to the next.
-WITHOUT_PRIOR = Weights(-2.5, 0.6, 2.3, 0.5, 0.5, 0.7, 0.0, -3.0)
+# Logistic regressions, which scripts/fit_auto.py makes: on Mistral-7B's replies, and for the three
+# weights of earlier replies, on recorded conversations.
+WITHOUT_PRIOR = Weights(-2.5, 0.6, 2.3, 0.5, 0.5, 0.7, 0.0, -3.0, -1.34, -0.03, 1.44)
 WITH_PRIOR = Weights(
-    -2.15, 0.05, 2.16, 0.54, 0.31, 0.89, 0.00, -0.16, 0.62, -1.03, 2.10, 0.39, 0.82, -0.83
+    -2.15,
+    0.05,
+    2.16,
+    0.54,
+    0.31,
+    0.89,
+    0.00,
+    -0.16,
+    -1.37,
+    -0.32,
+    1.35,
+    0.62,
+    -1.03,
+    2.10,
+    0.39,
+    0.82,
+    -0.83,
 )
 
 _LEARNING_RATE = 0.01
@@ -47,9 +66,11 @@ _LEAST_TRUST = 0.45  # below this, the prior does not know the language, and is 
 
 
 class Scorer:
-    def __init__(self, prior: Prior | None) -> None:
+    def __init__(self, prior: Prior | None, learnt: dict[str, list[float]]) -> None:
+        """The weights are kept in `learnt`, so that scorers which share it learn together."""
         self._prior = prior
-        self._alone, self._together = list(WITHOUT_PRIOR), list(WITH_PRIOR)
+        self._alone = learnt.setdefault("alone", list(WITHOUT_PRIOR))
+        self._together = learnt.setdefault("together", list(WITH_PRIOR))
         self._hit_rate = 0.2
         self._prior_hits = self._prior_promised = 0.0  # recent hits, and those it forecast
         self._trust = 1.0 if prior else 0.0  # hits over forecast hits
@@ -67,6 +88,7 @@ class Scorer:
         if children:
             weights = self._together if together else self._alone
             total = sum([length * length for length in node.matches.values()])
+            remembered = sum([child.remembered for child in children.values()])
             cold = max(0.5 - self._hit_rate, 0)
             first, second, *_ = expected.values() if together else (0.0, 0.0)
             for token, child in children.items():
@@ -78,8 +100,11 @@ class Scorer:
                     log(share),
                     log(len(child.matches)),
                     child.nearby,
-                    child.place < 0,
+                    SOURCES_START <= child.place < 0,
                     cold / length,
+                    child.remembered / child.votes,
+                    child.remembered / child.votes / length,
+                    (remembered - child.remembered) / total,
                 )
                 if together:
                     given = expected.get(token, 0.0)
