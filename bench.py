@@ -2,15 +2,17 @@
 
 import json
 from argparse import SUPPRESS, Namespace
+from itertools import islice
 from math import inf
 from pathlib import Path
 from typing import Any
 
 import prompt_lookup as pl
-from benchmarks.tables import Table, details, print_table, run_table, table_of
+from benchmarks.tables import details, run_table, table_of
 from prompt_lookup.cli.command import Parser, ranged, run_command
 from prompt_lookup.cli.drafting import find_drafter, source_ids
 from prompt_lookup.cli.flags import add_drafter_flags, add_model_flags
+from prompt_lookup.cli.tables import Table, print_table
 from prompt_lookup.cli.texts import read_files
 from prompt_lookup.errors import InputError
 from prompt_lookup.ranges import SAMPLING, Range
@@ -72,19 +74,18 @@ def _run(args: Namespace) -> tuple[Any, list[Table]]:
 def _costs(args: Namespace) -> tuple[Any, list[Table]]:
     import numpy as np
 
-    from benchmarks.costs import measure_costs
+    from prompt_lookup.measuring.costs import as_curve, time_passes
 
     model, _ = pl.load(args.model, args.dtype, args.pure_mlx)
-    seconds = measure_costs(model, args.context, args.repeats)
+    seconds = np.concatenate(list(islice(time_passes(model, args.context), 1, 1 + args.repeats)))
     medians = np.median(seconds, axis=0)
-    costs = (medians / medians[0]).tolist()
+    costs = medians / medians[0]
     table = [["rows", "ms", "range", "relative"]] + [
         [str(i + 1), f"{ms:.1f}", f"{min(each):.1f}-{max(each):.1f}", f"{costs[i]:.2f}"]
         for i, (ms, each) in enumerate(zip(1000 * medians, 1000 * seconds.T, strict=True))
     ]
     # The object is a file of curves, as `replay --cost-curves` reads.
-    by_rows = {"relative": costs, "seconds": medians.tolist()}
-    return {name: dict(enumerate(values, 1)) for name, values in by_rows.items()}, [table]
+    return {"relative": as_curve(costs), "seconds": as_curve(medians)}, [table]
 
 
 def _provenance() -> dict[str, Any]:

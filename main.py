@@ -9,7 +9,7 @@ from __future__ import annotations
 from functools import partial
 
 import prompt_lookup as pl  # its names load when first used, so --help does not wait for MLX
-from prompt_lookup.cli import drafting, flags, inputs, modes
+from prompt_lookup.cli import drafting, flags, inputs, modes, ranks
 from prompt_lookup.cli.command import run_command
 from prompt_lookup.cli.reply import Reply, exit_status, print_results
 from prompt_lookup.cli.screen import Screen
@@ -18,6 +18,7 @@ from prompt_lookup.cli.settings import Settings
 
 def run() -> int:
     settings = flags.parse()
+    ranks.join(settings)  # with --distributed, only the first machine goes on from here
     given = inputs.gather(settings)  # files and stdin come first, so that mistakes show at once
 
     # 1. Load the model. In a program of your own, this is pl.load(name).

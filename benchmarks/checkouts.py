@@ -10,9 +10,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from benchmarks.tables import print_table
 from benchmarks.workload import read_workload
 from prompt_lookup.cli.command import Parser, note, run_command
+from prompt_lookup.cli.tables import print_table
 
 _OURS = Path(__file__).parent.parent
 _Reply = dict[str, Any]

@@ -18,8 +18,8 @@ import mlx.core as mx
 from mlx_lm.generate import generate_step
 from mlx_lm.utils import load_model
 
-from benchmarks.tables import print_table, spread
 from prompt_lookup import Drafter, PromptLookupDecoder, load
+from prompt_lookup.cli.tables import print_table, spread
 from scripts.random_mistral import NARROW, write_mistral
 
 _PROMPT, _TOKENS, _ROUNDS = list(range(5, 37)), 40, 7

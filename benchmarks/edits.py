@@ -21,9 +21,9 @@ from typing import Any
 import tomllib
 
 import prompt_lookup as pl
-from benchmarks.tables import print_table, spread
 from prompt_lookup.cli import drafting, edit, flags, inputs
 from prompt_lookup.cli.command import Parser, note, run_command
+from prompt_lookup.cli.tables import print_table, spread
 from prompt_lookup.main import answer
 
 _LIBRARY = Path(os.__file__).parent

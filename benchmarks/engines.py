@@ -1,18 +1,15 @@
 """This decoder and its peers behind one interface. Each decodes from the same ids.
 
-An engine is a function that loads a model and returns its settings by name, the plain one first.
+Each is a function that loads a model and returns its settings by name, the plain one first.
 """
 
 import time
 from argparse import Namespace
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
-
-import mlx.core as mx
 
 from benchmarks.gguf_file import write_gguf
 from benchmarks.records import Depths
@@ -20,7 +17,6 @@ from prompt_lookup import (
     Budget,
     Drafter,
     ModelDrafter,
-    PromptLookupDecoder,
     Sampler,
     Tokenizer,
     load,
@@ -29,40 +25,24 @@ from prompt_lookup import (
 from prompt_lookup.cli.drafting import find_drafter, source_ids
 from prompt_lookup.loading.checkpoint import eos_ids, load_draft_model
 from prompt_lookup.machine import has_gpu, threads
+from prompt_lookup.measuring.timing import Engine, Run, load_mlx_lm, run_ours, timed
 
 _LOOKUP_SIZES = (2, 4, 10)  # tried for each peer, to find its best
 
 
 @dataclass(frozen=True)
-class Run:
-    tokens: list[int]  # with the final EOS
-    prefill_seconds: float  # to the first token
-    decode_seconds: float
-    passes: int | None = None  # after the prompt's
+class RunOfOurs(Run):
     depths: Depths = field(default_factory=Depths)
 
 
-Setting = Callable[[list[int], int], Run]  # prompt ids, token limit
-
-
-def _timed(tokens: Iterable[int], limit: int, stops: frozenset[int]) -> Run:
-    found, times = [], [time.perf_counter()]
-    for token in tokens:
-        found.append(token)
-        times.append(time.perf_counter())
-        if token in stops or len(found) == limit:
-            break
-    return Run(found, times[1] - times[0], times[-1] - times[1])
-
-
-def ours(folder: Path, args: Namespace) -> dict[str, Setting]:
+def ours(folder: Path, args: Namespace) -> dict[str, Engine]:
     model, tokenizer = load(folder, args.dtype, args.pure_mlx)
 
     sampler = Sampler(args.temp, seed=args.seed)
     prior = None if args.no_prior else load_prior(tokenizer)
     sources = [source_ids(text, tokenizer) for text in args.sources]
 
-    def setting(kind: Any, options: dict[str, Any], is_auto: bool = False) -> Setting:
+    def setting(kind: Any, options: dict[str, Any], is_auto: bool = False) -> Engine:
         learnt = Budget()
 
         def run(prompt: list[int], limit: int) -> Run:
@@ -73,16 +53,9 @@ def ours(folder: Path, args: Namespace) -> dict[str, Setting]:
             drafter = kind(**options, **({"prior": prior, "budget": learnt} if is_auto else {}))
             for source in sources:
                 drafter.add_source(source)
-            depths, sizes = Depths(), []
-
-            def tokens() -> Iterable[int]:
-                for step in PromptLookupDecoder(model, drafter, sampler).steps(prompt, limit):
-                    sizes.append(len(step.tokens))
-                    depths.count(step)
-                    yield from step.tokens
-
-            timed = _timed(tokens(), limit, model.eos_ids)
-            return replace(timed, passes=len(sizes) - 1, depths=depths)
+            depths = Depths()
+            run = run_ours(model, drafter, sampler, prompt, limit, depths.count)
+            return RunOfOurs(**vars(run), depths=depths)
 
         return run
 
@@ -99,23 +72,11 @@ def ours(folder: Path, args: Namespace) -> dict[str, Setting]:
     return settings
 
 
-def mlx_lm(folder: Path, args: Namespace) -> dict[str, Setting]:
-    """It has no prompt lookup."""
-    from mlx_lm.generate import generate_step
-    from mlx_lm.utils import load_model
-
-    model, stops = load_model(folder)[0], eos_ids(folder, Tokenizer(folder))
-    if args.dtype:
-        model.set_dtype(getattr(mx, args.dtype))
-
-    def run(prompt: list[int], limit: int) -> Run:
-        steps = generate_step(mx.array(prompt), model, max_tokens=limit)
-        return _timed((int(token) for token, _ in steps), limit, stops)
-
-    return {"plain": run}
+def mlx_lm(folder: Path, args: Namespace) -> dict[str, Engine]:
+    return {"plain": load_mlx_lm(folder, args.dtype)}
 
 
-def transformers(folder: Path, args: Namespace) -> dict[str, Setting]:
+def transformers(folder: Path, args: Namespace) -> dict[str, Engine]:
     import torch
     from transformers import AutoModelForCausalLM, logging
 
@@ -150,7 +111,7 @@ def transformers(folder: Path, args: Namespace) -> dict[str, Setting]:
     return {"plain": partial(run, None)} | {f"lookup {n}": partial(run, n) for n in _LOOKUP_SIZES}
 
 
-def llama_cpp(folder: Path, args: Namespace) -> dict[str, Setting]:
+def llama_cpp(folder: Path, args: Namespace) -> dict[str, Engine]:
     from llama_cpp import Llama
     from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
@@ -170,7 +131,7 @@ def llama_cpp(folder: Path, args: Namespace) -> dict[str, Setting]:
         )
         model.eval(prompt[:2])  # page the weights in
         model.reset()
-        return _timed(model.generate(prompt, temp=0, repeat_penalty=1.0), limit, stops)
+        return timed(model.generate(prompt, temp=0, repeat_penalty=1.0), limit, stops)
 
     return {"plain": partial(run, None)} | {f"lookup {n}": partial(run, n) for n in _LOOKUP_SIZES}
 

@@ -16,9 +16,9 @@ from typing import Any
 import numpy as np
 
 from benchmarks.gguf_file import write_gguf
-from benchmarks.tables import print_table, spread
 from prompt_lookup import load
 from prompt_lookup.cli.command import Parser, ranged, run_command
+from prompt_lookup.cli.tables import print_table, spread
 from prompt_lookup.cpu.leaves import weight_memory
 from prompt_lookup.loading.hub import locate
 from prompt_lookup.machine import threads

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.tables import print_table
 from prompt_lookup import load
+from prompt_lookup.cli.tables import print_table
 from prompt_lookup.target import to_numpy
 
 _TEXT, _TOKENS = Path(__file__).parent.parent / "examples" / "tides.txt", 128

@@ -17,7 +17,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from benchmarks.engines import ENGINES, Run, Setting
+from benchmarks.engines import ENGINES, RunOfOurs
 from benchmarks.records import Depths
 from benchmarks.workload import read_workload
 from prompt_lookup import Tokenizer
@@ -25,8 +25,9 @@ from prompt_lookup.cli.command import note
 from prompt_lookup.cli.texts import read_files
 from prompt_lookup.loading.hub import locate
 from prompt_lookup.machine import has_gpu
+from prompt_lookup.measuring.timing import Engine, Run, speed
 
-_settings: dict[str, Setting] = {}  # in an engine's process
+_settings: dict[str, Engine] = {}  # in an engine's process
 
 
 def _load(engine: str, folder: Path, args: Namespace, sample: list[int]) -> list[str]:
@@ -50,10 +51,6 @@ class Trial:
     runs: dict[tuple[str, str], Run]  # by engine and setting
 
 
-def _speed(runs: list[Run]) -> float:
-    return sum(len(run.tokens) - 1 for run in runs) / sum(run.decode_seconds for run in runs)
-
-
 def summarise(trials: list[Trial], engine: str, setting: str) -> dict[str, Any] | None:
     """Speed-ups are over our plain decoding of the same prompts. Changes are from its own plain."""
     key, base = (engine, setting), ("ours", "plain")
@@ -63,7 +60,7 @@ def summarise(trials: list[Trial], engine: str, setting: str) -> dict[str, Any] 
         return None
 
     def speedup(some: list[Trial]) -> float:
-        return _speed([t.runs[key] for t in some]) / _speed([t.runs[base] for t in some])
+        return speed([t.runs[key] for t in some]) / speed([t.runs[base] for t in some])
 
     runs, each = [t.runs[key] for t in timed], [speedup([t]) for t in timed]
     passes = sum(run.passes or 0 for run in runs)
@@ -73,7 +70,7 @@ def summarise(trials: list[Trial], engine: str, setting: str) -> dict[str, Any] 
             "category": t.category,
             "tokens": len(run.tokens),
             "passes": run.passes,
-            "tokens_per_second": _speed([run]),
+            "tokens_per_second": speed([run]),
             "speedup": speedup([t]),
         }
         for t, run in zip(timed, runs, strict=True)
@@ -81,7 +78,7 @@ def summarise(trials: list[Trial], engine: str, setting: str) -> dict[str, Any] 
     return {
         "engine": engine,
         "setting": setting,
-        "tokens_per_second": _speed(runs),
+        "tokens_per_second": speed(runs),
         "speedup": speedup(timed),
         "speedup_range": [min(each), max(each)],
         "by_category": {
@@ -94,7 +91,9 @@ def summarise(trials: list[Trial], engine: str, setting: str) -> dict[str, Any] 
         "replies": len(ran),
         "changed_replies": sum(t.runs[key].tokens != t.runs[engine, "plain"].tokens for t in ran),
         "prompts": by_prompt,
-        "by_depth": sum((run.depths for run in runs), Depths()).rows(),
+        "by_depth": sum(
+            (run.depths for run in runs if isinstance(run, RunOfOurs)), Depths()
+        ).rows(),
     }
 
 

@@ -22,9 +22,9 @@ from typing import Any
 import openai
 
 from benchmarks.gguf_file import write_gguf
-from benchmarks.tables import print_table, spread
 from benchmarks.workload import read_workload
 from prompt_lookup.cli.command import Parser, run_command
+from prompt_lookup.cli.tables import print_table, spread
 from prompt_lookup.errors import InputError
 from prompt_lookup.loading.hub import locate
 from prompt_lookup.machine import threads

@@ -1,24 +1,11 @@
-"""Results as Markdown tables."""
+"""bench.py's results as tables."""
 
 from collections.abc import Iterator, Sequence
-from statistics import median
 from typing import Any
 
-from prompt_lookup.cli.command import harmless
+from prompt_lookup.cli.tables import Table
 
-Table = Sequence[Sequence[str]]
 _Rows = Sequence[dict[str, Any]]
-
-
-def print_table(table: Table) -> None:
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for row in (table[0], ["-" * width for width in widths], *table[1:]):
-        print(harmless("| " + " | ".join(map(str.ljust, row, widths)) + " |"))
-
-
-def spread(values: Sequence[float], digits: int = 2) -> str:
-    """The median, and the range."""
-    return f"{median(values):.{digits}f} ({min(values):.{digits}f}-{max(values):.{digits}f})"
 
 
 def table_of(rows: _Rows) -> Table:

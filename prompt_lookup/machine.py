@@ -33,6 +33,13 @@ def hardware() -> dict[str, Any]:
     return {"system": platform.system(), "cpu": cpu, "threads": threads(), "gpu": gpu}
 
 
+def details() -> dict[str, Any]:
+    """The memory and the system's release. A Linux kernel's full name may hold its builder's."""
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    release = platform.mac_ver()[0] or ".".join(re.findall(r"\d+", platform.release())[:2])
+    return {"memory_gb": round(memory / 2**30, 1), "release": release}
+
+
 def versions(*packages: str) -> dict[str, str]:
     """Ours, Python's, and those of the packages that are installed."""
     found = {"mlx-prompt-lookup": __version__, "python": platform.python_version()}

@@ -7,11 +7,11 @@ import sys
 
 import pytest
 
-from benchmarks.engines import Run
 from benchmarks.run import Trial, summarise
 from benchmarks.workload import read_workload
 from folders import ROOT, V1
 from prompt_lookup import Tokenizer
+from prompt_lookup.measuring.timing import Run
 
 
 def test_replay_scores_a_reply_as_worked_out_by_hand(tmp_path, command):

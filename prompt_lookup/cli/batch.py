@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import prompt_lookup as pl
 from prompt_lookup.cli import texts
-from prompt_lookup.cli.command import INTERRUPTED, do_chores, note, release_notes, say, to_stderr
+from prompt_lookup.cli.command import do_chores, note, release_notes, say, to_stderr
 from prompt_lookup.cli.inputs import Inputs
 from prompt_lookup.cli.reply import provenance
 from prompt_lookup.cli.settings import Settings
@@ -42,11 +42,11 @@ def run(
     before = signal.signal(signal.SIGINT, printer.interrupt)
     try:
         _answer(given.requests, line, printer)
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, SystemExit):
         for result in line.finished():
             printer.show(result)
         printer.sum_up(" Stopped; the other lines have no result.")
-        return INTERRUPTED
+        raise
     finally:
         signal.signal(signal.SIGINT, before)
     if not printer.done:

@@ -18,6 +18,7 @@ from prompt_lookup.ranges import Range
 
 USER_CODE = "user_drafter"  # the module name under which a drafter's file runs
 INTERRUPTED, PIPE_CLOSED = 130, 141  # as a shell reports those signals
+last_words: list[Callable[[int], None]] = []  # told the status, after all else has been printed
 _log = logging.getLogger("prompt_lookup")
 _waiting_notes: list[str] = []
 at_end = ExitStack()  # what must be done however the command ends
@@ -104,6 +105,8 @@ def run_command(command: Callable[[], int | None]) -> None:
     _log.setLevel(logging.INFO)
     logging.getLogger("huggingface_hub").addFilter(lambda record: record.levelno >= logging.ERROR)
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # its failures come to us as exceptions
+    # An M5 or a CUDA GPU would round float32 products to 10 bits, which looks like a bug of ours.
+    os.environ.setdefault("MLX_ENABLE_TF32", "0")
     try:
         status = _status_of(command)
     except BrokenPipeError:
@@ -118,6 +121,8 @@ def run_command(command: Callable[[], int | None]) -> None:
             stream.flush()
         except OSError:  # Python flushes again on exit, and would then fail loudly
             _discard(stream)
+    while last_words:
+        last_words.pop()(status)
     if status:
         sys.exit(status)
 

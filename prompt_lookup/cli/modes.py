@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import prompt_lookup as pl
-from prompt_lookup.cli import batch, chat, edit, serve
+from prompt_lookup.cli import batch, chat, edit, ranks, report, serve
 from prompt_lookup.cli.command import note_later
 from prompt_lookup.cli.inputs import Inputs
 from prompt_lookup.cli.reply import Answer
@@ -17,7 +17,10 @@ from prompt_lookup.cli.settings import CACHE_GB, PARALLEL, PROMPT_CACHE_GB, Sett
 
 def load(settings: Settings) -> tuple[Any, pl.Tokenizer]:
     """`prompt_lookup.load`, with the flags that change the model."""
-    model, tokenizer = pl.load(settings.model, settings.dtype, settings.pure_mlx)
+    if settings.distributed:
+        model, tokenizer = ranks.load(settings)
+    else:
+        model, tokenizer = pl.load(settings.model, settings.dtype, settings.pure_mlx)
     if settings.context and settings.context < model.args.max_position_embeddings:
         model.args = replace(model.args, max_position_embeddings=settings.context)
     return model, tokenizer
@@ -63,6 +66,8 @@ def answer_many(
     from prompt_lookup.batching.batch import Batch
     from prompt_lookup.storage.learnt import RememberedBudget
 
+    if settings.report:
+        return report.run(settings, model, tokenizer)
     running = Batch(
         model,
         tokenizer,

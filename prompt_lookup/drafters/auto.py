@@ -85,7 +85,7 @@ class AutoDrafter(IndexedDrafter):
 
     def offer(self, limits: Limits) -> Iterator[float]:
         """Begin a new tree. Each chance that is read from the result adds that guess to it."""
-        self.pass_limits, self._tree = limits, Draft()
+        self.pass_limits, self._tree, self._budget.is_tree = limits, Draft(), False
         self._advice = self._consult(self._adviser) if self._adviser else {}
         return self._grow(self._tree, self._advice)
 
@@ -138,6 +138,7 @@ class AutoDrafter(IndexedDrafter):
             node, path, _ = rows[parent]
             token, reach = followers[parent][rank][0], -negated
             rows.append((node := _child(node, token), (*path, token), reach))
+            self._budget.is_tree |= parent != len(tree.tokens)
             tree.tokens.append(token)
             tree.parents.append(parent)
             tree.probabilities.append(reach)
@@ -235,6 +236,7 @@ class AutoDrafter(IndexedDrafter):
             self._follow(token)
         asking = self._adviser.settle(step) if self._adviser else 0.0
         if not step.shared:  # the time of a shared pass is not the cost of our draft
+            self._budget.is_tree = step.draft.parents != list(range(len(step.draft.parents)))
             self._budget.learn(len(step.draft.tokens), step.seconds - asking)
 
     def _follow(self, token: int) -> None:

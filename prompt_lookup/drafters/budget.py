@@ -7,6 +7,9 @@ Costs differ between chips, have steps and grow with the context, so they are le
 passes that run anyway. A Kalman filter holds a belief about the log cost of each row count. Its
 covariance says that all counts share one level, which drifts with the machine's load, and that
 neighbouring counts cost about the same. So one timing informs the whole curve.
+
+There are two curves, since on Metal a tree can need a slower attention kernel than a chain of its
+size. They are believed to be nearly the same, until the timings say otherwise.
 """
 
 from collections.abc import Iterable
@@ -15,11 +18,17 @@ import numpy as np
 
 MAX_GUESSES = 31
 
-_LOG_ROWS = np.log(np.arange(1, MAX_GUESSES + 2))
+# The belief lists chains of 0 to 31 guesses, and then trees of those sizes.
+_SIZES = MAX_GUESSES + 1
+_GUESSES = np.tile(np.arange(_SIZES), 2)
+_LOG_ROWS = np.log1p(_GUESSES)
+_FORKS = (np.arange(2 * _SIZES) >= _SIZES) & (_GUESSES > 1)  # a fork takes two guesses
 # Before any timing, we believe that each guess adds a tenth to the cost of a plain pass.
-_FIRST_GUESS = np.log1p(0.1 * np.arange(MAX_GUESSES + 1))
+_FIRST_GUESS = np.log1p(0.1 * _GUESSES)
 # How unsure that belief is. If it is wrong for one size, it is likely wrong for larger ones too.
 _SHAPE = 0.25**2 * np.minimum.outer(_LOG_ROWS, _LOG_ROWS)
+# A tree may cost some 10% more than a chain, and then so do trees of about its size.
+_SHAPE += 0.1**2 * np.outer(_FORKS, _FORKS) * np.exp(-abs(_LOG_ROWS - _LOG_ROWS[:, None]))
 # Each pass adds this much doubt: the machine's speed changes quickly, and the curve's shape slowly.
 _DRIFT = 0.04**2 + _SHAPE / 2000
 _NOISE = 0.1**2  # the variance of one timing's logarithm: it is off by about 10%
@@ -43,12 +52,14 @@ class Budget:
         self._covariance = _SHAPE + _UNKNOWN_LEVEL
         self._warm = False
         self._last = 0
+        self.is_tree = False  # a drafter sets this once the guesses that it has offered fork
 
     def learn(self, n: int, seconds: float) -> None:
         """A pass with `n` guesses took this long, drafting included."""
         warm, self._warm = self._warm, True  # the very first pass also pays for set-up
         if not warm or seconds <= 0 or n > MAX_GUESSES:
             return
+        n += _SIZES * self.is_tree
         self._covariance += _DRIFT
         shared = self._covariance[n].copy()
         variance = shared[n] + _NOISE
@@ -84,23 +95,26 @@ class Budget:
         c, last = self._covariance, self._last
         return bool(c[0, 0] - 2 * c[last, 0] + c[last, last] > _UNSURE**2)
 
-    def _costs(self) -> list[float]:
+    def _costs(self) -> list[list[float]]:
+        """Of chains and of trees, by the number of guesses."""
         c, last = self._covariance, self._last
         doubt = np.sqrt(np.abs(c.diagonal() - 2 * c[last] + c[last, last]))
-        costs = np.exp(self._mean - _OPTIMISM * doubt)
+        costs = np.exp(self._mean - _OPTIMISM * doubt).reshape(2, _SIZES)
         if self.needs_plain_timing():
-            costs[0] *= _NEARLY_FREE
-        return np.minimum.accumulate(costs[::-1])[::-1].tolist()  # fewer rows never cost more
+            costs[:, 0] *= _NEARLY_FREE
+        # A shorter chain never costs more. A smaller tree may, if only larger ones have a kernel.
+        costs[0] = np.minimum.accumulate(costs[0, ::-1])[::-1]
+        return costs.tolist()
 
     def choose(self, probabilities: Iterable[float], replies: int = 1) -> int:
         """How many of these guesses to check. They come best first, and are read only as needed.
 
         Each of the `replies` in a pass gets one token even with no guess.
         """
-        costs = self._costs()
-        tokens, best, best_rate = float(replies), 0, replies / costs[0]
+        chains, trees = self._costs()
+        tokens, best, best_rate = float(replies), 0, replies / chains[0]
         for n, p in zip(range(1, MAX_GUESSES + 1), probabilities, strict=False):
-            tokens += p
+            tokens, costs = tokens + p, trees if self.is_tree else chains
             if tokens > best_rate * costs[n]:
                 best, best_rate = n, tokens / costs[n]
             elif all(tokens + p * more <= best_rate * cost for more, cost in enumerate(costs[n:])):

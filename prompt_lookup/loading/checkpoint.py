@@ -163,9 +163,7 @@ def load(
     model.eos_ids |= eos_ids(folder, tokenizer)
 
     fast_cpu = weights is model and sys.platform == "linux" and not (pure_mlx or has_gpu())
-    # What decides the cost of a pass, so that a cost curve is remembered under the right name.
-    tensors = [(x.shape, str(x.dtype)) for x in dict(tree_flatten(weights.parameters())).values()]
-    model.identity = repr((model.args, tensors, fast_cpu))
+    label(model, weights, fast_cpu)
     model.weight_files = frozenset(weight_files(folder) if weights is model else ())
     if fast_cpu:
         from prompt_lookup.cpu.leaves import accelerate
@@ -173,9 +171,24 @@ def load(
         accelerate(model)
     with reading(f"the weights in {folder}"):
         mx.eval(weights.parameters())
-    if has_gpu() and (limit := mx.device_info().get("max_recommended_working_set_size")):
-        mx.set_wired_limit(int(limit))  # or macOS may page the weights out between passes
+    keep_in_memory()
     return model, tokenizer
+
+
+def label(model: Any, weights: nn.Module, back_end: object) -> None:
+    """Note on the model what its weights are like, before a back end changes them."""
+    tensors = [(x.shape, str(x.dtype)) for x in dict(tree_flatten(weights.parameters())).values()]
+    # What decides the cost of a pass, so that a cost curve is remembered under the right name.
+    model.identity = repr((model.args, tensors, back_end))
+    formats = {dtype.rpartition(".")[2] for _, dtype in tensors if "float" in dtype}
+    formats |= {f"{module.bits} bits" for module in weights.modules() if hasattr(module, "bits")}
+    model.formats = " and ".join(sorted(formats))
+
+
+def keep_in_memory() -> None:
+    """Otherwise macOS may page the weights out between passes."""
+    if has_gpu() and (limit := mx.device_info().get("max_recommended_working_set_size")):
+        mx.set_wired_limit(int(limit))
 
 
 def load_draft_model(name: str, tokenizer: Tokenizer, dtype: str | None, pure_mlx: bool) -> Target:

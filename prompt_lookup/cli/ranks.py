@@ -1,0 +1,98 @@
+"""`--distributed`: how the ranks start, and how they all end if one does."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from time import sleep
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import prompt_lookup as pl
+from prompt_lookup.cli.command import INTERRUPTED, be_quiet, last_words, note, say
+from prompt_lookup.cli.settings import Settings
+from prompt_lookup.errors import InputError
+
+if TYPE_CHECKING:
+    from prompt_lookup.distributed.link import Link
+
+_GRACE = 3  # seconds that the main thread gets to save its work and end by itself
+_first_to_end = threading.Lock()
+
+
+def join(settings: Settings) -> None:
+    """On rank 0 this returns. The other ranks read no input, and work for it until it ends."""
+    if not settings.distributed:
+        return
+    from prompt_lookup.distributed.mirror import follow
+    from prompt_lookup.distributed.shards import load_share
+
+    _hide_mlx_s_complaints()
+    signal.signal(signal.SIGUSR1, lambda *_: sys.exit(1))
+    with _ctrl_c_ends_at_once():
+        link = _link()
+        if link.rank > 0:
+            be_quiet()
+            if "exit" not in (message := link.receive()):
+                with suppress(InputError):  # rank 0 has the same error, and prints it
+                    sys.exit(follow(load_share(link, settings.model, settings.dtype)[0], link))
+                message = link.receive()
+            sys.exit(message["exit"])
+    last_words.append(_end_all)
+
+
+def load(settings: Settings) -> tuple[Any, pl.Tokenizer]:
+    from prompt_lookup.distributed.mirror import Leader
+    from prompt_lookup.distributed.shards import load_share
+
+    link = _link()
+    with _ctrl_c_ends_at_once(), link.held():
+        link.send({"load": True})
+        share, tokenizer = load_share(link, settings.model, settings.dtype)
+    return Leader(share, link), tokenizer
+
+
+@cache
+def _link() -> Link:
+    from prompt_lookup.distributed.link import Link
+
+    return Link(_lost)
+
+
+def _end_all(status: int) -> None:
+    """This comes after any error is printed, since mlx.launch kills us once another rank fails."""
+    if status == INTERRUPTED:
+        note("Interrupted, so all ranks stop.")
+    _link().close(status)
+
+
+def _lost(why: str) -> NoReturn:
+    if _first_to_end.acquire(blocking=False):
+        say(f"error: another rank has stopped or cannot be reached ({why}); start them all again")
+    if (main := threading.main_thread()) is threading.current_thread():
+        sys.exit(1)
+    assert main.ident
+    signal.pthread_kill(main.ident, signal.SIGUSR1)
+    sleep(_GRACE)
+    os._exit(1)  # it is stuck within MLX
+
+
+@contextmanager
+def _ctrl_c_ends_at_once() -> Iterator[None]:
+    """Python runs no signal handler while MLX waits for another rank."""
+    before = signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+def _hide_mlx_s_complaints() -> None:
+    """Its C++ prints a dozen lines for one lost rank. `mlx.launch --verbose` keeps them."""
+    if not os.environ.get("MLX_RING_VERBOSE") and sys.stderr is sys.__stderr__:
+        sys.stderr = open(os.dup(2), "w", buffering=1, errors="backslashreplace")  # noqa: SIM115
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)

@@ -1,0 +1,145 @@
+"""`--report`: what measuring/report.py finds, as a page of Markdown or as JSON."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from importlib.util import find_spec
+from typing import Any
+
+import prompt_lookup as pl
+from prompt_lookup.cli.command import note, release_notes, say
+from prompt_lookup.cli.settings import Settings
+from prompt_lookup.cli.tables import print_table, spread
+
+_LIMIT = 64  # tokens in a reply, unless --max-tokens says otherwise
+_SHOWN = (1, 2, 3, 4, 6, 8, 9, 12, 16, 17, 24, 32)  # row counts in the table of costs
+_KERNELS = "our CPU kernels"
+
+
+def run(args: Settings, model: Any, tokenizer: pl.Tokenizer) -> int:
+    from prompt_lookup import machine
+    from prompt_lookup.measuring.report import measure
+
+    release_notes()
+    back_end = _back_end(args, model)
+    report = {
+        "hardware": machine.hardware() | machine.details(),
+        "versions": machine.versions("mlx-lm"),
+        "model": _describe(args, model),
+        "back_end": back_end,
+    }
+    limit = args.max_tokens or _LIMIT
+    report |= measure(model, tokenizer, limit, back_end == _KERNELS, _peers(args))
+    if args.json:
+        print(json.dumps(report))
+    else:
+        _print_setup(report)
+        _print_checks(report)
+        _print_costs(report)
+        _print_gains(report, limit)
+    if not report["passed"]:
+        say("error: a check failed, so drafts may change replies here; please report this page")
+    return 0 if report["passed"] else 1
+
+
+def _back_end(args: Settings, model: Any) -> str:
+    import mlx.core as mx
+
+    from prompt_lookup.machine import has_gpu
+
+    if type(model.make_cache()).__module__.startswith("prompt_lookup.cpu"):
+        return _KERNELS
+    device = "the CPU" if not has_gpu() else "Metal" if mx.metal.is_available() else "CUDA"
+    name = f"MLX on {device}" + (", with mlx-lm's model" if hasattr(model, "inner") else "")
+    return name + (f", over {mx.distributed.init().size()} ranks" if args.distributed else "")
+
+
+def _describe(args: Settings, model: Any) -> dict[str, Any]:
+    """A folder's name may be private, so only a repo's is given."""
+    from prompt_lookup.loading.hub import default_model
+
+    name = str(args.model or default_model())
+    is_repo = re.fullmatch(r"[\w.-]+/[\w.-]+", name) and not os.path.lexists(name)
+    sizes = ("hidden_size", "num_attention_heads", "num_key_value_heads", "vocab_size")
+    known = {size: getattr(model.args, size) for size in sizes if hasattr(model.args, size)}
+    if hasattr(model.args, "windows"):
+        known["layers"] = len(model.args.windows)
+    return {"name": name if is_repo else "a local folder", "weights": model.formats, **known}
+
+
+def _peers(args: Settings) -> dict[str, Any]:
+    """Without a GPU, mlx-lm takes minutes for one reply, and says nothing about a Mac."""
+    import mlx.core as mx
+
+    from prompt_lookup import machine
+    from prompt_lookup.loading.hub import locate
+    from prompt_lookup.measuring.timing import load_mlx_lm
+
+    if args.distributed or not (find_spec("mlx_lm") and machine.has_gpu()):
+        return {}
+    if 2.5 * mx.get_active_memory() > 0.7 * 2**30 * machine.details()["memory_gb"]:
+        note("Leaving out mlx-lm, since a second copy of the weights would not fit.")
+        return {}
+    try:
+        return {"mlx-lm": load_mlx_lm(locate(args.model, any_architecture=True), args.dtype)}
+    except Exception as error:
+        note(f"Leaving out mlx-lm, which cannot read this model ({type(error).__name__}).")
+        return {}
+
+
+def _print_setup(report: dict[str, Any]) -> None:
+    machine, model = report["hardware"], dict(report["model"])
+    chip = ", ".join(filter(None, dict.fromkeys([machine["cpu"], machine["gpu"]])))
+    name, weights = model.pop("name"), model.pop("weights")
+    print("## mlx-prompt-lookup report\n")
+    print(f"- Chip: {chip}, {machine['threads']} threads, {machine['memory_gb']:.0f} GB")
+    print(f"- System: {machine['system'].replace('Darwin', 'macOS')} {machine['release']}")
+    print(f"- Versions: {', '.join(f'{k} {v}' for k, v in report['versions'].items())}")
+    print(f"- Model: {name}, {weights}; {', '.join(f'`{k}` {v}' for k, v in model.items())}")
+    print(f"- Back end: {report['back_end']}")
+
+
+def _print_checks(report: dict[str, Any]) -> None:
+    print(f"\n### Is it right here? {'Yes' if report['passed'] else 'No'}\n")
+    print("Passes of 4, 8, 16 and 32 rows, against the same rows fed one by one:\n")
+    table = [["Draft", "Context", "Largest difference in a logit", "Limit", "Result"]]
+    for check in report["rows"]:
+        figures = [_number(check[key], ".3g") for key in ("largest_difference", "limit")]
+        result = "passed" if check["passed"] else "**FAILED**"
+        table.append([check["shape"], f"{check['context']:,}", *figures, result])
+    print_table(table)
+    same = [check for check in report["replies"] if check["verdict"] == "same"]
+    print(f"\nWhole replies that equal plain decoding: {len(same)} of {len(report['replies'])}.")
+    for check in (check for check in report["replies"] if check not in same):
+        print(
+            f"- {check['task']}, with `{check['drafter']}`: a {check['verdict']} at token "
+            f"{check['position']}, with a logit gap of {_number(check['logit_gap'], '.3g')}."
+            + ("" if check["passed"] else " **FAILED**")
+        )
+
+
+def _print_costs(report: dict[str, Any]) -> None:
+    if curves := report["cost_curves"]:
+        print("\n### What does a pass cost here?\n")
+        print(f"A pass of one row takes {report['pass_ms']:.1f} ms. Relative to that:\n")
+        rows = [[name, *(f"{curve[n]:.2f}" for n in _SHOWN)] for name, curve in curves.items()]
+        print_table([["Rows", *map(str, _SHOWN)], *rows])
+        print(f"\nFor `bench.py replay --cost-curves`:\n\n```json\n{json.dumps(curves)}\n```")
+
+
+def _print_gains(report: dict[str, Any], limit: int) -> None:
+    print("\n### What do I gain?\n")
+    print(f"Greedy replies of up to {limit} tokens, interleaved. The host's share of a pass is")
+    print("the time from its logits to the next pass, in which the model has no work.\n")
+    table = [["Task", "Decoding", "Tokens/s", "Speed-up (range)", "Tokens/pass", "Host's share"]]
+    for gain in report["gains"]:
+        figures = [f"{gain['tokens_per_second']:.1f}", spread(gain["speedups"])]
+        figures += [_number(gain["tokens_per_pass"], ".2f"), _number(gain["host_share"], ".1%")]
+        table.append([gain["task"], gain["engine"], *figures])
+    print_table(table)
+
+
+def _number(value: float | None, form: str) -> str:
+    return "-" if value is None else format(value, form)

@@ -1,0 +1,1 @@
+"""One model split over several machines. docs/distributed.md explains the idea."""

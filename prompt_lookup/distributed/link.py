@@ -1,0 +1,118 @@
+"""Messages from rank 0 to the other ranks, over MLX's own `all_sum`: the others add zeros."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from math import inf
+from threading import RLock, Thread
+from time import monotonic, sleep
+from typing import Any, NoReturn
+
+import mlx.core as mx
+import numpy as np
+
+from prompt_lookup.errors import InputError
+
+PATIENCE = 20.0  # seconds of silence after which a rank counts as gone
+_START = 120.0  # seconds to wait for the other ranks to start
+_BLOCK = 2048  # bytes; most messages fit, and then take one exchange
+_IDLE, _NAP = 0.5, 0.05  # after this long with no message, rank 0 tells the others to nap
+
+
+class Link:
+    """`on_lost(why)` is called, on any thread, when the ranks cannot go on. It must not return."""
+
+    def __init__(self, on_lost: Callable[[str], NoReturn]) -> None:
+        self._on_lost, self._lock = on_lost, RLock()
+        self._deadline, self._last_used = monotonic() + _START, monotonic()
+        self._is_open = self._is_in_step = True
+        Thread(target=self._watch, daemon=True).start()
+        try:
+            self.group = mx.distributed.init()
+        except (RuntimeError, ValueError) as error:
+            raise InputError(f"cannot reach the other ranks ({error}); check the hosts") from None
+        finally:
+            self._deadline = inf
+        self.rank, self.size = self.group.rank(), self.group.size()
+        if self.size == 1:
+            raise InputError("--distributed found no other rank; start main.py with mlx.launch")
+        if self.rank == 0:
+            Thread(target=self._keep_in_touch, daemon=True).start()
+
+    def held(self) -> AbstractContextManager[Any]:
+        """Within this, no other thread sends anything."""
+        return self._lock
+
+    @contextmanager
+    def in_step(self, seconds: float = PATIENCE) -> Iterator[None]:
+        """Work that all ranks do together. If one breaks it off, they can never agree again."""
+        with self._lock:
+            if not self._is_in_step:
+                self._on_lost("a pass was broken off")
+            outer, self._deadline = self._deadline, monotonic() + seconds
+            try:
+                yield
+            except BaseException as error:
+                self._is_in_step = False
+                if isinstance(error, Exception):
+                    self._on_lost(str(error))
+                raise
+            finally:
+                self._deadline, self._last_used = outer, monotonic()
+
+    def send(self, message: dict[str, Any]) -> None:
+        with self.in_step():
+            data = json.dumps(message, separators=(",", ":")).encode()
+            data = len(data).to_bytes(4, "little") + data
+            self._sum(data[:_BLOCK].ljust(_BLOCK))
+            if len(data) > _BLOCK:
+                self._sum(data[_BLOCK:])
+
+    def receive(self) -> dict[str, Any]:
+        while True:
+            with self.in_step():
+                data = self._sum(bytes(_BLOCK))
+                end = 4 + int.from_bytes(data[:4], "little")
+                if end > _BLOCK:
+                    data += self._sum(bytes(end - _BLOCK))
+            if message := json.loads(data[4:end]):
+                return message
+            sleep(_NAP)
+
+    def gather(self, text: str) -> list[str]:
+        """Each rank's text. It waits as long as it must, since a rank may be downloading."""
+        with self.in_step(inf):
+            own = np.frombuffer(text.encode(errors="replace")[:_BLOCK].ljust(_BLOCK), np.uint8)
+            every = mx.distributed.all_gather(mx.array(own)[None], group=self.group, stream=mx.cpu)
+            mx.eval(every)
+        return [row.tobytes().decode(errors="replace").rstrip() for row in np.array(every)]
+
+    def close(self, status: int) -> None:
+        """Have the other ranks exit with this status."""
+        with self._lock:
+            if self._is_open and self._is_in_step:
+                self.send({"exit": status})
+            self._is_open = False
+
+    def _sum(self, data: bytes) -> bytes:
+        own = mx.array(np.frombuffer(data, np.uint8))
+        mx.eval(total := mx.distributed.all_sum(own, group=self.group, stream=mx.cpu))
+        return np.array(total).tobytes()
+
+    def _keep_in_touch(self) -> None:
+        """Send empty messages while there is no work. MLX waits by spinning, so without them the
+        others would each keep a core busy; and we would not notice if one of them died."""
+        while True:
+            sleep(_NAP)
+            with self._lock:
+                if not (self._is_open and self._is_in_step):
+                    return
+                if monotonic() > (since := self._last_used) + _IDLE:
+                    self.send({})
+                    self._last_used = since
+
+    def _watch(self) -> None:
+        """A process that dies closes its sockets, but a pulled cable closes nothing."""
+        while monotonic() < self._deadline:
+            sleep(0.5)
+        self._on_lost("it did not answer in time")

@@ -1,0 +1,105 @@
+"""Give each rank its share of every layer: some of the heads, and a slice of the MLP.
+
+The embeddings, the norms and the head stay whole. After attention and after the MLP, the ranks add
+up their partial results, so a pass waits for the link twice in each layer.
+"""
+
+import zlib
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import mlx.core as mx
+import numpy as np
+from mlx.nn.layers.distributed import shard_linear
+from mlx.utils import tree_flatten
+
+from prompt_lookup import __version__
+from prompt_lookup.distributed.link import Link
+from prompt_lookup.errors import InputError, reading
+from prompt_lookup.loading import checkpoint
+from prompt_lookup.loading.hub import locate
+from prompt_lookup.model import Mistral
+from prompt_lookup.tokenizing.tokenizer import Tokenizer
+
+_SPLIT_BY_INPUT = ("o_proj", "down_proj")  # the other projections are split by their outputs
+_Result = TypeVar("_Result")
+
+
+def load_share(link: Link, name: str | None, dtype: str | None) -> tuple[Any, Tokenizer]:
+    """This rank's part of the model. If any rank fails or differs, all raise the same error."""
+
+    def read() -> tuple[tuple[Any, Tokenizer], str]:
+        folder = locate(name)
+        model: Any = checkpoint.read_model(folder, dtype)[0]
+        _check_divides(model, link.size)
+        tokenizer = Tokenizer(folder)
+        model.eos_ids = checkpoint.eos_ids(folder, tokenizer)
+        checkpoint.label(model, model, f"{link.size} ranks")
+        return (model, tokenizer), str(zlib.crc32(f"{model.identity}{__version__}".encode()))
+
+    def split() -> tuple[None, str]:
+        with reading("the weights"):
+            return None, str(_split(model, link.group))
+
+    model, tokenizer = _on_all_ranks(
+        link, read, "another model, --dtype or version of this program"
+    )
+    _on_all_ranks(link, split, "other weights")
+    checkpoint.keep_in_memory()
+    return model, tokenizer
+
+
+def _on_all_ranks(link: Link, work: Callable[[], tuple[_Result, str]], unlike: str) -> _Result:
+    """`work` returns its result, and a checksum that must be the same on every rank."""
+    try:
+        result, checksum = work()
+    except (InputError, OSError, MemoryError) as error:
+        checksum = f"!{error}"
+    found = link.gather(checksum)
+    for rank, text in enumerate(found):
+        if text.startswith("!"):
+            raise InputError(text[1:] if rank == 0 else f"on rank {rank}, {text[1:]}")
+    for rank, text in enumerate(found):
+        if text != found[0]:
+            raise InputError(f"rank {rank} has {unlike} than rank 0; give all ranks the same")
+    return result
+
+
+def _check_divides(model: Mistral, ranks: int) -> None:
+    args, remedy = model.args, "use another number of ranks, or another model"
+    for what, n in (("key heads", args.num_key_value_heads), ("MLP units", args.intermediate_size)):
+        if n % ranks:
+            raise InputError(f"the model's {n} {what} do not divide among {ranks} ranks; {remedy}")
+    for path, module in model.named_modules():
+        if (
+            path.endswith(_SPLIT_BY_INPUT)
+            and "scales" in module
+            and module.scales.shape[-1] % ranks
+        ):
+            raise InputError(
+                f"the quantization groups of {path} do not divide among {ranks} ranks; {remedy}, "
+                "or convert it with a smaller --q-group-size"
+            )
+
+
+def _split(model: Mistral, group: Any) -> int:
+    """Read one matrix at a time, and keep only our slice. Returns a checksum of the whole."""
+    checksum = 0
+    for parent in [model, *(module for layer in model.layers for module in layer.modules())]:
+        for name in [name for name in parent if name != "layers"]:
+            leaf = parent[name]
+            if not hasattr(leaf, "modules") or len(leaf.modules()) > 1:
+                continue
+            for tensor in dict(tree_flatten(leaf.parameters())).values():
+                checksum = zlib.crc32(_bytes_of(tensor), checksum)
+            if name.endswith("_proj"):
+                how = "sharded-to-all" if name in _SPLIT_BY_INPUT else "all-to-sharded"
+                parent[name] = shard_linear(leaf, how, group=group)
+                mx.eval(parent[name].parameters())
+    mx.clear_cache()
+    return checksum
+
+
+def _bytes_of(tensor: Any) -> Any:
+    mx.eval(raw := mx.contiguous(tensor).view(mx.uint8))
+    return np.asarray(raw).data

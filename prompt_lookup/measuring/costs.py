@@ -1,0 +1,57 @@
+"""What a pass of 1 to 32 rows costs on this machine."""
+
+import time
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from prompt_lookup.decoder import PromptLookupDecoder
+from prompt_lookup.draft import Draft, Drafter, Step
+from prompt_lookup.drafters.budget import MAX_GUESSES
+from prompt_lookup.errors import InputError
+from prompt_lookup.target import Target
+
+ROOM = 4 * MAX_GUESSES  # the context that one round needs beyond its prompt
+
+
+class _Filler(Drafter):
+    """Drafts what it is told to: a chain, or a chain whose last guess is a fork."""
+
+    shape, n_guesses = "tree", 0
+
+    def propose(self) -> Draft:
+        n = self.n_guesses
+        return Draft(list(range(n)), [*range(n - 1), 0][:n] if self.shape == "tree" else [])
+
+
+def time_passes(
+    model: Target, context: int, shapes: Sequence[str] = ("tree",)
+) -> Iterator[np.ndarray]:
+    """Yield round after round of seconds, (shapes, 32), for whole passes of the real loop.
+
+    In a round, all sizes and shapes take turns in a random order. The first round warms up.
+    """
+    if (most := model.args.max_position_embeddings - ROOM) < context:
+        raise InputError(f"the model's context is too short; give --context {most} or less")
+    rng, drafter = np.random.default_rng(0), _Filler()
+    prompt = rng.integers(model.args.vocab_size, size=context).tolist()
+    decoder = PromptLookupDecoder(model, drafter)
+    steps: Iterator[Step] = iter(())
+    while True:
+        seconds = np.zeros((len(shapes), 1 + MAX_GUESSES))
+        for shape, n in rng.permutation(list(np.ndindex(seconds.shape))).tolist():
+            drafter.shape, drafter.n_guesses = shapes[shape], n
+            while not seconds[shape, n]:
+                began = time.perf_counter()
+                step = next(steps, None)
+                if step and len(step.draft.tokens) == n:
+                    seconds[shape, n] = time.perf_counter() - began
+                else:  # the reply has not begun or has no room left, so start another
+                    prompt[-1] = int(rng.integers(model.args.vocab_size))
+                    next(steps := decoder.steps(prompt, max_tokens=ROOM))
+        yield seconds
+
+
+def as_curve(values: np.ndarray) -> dict[int, float]:
+    """By the number of rows, as `bench.py replay --cost-curves` reads it."""
+    return dict(enumerate(values.tolist(), 1))
