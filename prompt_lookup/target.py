@@ -135,12 +135,11 @@ def _find_likeliest(values: Any, n: int) -> tuple[Any, ...]:
     highest = groups.max(axis=1).astype(xp.float32)
     weights = xp.exp(highest - highest.max(axis=1, keepdims=True))
 
+    row = xp.arange(rows)[:, None]
     chosen = xp.argpartition(-highest, min(n, n_groups) - 1, axis=1)[:, :n]
-    order = xp.argsort(-xp.take_along_axis(highest, chosen, axis=1), axis=1)
-    chosen = xp.take_along_axis(chosen, order, axis=1)
-    members = xp.take_along_axis(groups, chosen[:, None], axis=2).argmax(axis=1)
-    chances = xp.take_along_axis(weights, chosen, axis=1) / weights.sum(axis=1, keepdims=True)
-    return members * n_groups + chosen, chances
+    chosen = chosen[row, xp.argsort(-highest[row, chosen], axis=1)]
+    members = groups.swapaxes(1, 2)[row, chosen].argmax(axis=2)
+    return members * n_groups + chosen, weights[row, chosen] / weights.sum(axis=1, keepdims=True)
 
 
 def to_numpy(values: Any) -> np.ndarray:

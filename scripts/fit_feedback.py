@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 
@@ -22,7 +23,7 @@ from prompt_lookup.batching.jobs import Job, Order
 from prompt_lookup.cli.command import Parser, note, run_command
 from prompt_lookup.draft import Limits
 from prompt_lookup.drafters import feedback
-from prompt_lookup.drafters.matches import CONVINCING
+from prompt_lookup.drafters.matches import Node
 from prompt_lookup.drafters.memory import Memory
 from prompt_lookup.loading.hub import locate
 from prompt_lookup.proposals import begin_reply, report_step
@@ -32,7 +33,7 @@ from prompt_lookup.text import Piece
 _PROMPTS = Path(__file__).with_name("feedback_prompts.txt")
 _WEIGHTS = Path(__file__).parent.parent / "prompt_lookup" / "data" / "feedback.json"
 _SETTINGS = [(7, 0.0), (3, 0.0), (7, 0.7), (11, 0.0), (5, 0.7)]  # guesses and temperature, in turn
-_LENGTH, _HIDDEN, _EPOCHS = 224, 32, 12
+_LENGTH, _HIDDEN, _EPOCHS = 224, 32, 24
 
 # The candidates' inputs, the situation, and which candidate was picked, or -1 if none was.
 _Example = tuple[np.ndarray, list[float], int]
@@ -68,36 +69,45 @@ def _record(name: str, prompts: slice) -> None:
         batch.step()
 
 
-class _Watched(AutoDrafter):
-    """Notes what feedback knew at each token that a pass picked."""
+class _Noting(feedback.Feedback):
+    """Notes its evidence, and needs no weights."""
 
-    def examples(self, step: Step, temp: float) -> Iterator[_Example]:
+    noted: tuple[list[int], np.ndarray, list[float]] | None = None
+
+    def chances(self, question: feedback.Question) -> dict[int, float]:
+        self.noted = self.evidence(question)
+        return {}
+
+
+class _Watched(AutoDrafter):
+    def examples(self, step: Step) -> Iterator[_Example]:
+        """What feedback knew at each token that this pass picked."""
+        noting = self._feedback
+        assert isinstance(noting, _Noting)
         node, path = self._root, self._tail
-        for depth, token in enumerate(step.tokens):
-            looked_up = self._expand(node, path)
-            if node is self._root and not self._scorer.uses_prior:
-                looked_up = self._common | looked_up
-            if self._feedback.is_ready and node.longest < CONVINCING:
-                evidence = self._feedback.evidence(looked_up, path, depth, node.longest, temp)
-                tokens, opinions, situation = evidence
-                if tokens:
-                    picked = tokens.index(token) if token in tokens else -1
-                    yield feedback.encode(opinions), situation, picked
-            node, path = (node.children or {}).get(token) or type(node)({}), (*path, token)
+        for token in step.tokens:
+            noting.noted = None
+            self._chances(node, path)
+            if noting.noted and noting.noted[0]:
+                tokens, opinions, situation = noting.noted
+                picked = tokens.index(token) if token in tokens else -1
+                yield feedback.encode(opinions), situation, picked
+            node, path = (node.children or {}).get(token) or Node({}), (*path, token)
 
 
 def _examples(replies: list[Any], with_prior: bool, with_memory: bool) -> Iterator[_Example]:
     prior = load_prior(Tokenizer(locate(replies[0]["model"], False))) if with_prior else None
     memory = Memory() if with_memory else None
     for reply in replies:
-        drafter = _Watched(0, prior=prior, memory=memory)
-        drafter.pass_limits = Limits()
+        with patch("prompt_lookup.drafters.auto.Feedback", _Noting):
+            drafter = _Watched(0, prior=prior, memory=memory)
+        drafter.pass_limits = Limits(sampler=Sampler(reply["temp"]))
         first, *passes = reply["passes"]
         begin_reply(drafter, reply["prompt_ids"] + first[3])
         for guesses, parents, rows, tokens, read in passes:
             logits = Logits(None, [], True, Likeliest(read[0], read[1], 0.0))
             step = Step(Draft(guesses, parents), rows, tokens, logits)
-            yield from drafter.examples(step, reply["temp"])
+            yield from drafter.examples(step)
             report_step(drafter, step)
 
 

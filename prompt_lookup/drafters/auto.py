@@ -13,7 +13,7 @@ from operator import itemgetter
 
 from prompt_lookup.draft import BOUNDARY, Draft, Limits, Step
 from prompt_lookup.drafters.budget import MAX_GUESSES, Budget
-from prompt_lookup.drafters.feedback import LIKELIEST, Feedback
+from prompt_lookup.drafters.feedback import LIKELIEST, Feedback, Question
 from prompt_lookup.drafters.followers import Followers
 from prompt_lookup.drafters.index import IndexedDrafter
 from prompt_lookup.drafters.matches import CONVINCING, SOURCES_START, Matcher, Node
@@ -35,7 +35,8 @@ _LEAST_REACH = 0.15  # the small model is not asked about a path that is less li
 # Most of drafting's time goes to scoring what may follow a guess. After a short match, we put that
 # off: the guess is queued as _UNSEEN, as if its best follower had the usual chance, and its real
 # followers are scored only if that entry comes to the front.
-_SHORT_MATCH, _USUAL_BEST, _UNSEEN = 3, 0.4, -1
+_SHORT_MATCH, _UNSEEN = 3, -1
+_USUAL_BEST, _USUAL_WITH_FEEDBACK = 0.4, 0.5
 
 
 class AutoDrafter(IndexedDrafter):
@@ -112,7 +113,7 @@ class AutoDrafter(IndexedDrafter):
         followers: dict[int, list[tuple[int, float]]] = {}  # of each row, the best first
         frontier: list[tuple[float, int, int]] = []  # each row's best child that is not yet taken
         puts_off = self._scorer.uses_prior and limits.trees and not (limits.rules or advice)
-        puts_off = puts_off and not self._feedback.is_ready  # then followers differ too much
+        usual_best = _USUAL_WITH_FEEDBACK if self._feedback.is_ready else _USUAL_BEST
 
         def offer(row: int, rank: int) -> None:
             node, path, reach = rows[row]
@@ -144,7 +145,7 @@ class AutoDrafter(IndexedDrafter):
             tree.probabilities.append(reach)
             yield reach
             if puts_off and node.longest <= _SHORT_MATCH:
-                heappush(frontier, (-reach * _USUAL_BEST, len(rows) - 1, _UNSEEN))
+                heappush(frontier, (-reach * usual_best, len(rows) - 1, _UNSEEN))
             else:
                 offer(len(rows) - 1, 0)
 
@@ -155,9 +156,13 @@ class AutoDrafter(IndexedDrafter):
         if node is self._root and not self._scorer.uses_prior:
             chances = self._common | chances
         if self._feedback.is_ready and node.longest < CONVINCING:
-            depth, temp = len(path) - len(self._tail), getattr(self.pass_limits.sampler, "temp", 0)
-            return self._feedback.chances(chances, path, depth, node.longest, temp)
+            return self._ask_feedback(node, path, chances)
         return chances
+
+    def _ask_feedback(self, node: Node, path: _Path, looked_up: _Chances) -> _Chances:
+        depth, temp = len(path) - len(self._tail), getattr(self.pass_limits.sampler, "temp", 0)
+        priors = self._scorer.priors(node, path[-1])
+        return self._feedback.chances(Question(path, depth, node.longest, temp, looked_up, priors))
 
     def _expand(self, node: Node, path: _Path) -> _Chances:
         origin = len(self.text_index.tokens) - len(self._tail)
@@ -214,7 +219,7 @@ class AutoDrafter(IndexedDrafter):
 
     def on_start(self, history: Sequence[int]) -> None:
         self._memory.file()
-        self._feedback.start()
+        self._feedback.start(history)
         self.text_index.update(history[:-1])
         self._tail = tuple(history[:-1][-self._tail_length :])
         # A source is often a forecast of the whole reply, so we begin as if copying from its start.

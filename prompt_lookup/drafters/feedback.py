@@ -13,11 +13,13 @@ each candidate one chance. scripts/fit_feedback.py fits its weights.
 
 import json
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib.resources import files
 from itertools import chain, islice, repeat
 from math import log1p
 from time import perf_counter
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,6 +29,7 @@ from prompt_lookup.drafters.followers import LISTED, UNKNOWN, Chances, Context, 
 LIKELIEST = 16  # tokens that are read from each row
 _MOST_ROWS = 16  # learnt from in one pass; a larger draft is a copy, which needs no help
 _RUNNERS_UP = 4  # whose own followers are looked up
+_RECENT = 12  # tokens; a word seldom comes again so soon
 _UNLISTED = 1e-3  # the chance that we assume for a token that is not among a row's likeliest
 _CORRECTION_RATE = 0.02
 
@@ -46,6 +49,17 @@ def encode(opinions: np.ndarray) -> np.ndarray:
     return np.concatenate([np.sqrt(opinions), np.log(opinions + 1e-3)]).T
 
 
+class Question(NamedTuple):
+    """What may follow `path`? With it comes what `auto` knows without any logits."""
+
+    path: Context
+    depth: int  # how many of its last tokens are guesses
+    matched: int  # the length of its longest match
+    temp: float
+    looked_up: Chances  # by the matches and the prior together
+    priors: tuple[Chances, Chances]  # the prior alone: after the path, and after its last token
+
+
 class Feedback:
     def __init__(self, followers: Followers, timed: bool) -> None:
         """If `timed`, it rests whenever it costs more time than its guesses save."""
@@ -54,10 +68,12 @@ class Feedback:
         self._own_seconds = self._spent = 0.0  # on average in a pass, and in this one
         self._passes = self._seconds = self._tokens = self._kept_guesses = 0.0  # recent sums
         self.pays = True
-        self.start()
+        self.start(())
 
-    def start(self) -> None:
+    def start(self, history: Sequence[int]) -> None:
         """A reply has begun."""
+        self._in_prompt = dict.fromkeys(history, 1.0)
+        self._recent = list(history[-_RECENT:])
         self._last: Chances = {}  # the row that gave the last token
         self._picked = 0.0  # that token's chance
         self._siblings: list[tuple[float, Chances]] = []  # the guesses that lost to it, by weight
@@ -70,34 +86,32 @@ class Feedback:
         """Whether the last pass's logits are known. In a replay, they never are."""
         return bool(self._last)
 
-    def chances(
-        self, looked_up: Chances, path: Context, depth: int, matched: int, temp: float
-    ) -> Chances:
-        """Of the tokens after `path`, whose last `depth` are guesses. They sum to less than 1."""
+    def chances(self, question: Question) -> Chances:
+        """Of each candidate. They sum to less than 1."""
         began, weights = perf_counter(), _weights()
-        tokens, opinions, situation = self.evidence(looked_up, path, depth, matched, temp)
+        tokens, opinions, situation = self.evidence(question)
         hidden = encode(opinions) @ weights["opinions"] + np.dot(situation, weights["situation"])
         odds = np.exp(np.maximum(hidden, 0) @ weights["output"] + self._correction)
         total = float(odds.sum())  # against odds of 1 that none of them is right
         chances = dict(zip(tokens, (odds / (1 + total)).tolist(), strict=True))
-        self._promised[path] = chances, total / (1 + total)
+        self._promised[question.path] = chances, total / (1 + total)
         self._spent += perf_counter() - began
         return chances
 
-    def evidence(
-        self, looked_up: Chances, path: Context, depth: int, matched: int, temp: float
-    ) -> tuple[list[int], np.ndarray, list[float]]:
+    def evidence(self, question: Question) -> tuple[list[int], np.ndarray, list[float]]:
         """The candidates; each source's opinion, (sources, candidates); and the situation."""
+        path, depth, matched, temp, looked_up, priors = question
         entries, is_first = self.followers.after(path), depth == 0
-        sources = [looked_up, *(entry.chances for entry in entries)]
+        offers = [looked_up, *priors, *(entry.chances for entry in entries)]
         if is_first:
-            sources += [self._last, _mix(self._siblings), self._after_runners_up(path[-1])]
-        tokens = list(dict.fromkeys(chain(*sources)))
-        if not is_first:
-            sources += [self._last, {}, {}]
-        sources += [{path[-1]: 1.0}, self._listed]  # type: ignore[list-item]
-        values = chain.from_iterable(map(source.get, tokens, repeat(0.0)) for source in sources)
-        opinions = np.fromiter(values, float, len(sources) * len(tokens)).reshape(len(sources), -1)
+            offers += [self._last, _mix(self._siblings), self._after_runners_up(path[-1])]
+        else:
+            offers += [{}, {}, {}]
+        tokens = list(dict.fromkeys(chain(*offers)))
+        # These sources offer no candidates, and only say something about those of the others.
+        recent = dict.fromkeys((*self._recent, *path), 1.0)
+        remarks = [{} if is_first else self._last, {path[-1]: 1.0}, recent]
+        opinions = _table(tokens, [*offers, *remarks, self._in_prompt, self._listed])
         opinions[-1] /= self._n_rows + 10
 
         clock = self.followers.clock
@@ -120,7 +134,7 @@ class Feedback:
         """Take in a pass's logits. `tail` is the end of the text before it."""
         began, read = perf_counter(), step.likeliest
         self._correct(step, tail)
-        self._last = {}
+        self._last, self._recent = {}, (self._recent + step.tokens)[-_RECENT:]
         if read is not None:
             self._read(step, tail, read.tokens, read.chances)
             self._spent += read.seconds + perf_counter() - began
@@ -170,6 +184,15 @@ class Feedback:
         # One kept guess is credited in advance, since the first passes have had no chance yet.
         saved = _GAIN * (self._kept_guesses + 1) * self._seconds / max(self._tokens, 1)
         self.pays = saved > self._own_seconds * self._passes
+
+
+def _table(tokens: list[int], sources: list[Mapping[int, float]]) -> np.ndarray:
+    """(sources, tokens): what each source gives each token, or 0."""
+    table, zeros = np.zeros((len(sources), len(tokens))), repeat(0.0)
+    filled = [row for row, source in enumerate(sources) if source]
+    values = chain.from_iterable([map(sources[row].get, tokens, zeros) for row in filled])
+    table[filled] = np.fromiter(values, float, len(filled) * len(tokens)).reshape(len(filled), -1)
+    return table
 
 
 def _mix(opinions: list[tuple[float, Chances]]) -> Chances:

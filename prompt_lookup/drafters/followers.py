@@ -13,7 +13,7 @@ Context = tuple[int, ...]
 ANY = -2  # in a context, it stands for whatever token came last
 LISTED = 8  # followers of one context
 MOST_CONTEXTS = 50_000  # about 40 MB
-_LEAST_WEIGHT = 0.3  # of a new row in a context's average, so that old rows fade
+_LEAST_WEIGHT = 0.45  # of a new row in a context's average, so that old rows fade
 
 
 class Entry(NamedTuple):

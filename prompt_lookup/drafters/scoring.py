@@ -79,6 +79,12 @@ class Scorer:
     def uses_prior(self) -> bool:
         return self._trust >= _LEAST_TRUST
 
+    def priors(self, node: Node, token: int) -> tuple[dict[int, float], dict[int, float]]:
+        """What the prior expects after a node that has been scored, and after its token alone."""
+        if not (self._prior and self.uses_prior):
+            return {}, {}
+        return node.expected or {}, self._prior.after((token,))
+
     def score(self, node: Node, children: dict[int, Node], path: Sequence[int]) -> dict[int, float]:
         """The chance of each token that may follow `node`, which ends `path`."""
         prior = self._prior if node.longest < CONVINCING else None  # a long copy needs no prior
