@@ -98,5 +98,9 @@ def _rebuild() -> None:
         print(line)
 
 
-if __name__ == "__main__":
+def main() -> None:
     run_command(_rebuild)
+
+
+if __name__ == "__main__":
+    main()

@@ -246,3 +246,18 @@ def test_the_small_model_is_asked_for_new_text_if_it_is_cheap_and_never_for_a_co
     assert list(PromptLookupDecoder(model(1, []), drafter).generate(text[:100], 200)) == text[100:]
     assert (sum(120 < at < 200 for at in asked) > 40) == is_asked
     assert not [at for at in asked if at > 240]
+
+
+@pytest.mark.parametrize("curve", ["mma-4bit-estimate", "m5-4bit-estimate"])
+def test_the_budget_finds_the_far_side_of_a_step(curve):
+    machine, chances = Machine(), [0.4, 0.2, 0.12, 0.1, 0.08, 0.06, 0.05, *[0.03] * 24]
+    assert machine.efficiency(CURVES[curve], chances, 300) > 0.95
+
+
+def test_dear_trees_do_not_shrink_chains_nor_cheap_chains_grow_trees():
+    budget, chances, late = Budget(), [0.5, 0.3, 0.2, 0.15, 0.1, 0.1, 0.1, *[0.0] * 24], {}
+    for turn in range(600):
+        is_tree = budget.is_tree = turn % 2 == 0
+        n = late[is_tree] = budget.choose(chances)
+        budget.learn(n, (1 + 0.02 * n) * (2 if is_tree and n > 3 else 1))
+    assert late[True] <= 3 and late[False] >= 6

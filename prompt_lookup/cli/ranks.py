@@ -13,7 +13,7 @@ from time import sleep
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import prompt_lookup as pl
-from prompt_lookup.cli.command import INTERRUPTED, be_quiet, last_words, note, say
+from prompt_lookup.cli.command import INTERRUPTED, be_quiet, last_words, say
 from prompt_lookup.cli.settings import Settings
 from prompt_lookup.errors import InputError
 
@@ -66,7 +66,7 @@ def _link() -> Link:
 def _end_all(status: int) -> None:
     """This comes after any error is printed, since mlx.launch kills us once another rank fails."""
     if status == INTERRUPTED:
-        note("Interrupted, so all ranks stop.")
+        say("Interrupted, so all ranks stop.")
     _link().close(status)
 
 

@@ -44,12 +44,12 @@ class Link:
         return self._lock
 
     @contextmanager
-    def in_step(self, seconds: float = PATIENCE) -> Iterator[None]:
+    def in_step(self, extra_seconds: float = 0.0) -> Iterator[None]:
         """Work that all ranks do together. If one breaks it off, they can never agree again."""
         with self._lock:
             if not self._is_in_step:
                 self._on_lost("a pass was broken off")
-            outer, self._deadline = self._deadline, monotonic() + seconds
+            outer, self._deadline = self._deadline, monotonic() + PATIENCE + extra_seconds
             try:
                 yield
             except BaseException as error:

@@ -17,7 +17,7 @@ import mlx.core as mx
 import numpy as np
 
 from prompt_lookup.batching.shared_pass import SharedCache
-from prompt_lookup.distributed.link import PATIENCE, Link
+from prompt_lookup.distributed.link import Link
 from prompt_lookup.model import Mistral
 
 _Change = tuple[str, int, Any]  # what was done, to the cache of which number, and with what
@@ -32,7 +32,7 @@ class _Runner:
 
     def run(self, tokens: Sequence[int], *inputs: Any) -> mx.array:
         began = monotonic()
-        allowed = PATIENCE + 3 * len(tokens) * self._row_seconds if self._row_seconds else inf
+        allowed = 3 * len(tokens) * self._row_seconds if self._row_seconds else inf
         with self._link.in_step(allowed):
             mx.eval(logits := self._share(tokens, *inputs))
         self._row_seconds = max(self._row_seconds, (monotonic() - began) / len(tokens))
