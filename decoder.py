@@ -165,7 +165,7 @@ class Generation:
         if is_greedy(self.sampler) and not self.rules:
             return logits.best[row]
         scores = self.rules.masked(logits.row(row), kept) if self.rules else logits.row(row)
-        return self.sampler(scores, self.tokens + kept)
+        return int(self.sampler(scores, self.tokens + kept))
 
     def keep(self, rows: Sequence[int]) -> None:
         """Keep these rows of the last pass in the cache, and drop its other rows."""

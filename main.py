@@ -1,8 +1,8 @@
+#!/usr/bin/env python3
 """The whole path from a prompt to its reply: python main.py --prompt "..."
 
 By default it drafts with `auto`, which weighs many matches at once and guesses only as much as
-pays on your machine; `--drafter lookup` runs the plain search that decoder.py shows.
-"""
+pays on your machine; `--drafter lookup` runs the plain search that decoder.py shows."""
 
 from __future__ import annotations
 

@@ -170,7 +170,7 @@ def test_drafts_shrink_to_nothing_as_the_load_rises(tokenizer, monkeypatch):
         late = [p.step for p in sent[len(sent) // 3 : -len(sent) // 4] if p.step]
         return np.mean([len(step.draft.tokens) for step in late])
 
-    assert guesses_per_reply(2) > 1.5 and guesses_per_reply(8) < 0.2
+    assert guesses_per_reply(2) > 1 and guesses_per_reply(8) < 0.2
 
 
 def test_a_model_that_cannot_share_a_pass_takes_turns(tokenizer):

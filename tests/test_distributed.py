@@ -130,6 +130,7 @@ def test_ranks_that_differ_or_do_not_divide_are_refused(launch, mistral, copy, t
 
     def change(weights):
         weights["model.layers.1.mlp.down_proj.weight"][3, 3] += 1
+        return weights
 
     edit_weights(copy, change)
     assert "rank 1 has other weights" in refusal(ranks(mistral, copy))
@@ -184,6 +185,7 @@ def test_mlx_launch_starts_it(ask, mistral):
         port = free.getsockname()[1]
     launcher = [Path(sys.executable).with_name("mlx.launch"), "-n", 2, "--backend", "ring"]
     flags = "--model", mistral, "--prompt", "Hi", "-m", 12, "--json"
-    command = [*launcher, "--starting-port", port, "--", *MAIN, *flags]
-    done = subprocess.run([*map(str, command)], input=b"", capture_output=True, timeout=120)
+    command = [*map(str, [*launcher, "--starting-port", port, "--", *MAIN, *flags])]
+    env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    done = subprocess.run(command, input=b"", env=env, capture_output=True, timeout=120)
     assert json.loads(done.stdout)["tokens"] == ask("--prompt", "Hi")["tokens"]

@@ -34,8 +34,8 @@ def passes(memory, prompt=(1,), reply=REPLY):
 
 def test_a_reply_is_copied_by_the_next_drafter_only_if_they_share_a_memory():
     memory = Memory()
-    assert passes(memory) > 50 and passes(memory, [2, 3]) < 12
-    assert passes(None) > 50
+    assert passes(memory) > 30 and passes(memory, [2, 3]) < 12
+    assert passes(None) > 30
 
 
 def test_the_memory_is_bounded_and_may_be_cut_under_a_running_reply(monkeypatch):

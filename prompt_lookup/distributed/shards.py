@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import mlx.core as mx
 import numpy as np
+from mlx.nn.layers.base import Module
 from mlx.nn.layers.distributed import shard_linear
 from mlx.utils import tree_flatten
 
@@ -84,20 +85,24 @@ def _check_divides(model: Mistral, ranks: int) -> None:
 
 def _split(model: Mistral, group: Any) -> int:
     """Read one matrix at a time, and keep only our slice. Returns a checksum of the whole."""
+    # List only the modules that hold others. A list of the matrices would keep each one whole.
+    parents = [module for module in model.modules() if _parts(module)]
     checksum = 0
-    for parent in [model, *(module for layer in model.layers for module in layer.modules())]:
-        for name in [name for name in parent if name != "layers"]:
-            leaf = parent[name]
-            if not hasattr(leaf, "modules") or len(leaf.modules()) > 1:
-                continue
-            for tensor in dict(tree_flatten(leaf.parameters())).values():
+    for parent in parents:
+        for name in _parts(parent):
+            for tensor in dict(tree_flatten(parent[name].parameters())).values():
                 checksum = zlib.crc32(_bytes_of(tensor), checksum)
             if name.endswith("_proj"):
                 how = "sharded-to-all" if name in _SPLIT_BY_INPUT else "all-to-sharded"
-                parent[name] = shard_linear(leaf, how, group=group)
+                parent[name] = shard_linear(parent[name], how, group=group)
                 mx.eval(parent[name].parameters())
     mx.clear_cache()
     return checksum
+
+
+def _parts(module: Any) -> list[str]:
+    """The names of its matrices and norms."""
+    return [name for name, part in module.items() if isinstance(part, Module) and "weight" in part]
 
 
 def _bytes_of(tensor: Any) -> Any:

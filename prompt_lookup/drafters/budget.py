@@ -27,12 +27,14 @@ _FORKS = (np.arange(2 * _SIZES) >= _SIZES) & (_GUESSES > 1)  # a fork takes two 
 _FIRST_GUESS = np.log1p(0.1 * _GUESSES)
 # How unsure that belief is. If it is wrong for one size, it is likely wrong for larger ones too.
 _SHAPE = 0.25**2 * np.minimum.outer(_LOG_ROWS, _LOG_ROWS)
-# A tree may cost some 10% more than a chain, and then so do trees of about its size.
-_SHAPE += 0.1**2 * np.outer(_FORKS, _FORKS) * np.exp(-abs(_LOG_ROWS - _LOG_ROWS[:, None]))
+# Kernels work on tiles of rows, so the cost may jump at the 9th row and at the 17th.
+_SHAPE += 0.4**2 * sum(np.outer(tile <= _GUESSES, tile <= _GUESSES) for tile in (8, 16))
+# A tree may cost some 15% more than a chain, and then so do trees of about its size.
+_SHAPE += 0.15**2 * np.outer(_FORKS, _FORKS) * np.exp(-abs(_LOG_ROWS - _LOG_ROWS[:, None]))
 # Each pass adds this much doubt: the machine's speed changes quickly, and the curve's shape slowly.
 _DRIFT = 0.04**2 + _SHAPE / 2000
 _NOISE = 0.1**2  # the variance of one timing's logarithm: it is off by about 10%
-_OPTIMISM = 0.4  # a size counts as this many standard deviations cheaper, so it gets tried
+_OPTIMISM = 0.6  # a size counts as this many standard deviations cheaper, so it gets tried
 _UNSURE = 0.18  # once a plain pass's cost is unsure by about 18%, we time one again
 _NEARLY_FREE = 1e-3  # a discount on the plain pass that is sure to get it chosen, and so timed
 _STALE = 0.1  # the share of the first belief that `fade` brings back

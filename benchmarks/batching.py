@@ -1,0 +1,139 @@
+"""Several clients at once: python -m benchmarks.batching WORK [options]
+
+WORK is a file in Spec-Bench's format, whose open chat is used, or "edits" for renames in functions
+of Python's standard library. Each client sends one prompt, and all start together. The time
+includes the prompts. Every measurement has a new server, which has seen none of them before.
+"""
+
+import colorsys
+import inspect
+import posixpath
+import random
+import time
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle, islice
+from pathlib import Path
+from statistics import mean, median
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+import openai
+
+from benchmarks.gguf_file import write_gguf
+from benchmarks.servers import MAIN, ask, running
+from benchmarks.workload import read_workload
+from prompt_lookup.cli.command import Parser, note, ranged, run_command
+from prompt_lookup.cli.tables import print_table, spread
+from prompt_lookup.errors import InputError
+from prompt_lookup.loading.hub import locate
+from prompt_lookup.machine import threads
+from prompt_lookup.ranges import Range
+
+_OPEN_CHAT = ("writing", "roleplay", "stem", "humanities")
+_OURS = "batched, with drafts"
+
+
+class _Speed(NamedTuple):
+    in_all: float  # tokens per second, until the last reply ends
+    each: float  # a client's own tokens per second, its wait included; the mean over the clients
+
+
+_Speeds = dict[tuple[str, int], list[_Speed]]  # by server and number of clients, for each round
+
+
+def _prompts(work: str) -> list[str]:
+    if work == "edits":
+        modules = colorsys, posixpath
+        functions = [
+            f for module in modules for _, f in inspect.getmembers(module, inspect.isfunction)
+        ]
+        sources = {f.__name__: inspect.getsource(f) for f in functions}
+        prompts = [
+            f"{source}\nRewrite this code with {name} renamed to new_{name}. Reply with code only."
+            for name, source in sources.items()
+            if 350 < len(source) < 700
+        ]
+    else:
+        prompts = [text for kind, text in read_workload(Path(work), None) if kind in _OPEN_CHAT]
+    if not prompts:
+        raise InputError(f"{work} has no open chat; give categories among {', '.join(_OPEN_CHAT)}")
+    return random.Random(0).sample(prompts, len(prompts))
+
+
+def _all_at_once(client: openai.OpenAI, prompts: list[str], max_tokens: int) -> _Speed:
+    def one(prompt: str) -> tuple[int, float]:
+        reply = ask(client, [prompt], max_tokens=max_tokens)
+        return reply.usage.completion_tokens, time.perf_counter() - began
+
+    ask(client, ["Hi"], max_tokens=4)  # warm up
+    began = time.perf_counter()
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        tokens, seconds = zip(*pool.map(one, prompts), strict=True)
+    rates = [n / s for n, s in zip(tokens, seconds, strict=True)]
+    return _Speed(sum(tokens) / max(seconds), mean(rates))
+
+
+def _draw(speeds: _Speeds, picture: Path) -> None:
+    import matplotlib.pyplot as plt
+
+    figure, sides = plt.subplots(1, 2, figsize=(8, 3.6), layout="constrained", sharey=True)
+    counts = sorted({n for _, n in speeds})
+    for field, (axes, title) in enumerate(zip(sides, ["In all", "For each client"], strict=True)):
+        for name in sorted({name for name, _ in speeds}):
+            rates = [median(speed[field] for speed in speeds[name, n]) for n in counts]
+            axes.plot(counts, rates, marker="o", label=name)
+        axes.set(title=title, xlabel="clients", xticks=counts)
+    sides[0].set(ylabel="tokens per second", ylim=0)
+    sides[1].legend(frameon=False)
+    plt.rcParams["svg.fonttype"] = "none"
+    figure.savefig(picture, metadata={"Creator": None, "Date": None})
+
+
+def _print(speeds: _Speeds) -> None:
+    table = [["clients", "server", "tokens/s in all", "for each client", "ours over it"]]
+    for name, n in sorted(speeds, key=lambda key: (key[1], key[0] != _OURS, key[0])):
+        in_all, each = zip(*speeds[name, n], strict=True)
+        over = [ours.in_all / its for ours, its in zip(speeds[_OURS, n], in_all, strict=True)]
+        ratio = "" if name == _OURS else spread(over)
+        table.append([str(n), name, spread(in_all, 1), spread(each, 1), ratio])
+    print_table(table)
+
+
+def _measure() -> None:
+    parser, positive = Parser(description=__doc__), ranged(Range(int, 1))
+    parser.add_argument("work")
+    parser.add_argument("--model")
+    parser.add_argument("--clients", type=positive, nargs="+", default=[1, 2, 4, 8])
+    parser.add_argument("--max-tokens", "-m", type=positive, default=128)
+    parser.add_argument("--repeats", type=positive, default=3)
+    parser.add_argument("--llama-server", metavar="PATH", help="llama.cpp's; it needs a SmolLM2")
+    parser.add_argument("--picture", type=Path, help="draw the speeds here; it needs matplotlib")
+    args = parser.parse_args()
+    folder, prompts, most = locate(args.model), cycle(_prompts(args.work)), max(args.clients)
+    ours = [*MAIN, str(folder), "--serve", "--parallel"]
+    commands = {
+        _OURS: [*ours, str(most)],
+        "batched, no drafts": [*ours, str(most), "--drafter", "none"],
+        "one at a time, with drafts": [*ours, "1"],
+    }
+    speeds: _Speeds = defaultdict(list)
+    with TemporaryDirectory() as temporary:
+        if args.llama_server:
+            write_gguf(folder, None, gguf := Path(temporary, "model.gguf"), with_tokenizer=True)
+            peer = [args.llama_server, "--model", str(gguf), "--threads", str(threads())]
+            commands["llama.cpp, batched"] = [*peer, "-np", str(most), "-c", str(1024 * most)]
+        rng = random.Random(0)
+        for n in args.clients * args.repeats:
+            asked = list(islice(prompts, n))
+            for name in rng.sample(list(commands), len(commands)):
+                with running(*commands[name]) as (client, _):
+                    speeds[name, n].append(speed := _all_at_once(client, asked, args.max_tokens))
+                note(f"{n} at once, {name}: {speed.in_all:.1f} tokens/s")
+    _print(speeds)
+    if args.picture:
+        _draw(speeds, args.picture)
+
+
+if __name__ == "__main__":
+    run_command(_measure)
