@@ -12,22 +12,23 @@ import random
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 from statistics import mean, median
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-import openai
-
 from benchmarks.gguf_file import write_gguf
+from benchmarks.llama_batch import decode_together
 from benchmarks.servers import MAIN, ask, running
 from benchmarks.workload import read_workload
+from prompt_lookup import Tokenizer
 from prompt_lookup.cli.command import Parser, note, ranged, run_command
 from prompt_lookup.cli.tables import print_table, spread
 from prompt_lookup.errors import InputError
+from prompt_lookup.loading.checkpoint import eos_ids
 from prompt_lookup.loading.hub import locate
-from prompt_lookup.machine import threads
 from prompt_lookup.ranges import Range
 
 _OPEN_CHAT = ("writing", "roleplay", "stem", "humanities")
@@ -61,17 +62,27 @@ def _prompts(work: str) -> list[str]:
     return random.Random(0).sample(prompts, len(prompts))
 
 
-def _all_at_once(client: openai.OpenAI, prompts: list[str], max_tokens: int) -> _Speed:
+def _speed(replies: list[tuple[int, float]]) -> _Speed:
+    tokens, seconds = zip(*replies, strict=True)
+    return _Speed(sum(tokens) / max(seconds), mean(n / s for n, s in replies))
+
+
+def _ours(folder: Path, flags: list[str], prompts: list[str], limit: int) -> _Speed:
     def one(prompt: str) -> tuple[int, float]:
-        reply = ask(client, [prompt], max_tokens=max_tokens)
+        reply = ask(client, [prompt], max_tokens=limit)
         return reply.usage.completion_tokens, time.perf_counter() - began
 
-    ask(client, ["Hi"], max_tokens=4)  # warm up
-    began = time.perf_counter()
-    with ThreadPoolExecutor(len(prompts)) as pool:
-        tokens, seconds = zip(*pool.map(one, prompts), strict=True)
-    rates = [n / s for n, s in zip(tokens, seconds, strict=True)]
-    return _Speed(sum(tokens) / max(seconds), mean(rates))
+    with running(*MAIN, str(folder), "--serve", *flags) as (client, _):
+        ask(client, ["Hi"], max_tokens=4)  # warm up
+        began = time.perf_counter()
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            return _speed(list(pool.map(one, prompts)))
+
+
+def _llama_cpp(folder: Path, gguf: Path, prompts: list[str], limit: int) -> _Speed:
+    tokenizer = Tokenizer(folder)
+    ids = [tokenizer.encode_chat(prompt) for prompt in prompts]
+    return _speed(decode_together(gguf, ids, limit, eos_ids(folder, tokenizer)))
 
 
 def _draw(speeds: _Speeds, picture: Path) -> None:
@@ -107,28 +118,28 @@ def _measure() -> None:
     parser.add_argument("--clients", type=positive, nargs="+", default=[1, 2, 4, 8])
     parser.add_argument("--max-tokens", "-m", type=positive, default=128)
     parser.add_argument("--repeats", type=positive, default=3)
-    parser.add_argument("--llama-server", metavar="PATH", help="llama.cpp's; it needs a SmolLM2")
+    parser.add_argument(
+        "--llama-cpp", action="store_true", help="it needs llama-cpp-python and gguf"
+    )
     parser.add_argument("--picture", type=Path, help="draw the speeds here; it needs matplotlib")
     args = parser.parse_args()
     folder, prompts, most = locate(args.model), cycle(_prompts(args.work)), max(args.clients)
-    ours = [*MAIN, str(folder), "--serve", "--parallel"]
-    commands = {
-        _OURS: [*ours, str(most)],
-        "batched, no drafts": [*ours, str(most), "--drafter", "none"],
-        "one at a time, with drafts": [*ours, "1"],
+    batched = ["--parallel", str(most)]
+    engines = {
+        _OURS: partial(_ours, folder, batched),
+        "batched, no drafts": partial(_ours, folder, [*batched, "--drafter", "none"]),
+        "one at a time, with drafts": partial(_ours, folder, ["--parallel", "1"]),
     }
     speeds: _Speeds = defaultdict(list)
     with TemporaryDirectory() as temporary:
-        if args.llama_server:
-            write_gguf(folder, None, gguf := Path(temporary, "model.gguf"), with_tokenizer=True)
-            peer = [args.llama_server, "--model", str(gguf), "--threads", str(threads())]
-            commands["llama.cpp, batched"] = [*peer, "-np", str(most), "-c", str(1024 * most)]
+        if args.llama_cpp:
+            write_gguf(folder, None, gguf := Path(temporary, "model.gguf"))
+            engines["llama.cpp, batched"] = partial(_llama_cpp, folder, gguf)
         rng = random.Random(0)
         for n in args.clients * args.repeats:
             asked = list(islice(prompts, n))
-            for name in rng.sample(list(commands), len(commands)):
-                with running(*commands[name]) as (client, _):
-                    speeds[name, n].append(speed := _all_at_once(client, asked, args.max_tokens))
+            for name in rng.sample(list(engines), len(engines)):
+                speeds[name, n].append(speed := engines[name](asked, args.max_tokens))
                 note(f"{n} at once, {name}: {speed.in_all:.1f} tokens/s")
     _print(speeds)
     if args.picture:

@@ -30,7 +30,7 @@ only counted, to guess likely next tokens, and never changes a reply.
 `scripts/corpus_requests.toml`, and `scripts/pack_corpus.py` packed the replies. It drops those that
 loop, and those with anything like an address or contact details. No benchmark prompt or recorded
 reply was used. The text is UTF-8, with a form feed between replies. The models are Hugging Face's,
-under the Apache 2.0 licence.
+under the Apache 2.0 licence. A seed gives the same requests again, but not the same replies.
 
 | `--model` | `--seed` | `--replies` | Replies kept | Their tokens |
 |---|---|---|---|---|

@@ -32,6 +32,12 @@ FORMATS = {
 }
 
 
+def rounds_bfloat16_inputs():
+    from prompt_lookup.cpu.tiles import HAS_FAST_PAIRS
+
+    return HAS_FAST_PAIRS
+
+
 def logits(model):
     return to_numpy(model(IDS, model.make_cache()))
 
@@ -44,6 +50,8 @@ def test_logits_are_those_of_the_same_weights_in_float32(name):
     if name.startswith("4 bits"):  # these round their inputs too
         whole = tiny(**FORMATS[name] | {"bits": None, "dtype": mx.float32})
         assert error < np.abs(logits(whole) - logits(reference)).mean() / 5
+    elif name == "bfloat16" and rounds_bfloat16_inputs():
+        assert error < np.abs(logits(tiny(**FORMATS[name])) - logits(reference)).mean()
     else:
         assert error < 1e-4
 

@@ -19,3 +19,9 @@ jobs:
         with:
           python-version: "3.11"
       - run: bash .ci/run
+      - name: Check that drafts change no reply on Apple silicon
+        if: runner.os == 'macOS'
+        shell: bash # so that a failed check fails the pipe
+        run: >-
+          .venv-dev/bin/python main.py --report --model HuggingFaceTB/SmolLM2-135M-Instruct
+          | tee -a "$GITHUB_STEP_SUMMARY"
