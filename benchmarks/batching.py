@@ -5,10 +5,13 @@ of Python's standard library. Each client sends one prompt, and all start togeth
 includes the prompts. Every measurement has a new server, which has seen none of them before.
 """
 
+import calendar
 import colorsys
+import fnmatch
 import inspect
-import posixpath
 import random
+import shlex
+import statistics
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -45,7 +48,7 @@ _Speeds = dict[tuple[str, int], list[_Speed]]  # by server and number of clients
 
 def _prompts(work: str) -> list[str]:
     if work == "edits":
-        modules = colorsys, posixpath
+        modules = colorsys, calendar, fnmatch, shlex, statistics
         functions = [
             f for module in modules for _, f in inspect.getmembers(module, inspect.isfunction)
         ]

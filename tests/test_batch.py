@@ -173,6 +173,30 @@ def test_drafts_shrink_to_nothing_as_the_load_rises(tokenizer, monkeypatch):
     assert guesses_per_reply(2) > 1 and guesses_per_reply(8) < 0.2
 
 
+@pytest.mark.parametrize("row_cost, rests", [(1.0, True), (0.0, False)])
+def test_drafters_sit_out_while_their_time_is_not_repaid(tokenizer, monkeypatch, row_cost, rests):
+    model, offers, sent = Watched(tiny(vocab=200)), [], []
+
+    class Slow(AutoDrafter):
+        def offer(self, limits):
+            offers.append(self)
+            return super().offer(limits)
+
+    def clock():
+        return sum(1 + row_cost * rows for rows in model.rows) + 0.02 * len(offers)
+
+    monkeypatch.setattr(batch_module, "perf_counter", clock)
+    batch, orders = Batch(model, tokenizer, Slow, 3, 10**9), []
+    for i in range(3):
+        orders.append(Order([i], 150, Sampler(1.0, top_k=40 if rests else 1)))
+        sent.append([])
+        batch.add(Job(orders[-1], sent[-1].append))
+    finish(batch)
+    assert (len(offers) < 0.5 * sum(map(len, sent))) == rests
+    for order, pieces in zip(orders, sent, strict=True):
+        assert tokens_of(pieces) == [step.tokens[0] for step in alone(model, order)]
+
+
 def test_a_model_that_cannot_share_a_pass_takes_turns(tokenizer):
     batch, order = Batch(Scripted(lambda seen: seen[0]), tokenizer, Drafter, 2, 10**9), []
     for first in (5, 6):

@@ -4,7 +4,7 @@ Each is a `Generation`, as in decoder.py, and takes the same four steps. Only th
 model's pass, is taken by all of them together.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -16,11 +16,12 @@ from typing import Any
 
 from prompt_lookup.batching.caches import Caches, is_worth_a_copy
 from prompt_lookup.batching.jobs import Job
+from prompt_lookup.batching.pace import Pace
 from prompt_lookup.batching.shared_pass import can_share, run_together
 from prompt_lookup.decoder import Generation, accept, read_prompt
 from prompt_lookup.draft import Draft, Drafter, Step
 from prompt_lookup.drafters.auto import AutoDrafter
-from prompt_lookup.drafters.budget import Budget
+from prompt_lookup.drafters.budget import MAX_GUESSES, Budget
 from prompt_lookup.storage.prompts import PromptStore
 from prompt_lookup.target import Target, checked_prompt, common_prefix, wait_for
 from prompt_lookup.text import TextOfReply
@@ -57,6 +58,7 @@ class Batch:
         self._model, self._tokenizer, self._new_drafter = model, tokenizer, new_drafter
         self._parallel, self._caches = parallel, Caches(cache_bytes)
         self._budget = cache(new_budget)  # a cost curve for each number of replies in a pass
+        self._pace: dict[int, Pace] = defaultdict(Pace)  # likewise
         self._prompts = prompts
         self._admitted: list[Job] = []  # these wait for another reply to read a prefix of theirs
         self._running: list[_Running] = []
@@ -143,11 +145,12 @@ class Batch:
     def _pass(self, runs: list[_Running]) -> None:
         # 1. Draft, within one budget for the whole pass.
         began, is_shared = perf_counter(), len(runs) > 1
-        n_sized = self._share_out_rows(runs) if is_shared else 0
+        expected = self._share_out_rows(runs) if is_shared else None
         drafts: dict[_Running, Draft] = {}
         for run in filter(self._running.__contains__, runs):
             with self._failing_alone(run):
                 drafts[run] = run.reply.draft()
+        drafting = perf_counter() - began
 
         # 2. Verify. If the shared pass fails, each runs alone, which shows whose fault it was.
         values: dict[_Running, Any] = {}
@@ -171,41 +174,53 @@ class Batch:
                 steps[run] = Step(draft, rows, tokens, logits, shared=is_shared)
 
         seconds, n_guesses = perf_counter() - began, sum(len(d.tokens) for d in drafts.values())
-        if n_sized == len(runs):
-            self._budget(len(runs)).learn(n_guesses, seconds)
+        learning = 0.0
         for run, step in steps.items():
             with self._failing_alone(run):
                 share = (1 + len(step.draft.tokens)) / (len(drafts) + n_guesses)
-                self._deliver(run, run.reply.commit(step.timed(seconds * share)), seconds)
+                began = perf_counter()
+                run.reply.commit(step.timed(seconds * share))
+                learning += perf_counter() - began
+                self._deliver(run, step, seconds)
+        if expected is not None and n_guesses <= MAX_GUESSES:
+            budget = self._budget(len(runs))
+            budget.learn(n_guesses, seconds)
+            # Set the pass beside those that would make as many tokens with no drafter at all.
+            plain = (budget.seconds(0) - drafting) * (1 + expected / len(runs))
+            self._pace[len(runs)].learn(plain - budget.seconds(n_guesses) - learning)
 
-    def _share_out_rows(self, runs: list[_Running]) -> int:
+    def _share_out_rows(self, runs: list[_Running]) -> float | None:
         """Give the rows that pay to the likeliest guesses, whichever reply they are for.
 
-        Returns how many replies took part. A drafter with a size of its own keeps to that.
+        A drafter with a size of its own keeps to that. If there is none such, and the others have
+        drafted, this returns how many of their guesses are expected to be kept.
         """
         sized = {
             run: run.reply.drafter
             for run in runs
             if isinstance(run.reply.drafter, AutoDrafter) and run.reply.drafter.sizes_itself
         }
+        if not sized or self._pace[len(runs)].sits_out():
+            for drafter in sized.values():
+                drafter.sit_out()
+            return None
 
         def offers(run: _Running) -> Iterator[tuple[float, _Running]]:
             with self._failing_alone(run):
                 yield from zip(sized[run].offer(run.reply.limits()), repeat(run))
 
-        owners: list[_Running] = []
+        offered: list[tuple[float, _Running]] = []
 
         def best_first() -> Iterator[float]:
             for chance, run in merge(*map(offers, sized), key=lambda offer: -offer[0]):
-                owners.append(run)
+                offered.append((chance, run))
                 yield chance
 
-        if sized:
-            n_guesses = self._budget(len(runs)).choose(best_first(), replies=len(runs))
-            granted = Counter(owners[:n_guesses])
-            for run, drafter in sized.items():
-                drafter.grant(granted[run])
-        return len(sized)
+        n_guesses = self._budget(len(runs)).choose(best_first(), replies=len(runs))
+        granted = Counter(run for _, run in offered[:n_guesses])
+        for run, drafter in sized.items():
+            drafter.grant(granted[run])
+        return sum(chance for chance, _ in offered[:n_guesses]) if len(sized) == len(runs) else None
 
     def _deliver(self, run: _Running, step: Step, waited: float | None = None) -> None:
         """The drafter was told its share of the pass's time, but the reader waited for all."""

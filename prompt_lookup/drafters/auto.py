@@ -74,6 +74,7 @@ class AutoDrafter(IndexedDrafter):
         self._tree = Draft()
         self._advice: dict[_Path, _Chances] = {}  # what the draft model said, for this tree
         self._granted: int | None = None
+        self._sits_out = False
 
     @property
     def sizes_itself(self) -> bool:
@@ -94,7 +95,13 @@ class AutoDrafter(IndexedDrafter):
         """A batch has room for the first `n` guesses on offer. The next draft is made of those."""
         self._granted = n
 
+    def sit_out(self) -> None:
+        """A batch has no use for guesses in the next pass, so spend no time on any."""
+        self._sits_out, self.n_likeliest = True, 0
+
     def propose(self) -> Draft:
+        if self._sits_out:
+            return Draft()
         n, self._granted = self._granted, None
         if n is None and self._n_draft is None:
             n = self._budget.choose(self.offer(self.pass_limits))
@@ -219,6 +226,7 @@ class AutoDrafter(IndexedDrafter):
 
     def on_start(self, history: Sequence[int]) -> None:
         self._memory.file()
+        self._sits_out, self._granted = False, None
         self._feedback.start(history)
         self.text_index.update(history[:-1])
         self._tail = tuple(history[:-1][-self._tail_length :])
@@ -239,6 +247,7 @@ class AutoDrafter(IndexedDrafter):
             self.n_likeliest = LIKELIEST if self._feedback.pays else 0
         for token in step.tokens:
             self._follow(token)
+        self._sits_out = False
         asking = self._adviser.settle(step) if self._adviser else 0.0
         if not step.shared:  # the time of a shared pass is not the cost of our draft
             self._budget.is_tree = step.draft.parents != list(range(len(step.draft.parents)))
@@ -246,8 +255,9 @@ class AutoDrafter(IndexedDrafter):
 
     def _follow(self, token: int) -> None:
         """Learn from the model's pick, and move the root down to it."""
-        self._expand_root()
-        self._scorer.learn(self._root, token)
+        if not self._sits_out:
+            self._expand_root()
+            self._scorer.learn(self._root, token)
         self.text_index.append(token)
         if self._shares:
             self._memory.write(self, self._tail, token)

@@ -71,6 +71,10 @@ class Budget:
         self._covariance -= np.outer(shared, shared / variance)
         self._last = n
 
+    def seconds(self, n: int) -> float:
+        """How long a pass with `n` guesses is believed to take."""
+        return float(np.exp(self._mean[n + _SIZES * self.is_tree]))
+
     def belief(self) -> np.ndarray:
         return np.vstack([self._mean, self._covariance])
 
@@ -97,11 +101,11 @@ class Budget:
         c, last = self._covariance, self._last
         return bool(c[0, 0] - 2 * c[last, 0] + c[last, last] > _UNSURE**2)
 
-    def _costs(self) -> list[list[float]]:
+    def _costs(self, optimism: float) -> list[list[float]]:
         """Of chains and of trees, by the number of guesses."""
         c, last = self._covariance, self._last
         doubt = np.sqrt(np.abs(c.diagonal() - 2 * c[last] + c[last, last]))
-        costs = np.exp(self._mean - _OPTIMISM * doubt).reshape(2, _SIZES)
+        costs = np.exp(self._mean - optimism * doubt).reshape(2, _SIZES)
         if self.needs_plain_timing():
             costs[:, 0] *= _NEARLY_FREE
         # A shorter chain never costs more. A smaller tree may, if only larger ones have a kernel.
@@ -113,7 +117,8 @@ class Budget:
 
         Each of the `replies` in a pass gets one token even with no guess.
         """
-        chains, trees = self._costs()
+        # With more replies, less is to be gained by guessing, so less is worth risking on a try.
+        chains, trees = self._costs(_OPTIMISM / replies)
         tokens, best, best_rate = float(replies), 0, replies / chains[0]
         for n, p in zip(range(1, MAX_GUESSES + 1), probabilities, strict=False):
             tokens, costs = tokens + p, trees if self.is_tree else chains
