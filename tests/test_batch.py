@@ -173,9 +173,15 @@ def test_drafts_shrink_to_nothing_as_the_load_rises(tokenizer, monkeypatch):
     assert guesses_per_reply(2) > 1 and guesses_per_reply(8) < 0.2
 
 
-@pytest.mark.parametrize("row_cost, rests", [(1.0, True), (0.0, False)])
-def test_drafters_sit_out_while_their_time_is_not_repaid(tokenizer, monkeypatch, row_cost, rests):
-    model, offers, sent = Watched(tiny(vocab=200)), [], []
+@pytest.mark.parametrize(
+    "row_cost, vocab, rests",
+    [(1.0, 8, True), (0.0, 200, True), (0.0, 8, False)],
+    ids=["rows are dear", "guesses miss", "rows are free and guesses hit"],
+)
+def test_drafters_sit_out_while_their_time_is_not_repaid(
+    tokenizer, monkeypatch, row_cost, vocab, rests
+):
+    model, offers, sent = Watched(tiny(vocab=vocab)), [], []
 
     class Slow(AutoDrafter):
         def offer(self, limits):
@@ -188,7 +194,7 @@ def test_drafters_sit_out_while_their_time_is_not_repaid(tokenizer, monkeypatch,
     monkeypatch.setattr(batch_module, "perf_counter", clock)
     batch, orders = Batch(model, tokenizer, Slow, 3, 10**9), []
     for i in range(3):
-        orders.append(Order([i], 150, Sampler(1.0, top_k=40 if rests else 1)))
+        orders.append(Order([i], 150, Sampler(1.0, top_k=3)))
         sent.append([])
         batch.add(Job(orders[-1], sent[-1].append))
     finish(batch)

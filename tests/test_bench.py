@@ -27,7 +27,10 @@ def test_replay_scores_a_reply_as_worked_out_by_hand(tmp_path, command):
 
 @pytest.mark.parametrize("drafter", ["lookup", "ngram", "auto"])
 @pytest.mark.parametrize("ending", [[], ["-m", 17], ["--stop", "five one"]], ids=str)
-def test_replay_counts_what_the_decoder_did(tmp_path, command, say, mistral, drafter, ending):
+def test_replay_counts_what_the_decoder_did(
+    tmp_path, command, say, mistral, monkeypatch, drafter, ending
+):
+    monkeypatch.setattr("prompt_lookup.drafters.auto.LIKELIEST", 0)  # a recording has no logits
     say("one two three and one two four five one two three, and so on and so on. The end")
     (tmp_path / "source").write_text("and so on and so forth")
     flags = "--drafter", drafter, "--n-draft", 4, "--draft-from", tmp_path / "source", "--json"
