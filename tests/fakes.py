@@ -21,6 +21,12 @@ needs_kernels = pytest.mark.skipif(
 BACKENDS = ["pure-mlx", pytest.param("kernels", marks=needs_kernels)]
 
 
+def rounds_bfloat16_inputs():
+    from prompt_lookup.cpu.tiles import HAS_FAST_PAIRS
+
+    return HAS_FAST_PAIRS
+
+
 def tiny(
     backend="pure-mlx",
     window=None,

@@ -12,7 +12,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from fakes import generate, needs_kernels, tiny
+from fakes import generate, needs_kernels, rounds_bfloat16_inputs, tiny
 from folders import ROOT
 from prompt_lookup import AutoDrafter, Drafter, PromptLookupDecoder, Sampler, load
 from prompt_lookup.target import to_numpy
@@ -30,12 +30,6 @@ FORMATS = {
     "4 bits by_128": {"sizes": WHOLE, "dtype": mx.bfloat16, "bits": 4, "group": 128},
     "8 bits": {"sizes": WHOLE, "dtype": mx.bfloat16, "bits": 8, "group": 32},
 }
-
-
-def rounds_bfloat16_inputs():
-    from prompt_lookup.cpu.tiles import HAS_FAST_PAIRS
-
-    return HAS_FAST_PAIRS
 
 
 def logits(model):

@@ -12,7 +12,7 @@ import transformers
 from mlx.utils import tree_flatten
 from mlx_lm.utils import load_model
 
-from fakes import BACKENDS, generate, needs_kernels
+from fakes import BACKENDS, generate, needs_kernels, rounds_bfloat16_inputs
 from folders import IDS, edit_json, edit_weights, random_model, reference_logits, save, save_native
 from prompt_lookup.loading.checkpoint import load
 from prompt_lookup.target import to_numpy
@@ -202,7 +202,12 @@ def test_the_real_smollm2_matches_transformers(smol, backend):
     reference = reference_logits(model, ids)
     np.testing.assert_allclose(logits(smol, backend, ids, "float32"), reference, atol=2e-3)
     error = np.abs(logits(smol, backend, ids) - reference).mean()  # in bfloat16
-    assert error < 1e-3 if backend == "kernels" else 2e-3 < error < 0.3
+    if backend == "pure-mlx":
+        assert 2e-3 < error < 0.3
+    elif rounds_bfloat16_inputs():
+        assert error < 0.6 * np.abs(logits(smol, "pure-mlx", ids) - reference).mean()
+    else:
+        assert error < 1e-3
 
 
 @needs_kernels

@@ -111,10 +111,14 @@ class _Emitter:
 
     def depth(self, sums: Any, w: Any, ahead: Any, k: Any) -> None:
         b = self.b
-        self.prefetch(ahead, self.form.step_bytes)
         if self.form.dtype == PAIRS:
+            # A lone tile reads one plain stream, which these CPUs fetch faster without our hints.
+            is_one_of_several = b.icmp_signed("<", self.ahead_stride, I64(self.form.step_bytes))
+            with b.if_then(is_one_of_several):
+                self.prefetch(ahead, self.form.step_bytes)
             self.pair_of_depths(sums, w, k)
             return
+        self.prefetch(ahead, self.form.step_bytes)
         if self.form.dtype == "bfloat16":  # the top half of a float32, so two unpack in two steps
             pairs = self.load(w, _INTS)
             words = b.shl(pairs, _INTS([16] * LANES)), b.and_(pairs, _INTS([-65536] * LANES))
