@@ -73,7 +73,7 @@ def test_a_cost_curve_is_remembered_for_its_own_model_alone(tmp_path, monkeypatc
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     budget = RememberedBudget("linear")
-    for n in [0, 1, 2, 4, 8, 31, 16, 0] * 8:
+    for n in [0, 1, 3, 7, 8, 15, 16, 31] * 8:  # both sides of each step that it expects
         budget.learn(n, 1.0 + n)
     assert choice(RememberedBudget("linear")) == 0
     assert choice(RememberedBudget("another")) == choice(Budget()) > 0

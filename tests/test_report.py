@@ -4,6 +4,7 @@ import getpass
 import json
 import os
 import socket
+from functools import partial
 
 import mlx.core as mx
 import numpy as np
@@ -124,6 +125,8 @@ def test_a_failed_check_gives_the_status_1(
     loaded = Sabotaged(model, spoil), tokenizer
     monkeypatch.setattr("prompt_lookup.cli.modes.load", lambda _: loaded)
     monkeypatch.setattr(report, "_LONG", 638)
+    # By the clock, auto might make no guess at all for a random model.
+    monkeypatch.setattr(report, "AutoDrafter", partial(report.AutoDrafter, 3))
     done = command("main", *quick, "--json", "--quiet")
     found = json.loads(done.out)
     assert done.code == 1 and not found["passed"] and done.err.count("\n") == 1

@@ -14,15 +14,15 @@ from prompt_lookup.tally import Tally
 
 class Reply(Tally):
     def print_json(self, args: Settings, **more: Any) -> None:
-        print(json.dumps(self.record() | provenance(args) | {"seed": args.seed} | more), flush=True)
+        print(json.dumps(self.record() | provenance(args, seed=args.seed) | more), flush=True)
 
 
-def provenance(args: Settings) -> dict[str, Any]:
-    """What made a reply, for its JSON."""
+def provenance(args: Settings, **choices: Any) -> dict[str, Any]:
+    """What made a reply, for its JSON. `choices` are those that may differ from reply to reply."""
     from prompt_lookup.loading.hub import default_model
     from prompt_lookup.machine import hardware, versions
 
-    made_by = {"model": args.model or default_model(), "drafter": args.drafter}
+    made_by = {"model": args.model or default_model(), "drafter": args.drafter, **choices}
     return made_by | {"versions": versions(), "hardware": hardware()}
 
 
