@@ -139,6 +139,7 @@ LAST, RUN = (
     "def last(x):\n    return x - 1",
     CODE[CODE.index("        b = ") : CODE.index("        return a")],
 )
+ONE_LINE = RUN.splitlines(keepends=True)[0]
 
 
 @pytest.mark.parametrize(
@@ -153,6 +154,11 @@ LAST, RUN = (
         ("return x - 1", '"""Subtract."""', "Document last.", "the body of last"),
         (RUN, "", "Document long.", "lines 19-22 would vanish"),
         (RUN, "", "Remove the unused variables.", None),
+        (ONE_LINE, "", "Rename the variable a to start.", "a statement would vanish"),
+        (ONE_LINE, "", "Add a docstring to long.", "a statement would vanish"),
+        (ONE_LINE, "", "Rename a to start, and drop what is not needed.", None),
+        (ONE_LINE, "", "Make long faster.", None),
+        (LAST, "", "Add nothing, but last is not needed.", None),
         ("x - 1", "x -", "Change last.", "no longer be valid Python"),
     ],
 )

@@ -48,6 +48,14 @@ def definitions(language: str, lines: Sequence[str]) -> list[Definition]:
     return list(_by_keyword(lines))
 
 
+def statement_lines(lines: Sequence[str]) -> list[int]:
+    """The line, counted from 0, of each statement that does something. It must be valid Python."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        nodes = ast.walk(ast.parse("\n".join(lines) + "\n"))
+    return [x.lineno - 1 for x in nodes if isinstance(x, ast.stmt) and not _does_nothing(x)]
+
+
 def _in_python(scope: ast.AST, lines: Sequence[str], local: bool = False) -> Iterator[Definition]:
     for node in ast.iter_child_nodes(scope):
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):

@@ -5,19 +5,23 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from prompt_lookup.editing.definitions import Definition, ParseError, definitions
+from prompt_lookup.editing.definitions import Definition, ParseError, definitions, statement_lines
 from prompt_lookup.editing.document import Document
 from prompt_lookup.editing.lines import Alignment
 
 _LONG_RUN = 4  # this many lines may not vanish together, blank ones aside
 _LONG_RUN_IF_ASKED = 10  # the same, if the prompt asks for something to go
 _ASKS_TO_REMOVE = re.compile(r"(?i)\b(remov|delet|drop|strip|simplif|shorten|inlin|cut|get rid)")
+_ASKS_TO_ADD = re.compile(r"(?i)\b(renam|add\b|insert\b|document\b|annotate\b)")
+_ASKS_TO_REWORK = re.compile(
+    r"(?i)\b(replac|rewrit|refactor|convert|merg|combin|extract|turn|use\b|instead|in place of)"
+)
 _MOST_NAMED = 5
 
 
 def findings(old: Document, new: Document, prompt: str) -> list[str]:
     """Each is a clause about the file, such as "the definition of f would vanish"."""
-    changes = _Changes(prompt)
+    changes, fewer_statements = _Changes(prompt), 0
     try:
         before = definitions(old.language, old.lines)
     except ParseError:
@@ -31,12 +35,25 @@ def findings(old: Document, new: Document, prompt: str) -> list[str]:
         changes.counts = Counter(_names(after))
         changes.counts.subtract(_names(before))
         changes.compare(before, after, "")
+        if old.language == "python" and _only_adds_or_renames(prompt):
+            staying = [i for i in statement_lines(old.lines) if i not in changes.excused]
+            fewer_statements = len(staying) - len(statement_lines(new.lines))
     found = []
     for names, fate in ((changes.lost, "vanish"), (changes.doubled, "be defined twice")):
         if names:
             more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
             found.append(f"{', '.join(names[:_MOST_NAMED])}{more} would {fate}")
-    return found or [*_vanished_lines(old, new, changes)]
+    found = found or [*_vanished_lines(old, new, changes)]
+    if fewer_statements > 0 and not found:
+        count = "a statement" if fewer_statements == 1 else f"{fewer_statements} statements"
+        found.append(f"{count} would vanish, though the prompt asks only to add or rename")
+    return found
+
+
+def _only_adds_or_renames(prompt: str) -> bool:
+    """Such an edit has no reason to leave less code. Others, such as a tidying, often do."""
+    asks_more = _ASKS_TO_REMOVE.search(prompt) or _ASKS_TO_REWORK.search(prompt)
+    return bool(_ASKS_TO_ADD.search(prompt)) and not asks_more
 
 
 def _names(found: list[Definition]) -> Iterator[str]:
