@@ -2,7 +2,7 @@
 
     mlx.launch -n 2 -- python -m benchmarks.exchanges --model MODEL
 
-It answers the first prompt of each of the benchmark's categories, plainly and with seven guesses.
+It answers the three short tasks of `--report`, plainly and with seven guesses.
 """
 
 import sys
@@ -11,10 +11,10 @@ from unittest.mock import patch
 import mlx.core as mx
 
 import prompt_lookup as pl
-from benchmarks.workload import read_workload
 from prompt_lookup.cli import flags, ranks
 from prompt_lookup.cli.command import run_command
 from prompt_lookup.cli.tables import print_table
+from prompt_lookup.measuring.tasks import TASKS
 
 
 def _count(decoder: pl.PromptLookupDecoder, prompt: list[int], limit: int) -> tuple[float, ...]:
@@ -27,11 +27,11 @@ def _count(decoder: pl.PromptLookupDecoder, prompt: list[int], limit: int) -> tu
 
 
 def _measure() -> None:
-    settings = flags.parse(["--distributed", "--prompt", "unused", "-m", "48", *sys.argv[1:]])
+    settings = flags.parse(["--distributed", "--prompt", "unused", "-m", "24", *sys.argv[1:]])
     ranks.join(settings)
     model, tokenizer = ranks.load(settings)
     table = [["", "for a pass", "for a token, plain", "for a token, with drafts"]]
-    for category, text in read_workload(None, 1):
+    for category, text in TASKS.items():
         drafters = pl.Drafter(), pl.AutoDrafter(7, prior=pl.load_prior(tokenizer))
         prompt, limit = tokenizer.encode_chat(text), settings.token_limit
         plain, drafted = (_count(pl.PromptLookupDecoder(model, d), prompt, limit) for d in drafters)

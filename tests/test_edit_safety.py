@@ -157,6 +157,8 @@ ONE_LINE = RUN.splitlines(keepends=True)[0]
         (ONE_LINE, "", "Rename the variable a to start.", "a statement would vanish"),
         (ONE_LINE, "", "Add a docstring to long.", "a statement would vanish"),
         (ONE_LINE, "", "Rename a to start, and drop what is not needed.", None),
+        (ONE_LINE, "", "Change LIMIT to 4.", "a statement would vanish"),
+        (ONE_LINE, "", "Change long to a faster method.", None),
         (ONE_LINE, "", "Make long faster.", None),
         (LAST, "", "Add nothing, but last is not needed.", None),
         ("x - 1", "x -", "Change last.", "no longer be valid Python"),

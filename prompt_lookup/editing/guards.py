@@ -13,6 +13,9 @@ _LONG_RUN = 4  # this many lines may not vanish together, blank ones aside
 _LONG_RUN_IF_ASKED = 10  # the same, if the prompt asks for something to go
 _ASKS_TO_REMOVE = re.compile(r"(?i)\b(remov|delet|drop|strip|simplif|shorten|inlin|cut|get rid)")
 _ASKS_TO_ADD = re.compile(r"(?i)\b(renam|add\b|insert\b|document\b|annotate\b)")
+_ASKS_FOR_A_VALUE = re.compile(
+    r"""(?i)\b(change|set)\b.{1,80} to ([-\d"']|true\b|false\b|none\b)"""
+)
 _ASKS_TO_REWORK = re.compile(
     r"(?i)\b(replac|rewrit|refactor|convert|merg|combin|extract|turn|use\b|instead|in place of)"
 )
@@ -35,7 +38,7 @@ def findings(old: Document, new: Document, prompt: str) -> list[str]:
         changes.counts = Counter(_names(after))
         changes.counts.subtract(_names(before))
         changes.compare(before, after, "")
-        if old.language == "python" and _only_adds_or_renames(prompt):
+        if old.language == "python" and _asks_to_keep_the_code(prompt):
             staying = [i for i in statement_lines(old.lines) if i not in changes.excused]
             fewer_statements = len(staying) - len(statement_lines(new.lines))
     found = []
@@ -46,14 +49,14 @@ def findings(old: Document, new: Document, prompt: str) -> list[str]:
     found = found or [*_vanished_lines(old, new, changes)]
     if fewer_statements > 0 and not found:
         count = "a statement" if fewer_statements == 1 else f"{fewer_statements} statements"
-        found.append(f"{count} would vanish, though the prompt asks only to add or rename")
+        found.append(f"{count} would vanish, which the prompt does not ask for")
     return found
 
 
-def _only_adds_or_renames(prompt: str) -> bool:
-    """Such an edit has no reason to leave less code. Others, such as a tidying, often do."""
+def _asks_to_keep_the_code(prompt: str) -> bool:
+    """To add, rename or set a value needs no statement to go. Other edits often do."""
     asks_more = _ASKS_TO_REMOVE.search(prompt) or _ASKS_TO_REWORK.search(prompt)
-    return bool(_ASKS_TO_ADD.search(prompt)) and not asks_more
+    return bool(_ASKS_TO_ADD.search(prompt) or _ASKS_FOR_A_VALUE.search(prompt)) and not asks_more
 
 
 def _names(found: list[Definition]) -> Iterator[str]:
