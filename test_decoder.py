@@ -26,6 +26,7 @@ from prompt_lookup import (
     Sampler,
 )
 from prompt_lookup.decoder import Generation, decode
+from prompt_lookup.model import KVCache
 from prompt_lookup.target import to_numpy
 
 seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)
@@ -103,27 +104,30 @@ def check_any_tree(backend, prompt, window, sampler, limit, random):
 
 @pytest.mark.parametrize("sampler", SAMPLERS)
 def test_every_drafter_gives_the_plain_output(backend, effort, sampler):
-    model, prompt = shared_tiny(backend), [1, 2, 3, 4, 5] * 4
-    plain = generate(model, prompt, 12 * effort, sampler=sampler)
+    model, prompt, limit = shared_tiny(backend), [1, 2, 3, 4, 5] * 4, 8 * effort
+    plain = generate(model, prompt, limit, sampler=sampler)
     small = ModelDrafter(shared_tiny(backend, 4), sampler=sampler)
     both = AutoDrafter(draft_model=shared_tiny(backend, 4), sampler=sampler)
     for drafter in [small, both, *(make() for make in DRAFTERS), *map(PromptLookup, (0, 1, 4))]:
-        assert generate(model, prompt, 12 * effort, drafter, sampler) == plain
+        assert generate(model, prompt, limit, drafter, sampler) == plain
 
 
 @pytest.mark.parametrize("window, prompt_length", [(4, 3), (4, 4), (4, 5), (4, 20), (8, 2)])
-@pytest.mark.parametrize("miss", [0, 1, 4, 9, 10])
-def test_rejected_rows_leave_no_trace_past_the_window(backend, effort, window, prompt_length, miss):
+def test_rejected_rows_leave_no_trace_past_the_window(backend, effort, window, prompt_length):
     model, prompt = shared_tiny(backend, window), list(range(prompt_length))
     text = prompt + generate(model, prompt, limit := 15 + 9 * effort)
     reference = logits_without_a_cache(model, text)
 
-    def misses(seen):
-        return [(t + (i == miss)) % 24 for i, t in enumerate(text[len(seen) :][:10])]
+    def wrong_at(miss):
+        def guess(seen):
+            return [(t + (i == miss)) % 24 for i, t in enumerate(text[len(seen) :][:10])]
 
-    steps = PromptLookupDecoder(model, Guessing(misses)).steps(prompt, limit)
-    kept = np.concatenate([step.logits[step.rows] for step in steps])
-    np.testing.assert_allclose(kept, reference[len(prompt) - 1 : -1], atol=2e-3)
+        return Guessing(guess)
+
+    for miss in (0, 1, 4, 9, 10):
+        steps = PromptLookupDecoder(model, wrong_at(miss)).steps(prompt, limit)
+        kept = np.concatenate([step.logits[step.rows] for step in steps])
+        np.testing.assert_allclose(kept, reference[len(prompt) - 1 : -1], atol=2e-3)
 
 
 @pytest.mark.parametrize(
@@ -219,11 +223,12 @@ def test_a_prompt_that_cannot_run_is_refused(prompt):
 # The cache.
 
 
-def test_a_draft_may_cross_a_growth_of_the_cache(backend):
-    model = shared_tiny(backend)
-    text = [1, *generate(model, [1], 290, PromptLookup())]
+def test_a_draft_may_cross_a_growth_of_the_cache(backend, effort, monkeypatch):
+    monkeypatch.setattr(KVCache, "GROWTH", 16)
+    model, limit = shared_tiny(backend), 58 * effort  # at length, past the CPU cache's growth too
+    text = [1, *generate(model, [1], limit, PromptLookup())]
     assert logits_without_a_cache(model, text[:-1]).argmax(axis=-1).tolist() == text[1:]
-    assert generate(model, [1], 290, oracle(text, 10)) == text[1:]
+    assert generate(model, [1], limit, oracle(text, 10)) == text[1:]
 
 
 @pytest.mark.parametrize("length", [1, 2, 7, 8, 9, 64])

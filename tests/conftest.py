@@ -71,6 +71,16 @@ def smol():
 
 
 @pytest.fixture
+def signals():
+    """For a test that sends signals. `nohup` and a shell's `&` start pytest with some ignored."""
+    usual = {signal.SIGINT: signal.default_int_handler, signal.SIGHUP: signal.SIG_DFL}
+    before = {number: signal.signal(number, handler) for number, handler in usual.items()}
+    yield
+    for number, handler in before.items():
+        signal.signal(number, handler)
+
+
+@pytest.fixture
 def command(capsys, monkeypatch):
     """Run main.py, convert.py or bench.py in this process."""
 

@@ -99,6 +99,7 @@ def test_an_interrupt_at_any_line_leaves_the_decoder_usable(backend, make):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.slow
 def test_numpy_ids_work_and_decoders_share_a_model_across_threads(tmp_path, mistral, backend):
     model, _ = load(mistral, pure_mlx=backend == "pure-mlx")
     prompts = [np.array(PROMPT, np.uint16) + i for i in range(4)] + [list(np.array(PROMPT))]
@@ -108,6 +109,7 @@ def test_numpy_ids_work_and_decoders_share_a_model_across_threads(tmp_path, mist
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.slow
 def test_a_copy_of_a_cache_goes_its_own_way(backend):
     model = tiny(backend)
     model(PROMPT, cache := model.make_cache())
@@ -218,6 +220,7 @@ def write_version_1(folder):
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_folder_of_format_version_1_gives_the_tokens_that_it_gave(tmp_path, ask, flags, tokens):
     write_version_1(tmp_path)
     for path in ([], ["--pure-mlx"]):

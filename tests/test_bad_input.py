@@ -124,6 +124,7 @@ def pickle_only(folder):
         (lambda folder: (folder / "tokenizer.model").write_text("x"), "tokenizer"),
     ],
 )
+@pytest.mark.slow
 def test_a_model_that_cannot_run_rightly_is_refused(refused, copy, damage, cause):
     damage(copy)
     assert cause in refused("main", "--model", copy, "--prompt", "Hi")

@@ -56,6 +56,7 @@ def tokens_of(pieces):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_replies_that_join_fail_and_are_cancelled_leave_the_others_alone(tokenizer, backend, seed):
     rng = random.Random(seed)
     with_grammar = seed == 0  # it needs the whole vocabulary, which is slow
@@ -154,6 +155,7 @@ def test_a_common_prefix_is_read_once_and_a_long_prompt_stalls_no_stream(tokeniz
     assert max(model.rows) <= 128 and 1000 < sum(model.rows) < 1050
 
 
+@pytest.mark.slow
 def test_drafts_shrink_to_nothing_as_the_load_rises(tokenizer, monkeypatch):
     def guesses_per_reply(n):
         model, sent = Watched(tiny(vocab=200)), []
@@ -178,6 +180,7 @@ def test_drafts_shrink_to_nothing_as_the_load_rises(tokenizer, monkeypatch):
     [(1.0, 8, True), (0.0, 200, True), (0.0, 8, False)],
     ids=["rows are dear", "guesses miss", "rows are free and guesses hit"],
 )
+@pytest.mark.slow
 def test_drafters_sit_out_while_their_time_is_not_repaid(
     tokenizer, monkeypatch, row_cost, vocab, rests
 ):
@@ -221,6 +224,7 @@ def test_a_job_waits_while_the_caches_are_full(tokenizer):
     assert batch.has_room(job)
 
 
+@pytest.mark.slow
 def test_the_server_s_clients_get_what_they_would_alone(mistral):
     model, tokenizer = load(mistral)
 
@@ -260,6 +264,7 @@ def run_batch(command, mistral, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_each_line_gets_what_json_prints_for_it(run_batch, ask):
     lines = [
         {"id": "a", "prompt": "Hi", "temperature": 1, "seed": 4},
@@ -302,6 +307,7 @@ def test_each_line_gets_what_json_prints_for_it(run_batch, ask):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
+@pytest.mark.slow
 def test_a_bad_line_gets_an_error_and_the_others_go_on(run_batch, line, cause):
     good = b'{"prompt": "Hi", "max_tokens": 2}'
     done, (before, bad, after) = run_batch(b"\n".join([good, line, good]), "--quiet", "--no-prior")
@@ -316,6 +322,7 @@ def test_a_missing_or_empty_file_and_clashing_flags_are_refused(refused, mistral
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("signals")
 def test_a_pipe_is_answered_as_it_comes_and_ctrl_c_keeps_what_was_finished(mistral):
     command = [sys.executable, ROOT / "main.py", "--model", mistral, "--batch", "-", "--quiet"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:

@@ -27,6 +27,7 @@ def test_replay_scores_a_reply_as_worked_out_by_hand(tmp_path, command):
 
 @pytest.mark.parametrize("drafter", ["lookup", "ngram", "auto"])
 @pytest.mark.parametrize("ending", [[], ["-m", 17], ["--stop", "five one"]], ids=str)
+@pytest.mark.slow
 def test_replay_counts_what_the_decoder_did(
     tmp_path, command, say, mistral, monkeypatch, drafter, ending
 ):

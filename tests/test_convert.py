@@ -64,6 +64,7 @@ def swap(tmp_path, command, mistral):
 
 
 @pytest.mark.parametrize("trouble", ["error", signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.usefixtures("signals")
 def test_trouble_at_any_move_leaves_a_whole_model(tmp_path, command, monkeypatch, swap, trouble):
     (arguments, old, new), replace = swap, os.replace
     shutil.copytree(tmp_path / "out", tmp_path / "old")

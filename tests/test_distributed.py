@@ -147,6 +147,7 @@ def test_a_rank_alone_is_told_of_mlx_launch():
 @pytest.mark.parametrize("busy", [True, False])
 @pytest.mark.parametrize("victim", [0, 1])
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.usefixtures("signals")
 def test_when_one_rank_ends_so_does_the_other(launch, mistral, number, victim, busy):
     flags = (
         ["--prompt", "Hi", "-m", 2000, "--temp", 1]

@@ -214,6 +214,7 @@ def test_a_remembered_curve_saves_exploring_at_any_load_and_still_adapts(
     assert again.efficiency(lambda rows: busy * CURVES["flat"](rows), chain, 600) > 0.85
 
 
+@pytest.mark.slow
 def test_auto_drafts_chains_for_a_model_that_takes_no_trees():
     def drafts(trees):
         model = Scripted(lambda seen: hash(tuple(seen)) % 4)

@@ -39,6 +39,7 @@ def edit(tmp_path, monkeypatch, command, say, tokenizer):
     ],
     ids=["LF", "no final newline", "Windows", "mixed", "CR"],
 )
+@pytest.mark.slow
 def test_the_diff_and_the_write_both_change_one_line_and_no_other_byte(edit, saved, name):
     old, new, reply = saved(OLD).encode(), saved(NEW).encode(), f"{NEW}\n```\nI changed it."
     assert edit(old, reply, "--write", name=name).data == new

@@ -82,6 +82,7 @@ def test_a_part_keeps_its_indentation_and_all_around_it(edit, name, stripped):
     assert "class Box:" in result.prompt and "def last" not in result.prompt
 
 
+@pytest.mark.slow
 def test_a_part_of_a_long_file_costs_only_its_own_tokens(tmp_path, edit):
     text = "".join(f"def f{i}():\n    return {i}\n" for i in range(2500))
     (tmp_path / "a.py").write_text(text)
@@ -164,6 +165,7 @@ ONE_LINE = RUN.splitlines(keepends=True)[0]
         ("x - 1", "x -", "Change last.", "no longer be valid Python"),
     ],
 )
+@pytest.mark.slow
 def test_an_edit_that_loses_code_needs_force(edit, old, new, prompt, loss):
     wanted = CODE.replace(old, new).strip() + "\n"
     result = edit({"a.py": wanted + "```"}, "--write", prompt=prompt)
@@ -253,6 +255,7 @@ def misbehave(rng, lines):
 
 @pytest.mark.parametrize("name", ["b.py", "b.js", "b.md", "b.txt"])
 @pytest.mark.parametrize("rounds", [25, pytest.param(400, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_whatever_the_model_does_the_file_is_the_old_one_or_the_intended_one(
     tmp_path, edit, name, rounds
 ):

@@ -67,6 +67,7 @@ def test_it_guesses_what_the_model_nearly_said_and_the_text_never_had():
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("temp", [0, 0.8])
+@pytest.mark.slow
 def test_the_reply_is_the_plain_one(backend, temp):
     model, sampler = tiny(backend, vocab=200), Sampler(temp, seed=3)
     plain = generate(model, [1, 2, 3], 60, None, sampler)
@@ -84,6 +85,7 @@ def test_the_tables_are_bounded_and_drop_the_oldest(monkeypatch):
 
 
 @pytest.mark.parametrize("tick, is_used", [(1e-5, True), (0.2, False)])
+@pytest.mark.slow
 def test_it_rests_where_the_clock_says_that_it_does_not_pay(monkeypatch, tick, is_used):
     decoder_module = sys.modules[PromptLookupDecoder.__module__]
     monkeypatch.setattr(decoder_module, "perf_counter", count(step=1.0).__next__)

@@ -50,6 +50,7 @@ def tokens_of(steps):
 
 
 @pytest.mark.parametrize("sampler", [Sampler(), *(Sampler(temp=1.5, seed=i) for i in range(4))])
+@pytest.mark.slow
 def test_the_reply_validates_and_no_tree_changes_it(steps, tokenizer, sampler):
     plain = steps(Drafter(), sampler)
     assert not any(step.draft.tokens for step in plain)
@@ -136,6 +137,7 @@ ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([a-z_'+\-\.]{0,3})[a-z]@([a-z]{1,3}\.){1,2}[a-z]
     ],
 )
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_what_pydantic_and_zod_emit_is_followed(tokenizer, schema, seed):
     logits = np.zeros(32768)
     logits[[tokenizer.vocabulary[mark] for mark in '"}']] = 7  # so that a string or object ends

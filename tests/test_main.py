@@ -45,6 +45,7 @@ def test_json_has_the_documented_keys_and_the_stream_has_the_same_text(command, 
     assert "cut at the limit" in streamed.err
 
 
+@pytest.mark.slow
 def test_the_prompt_is_put_together_from_files_stdin_and_system(tmp_path, ask, mistral):
     (tmp_path / "a").write_bytes(b"\xef\xbb\xbfone\r\ntwo\r\n")
     (tmp_path / "b").write_bytes(b"three")
@@ -78,6 +79,7 @@ def test_each_sampling_flag_changes_the_reply_and_no_drafter_does(ask, mistral, 
 
 @pytest.mark.parametrize("drafter", ["lookup", "ngram", "auto"])
 @pytest.mark.parametrize("flag", ["--n-draft 1", "--ngram-max 1", "--ngram-min 3"])
+@pytest.mark.slow
 def test_each_drafting_flag_changes_the_counts(recite, drafter, flag):
     words = random.Random(0).choices("abcdefg", k=200)
 
@@ -161,6 +163,7 @@ def test_compare_reports_sameness_and_the_speed_up(recite):
         (16.0002, 16.0001, "near-tie"),
     ],
 )
+@pytest.mark.slow
 def test_compare_tells_a_near_tie_from_a_bug(
     command, monkeypatch, tokenizer, best, second, verdict
 ):
@@ -224,6 +227,7 @@ def test_the_default_model_is_the_local_folder_and_is_named(command, copy, monke
     assert result.code == 0 and "Using ./mlx_model" in result.err
 
 
+@pytest.mark.slow
 def test_help_does_not_import_mlx():
     for script in ("main.py", "convert.py", "bench.py"):
         command = [sys.executable, "-Ximporttime", ROOT / script, "--help"]
@@ -232,6 +236,7 @@ def test_help_does_not_import_mlx():
 
 
 @pytest.mark.parametrize("drafter", ["auto", "lookup", "ngram"])
+@pytest.mark.slow
 def test_each_chat_reply_is_that_of_a_fresh_run_on_the_same_history(command, mistral, drafter):
     flags = "--model", mistral, "--chat", "--json", "--system", "S", "-m", 9, "--drafter", drafter
     result = command("main", *flags, stdin=b"one\r\n\ntwo\nthree")

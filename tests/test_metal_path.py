@@ -72,6 +72,7 @@ def test_memory_grows_only_by_the_cache():
         mx.set_cache_limit(limit)
 
 
+@pytest.mark.slow
 def test_a_plain_pass_has_no_more_computing_primitives_than_mlx_lm_s(tmp_path, monkeypatch):
     def primitives(logits):
         mx.export_to_dot(graph := io.StringIO(), logits.argmax(axis=-1))

@@ -79,6 +79,7 @@ def assert_close(ours, theirs):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.slow
 def test_each_family_matches_transformers(tmp_path, backend, name):
     family, settings = FAMILIES[name]
     model = random_model(family, **settings)
@@ -86,6 +87,7 @@ def test_each_family_matches_transformers(tmp_path, backend, name):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.slow
 def test_mlx_lm_and_we_both_load_what_we_convert(tmp_path, command, name):
     family, settings = FAMILIES[name]
     model = random_model(family, **settings)
@@ -100,6 +102,7 @@ def test_mlx_lm_and_we_both_load_what_we_convert(tmp_path, command, name):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("form", ["sharded", "native", "npz", "both"])
+@pytest.mark.slow
 def test_each_format_matches_transformers_before_and_after_conversion(
     tmp_path, command, backend, form
 ):
@@ -179,6 +182,7 @@ def test_what_we_quantize_gives_mlx_lm_s_logits(tmp_path, command, backend, tied
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("mode", ["affine", "mixed", "mxfp4"])
+@pytest.mark.slow
 def test_what_mlx_lm_quantizes_gives_its_logits(tmp_path, backend, mode):
     from mlx_lm.utils import quantize_model, save_config, save_model
 

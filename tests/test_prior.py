@@ -39,6 +39,7 @@ def score(tokenizer, prompt, reply, curve, use_prior):
     [("Tides?", TIDES, 1.02), (EXAMPLES, EXAMPLES, 0.97), ("Kerro.", FINNISH, 0.99)],
     ids=["new text", "a copy", "another language"],
 )
+@pytest.mark.slow
 def test_the_prior_helps_new_text_and_harms_no_other(tokenizer, curve, prompt, reply, least):
     with_it, without = (score(tokenizer, prompt, reply, curve, use) for use in (True, False))
     assert with_it > least * without
@@ -81,6 +82,7 @@ def test_a_cost_curve_is_remembered_for_its_own_model_alone(tmp_path, monkeypatc
     assert choice(RememberedBudget("linear")) == choice(Budget())
 
 
+@pytest.mark.slow
 def test_the_corpus_is_small_labelled_and_free_of_contact_details():
     assert CORPUS.stat().st_size <= 1_500_000
     assert "model-written" in CORPUS.with_name("README.md").read_text()

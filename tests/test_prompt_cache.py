@@ -12,6 +12,7 @@ from prompt_lookup import Drafter, PromptLookupDecoder, load
 from prompt_lookup.storage.prompts import BLOCK, PromptStore, StoringDecoder
 from servers import serving
 
+pytestmark = pytest.mark.slow
 TEXT = np.random.default_rng(0).integers(5, 3000, 5 * BLOCK + 9).tolist()
 
 

@@ -25,6 +25,7 @@ from prompt_lookup.server.requests import ChatRequest, read_request
 from prompt_lookup.server.tasks import Planner
 from servers import HELLO, chat, replying, serving
 
+pytestmark = pytest.mark.slow
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 TOOL = {"name": "weather", "description": "Today's."}
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Köln"}}\n</tool_call>'

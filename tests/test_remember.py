@@ -21,6 +21,7 @@ from prompt_lookup.drafters import memory as memory_module
 from prompt_lookup.drafters.memory import Memory
 from prompt_lookup.storage import remembered
 
+pytestmark = pytest.mark.slow
 REPLY = list(range(10, 70))
 
 
@@ -181,7 +182,6 @@ def test_the_flag_is_refused_where_it_cannot_work(refused, mistral, tmp_path):
     assert "auto" in refused(*flags, tmp_path / "memory", "--drafter", "lookup")
 
 
-@pytest.mark.slow
 def test_a_chat_that_is_terminated_saves_its_last_reply(mistral, tokenizer, tmp_path):
     flags = "--model", mistral, "--chat", "--json", "-m", "9", "--remember", tmp_path / "memory"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

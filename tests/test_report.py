@@ -72,11 +72,13 @@ def failures(model, is_bit_exact=False):
         (not_finite, ["chain", "tree"]),
     ],
 )
+@pytest.mark.slow
 def test_the_rows_check_fails_for_the_shapes_that_are_wrong(backend, dtype, spoil, shapes):
     model = tiny(backend, dtype=dtype)
     assert failures(Sabotaged(model, spoil) if spoil else model, backend == "kernels") == shapes
 
 
+@pytest.mark.slow
 def test_the_rows_check_finds_a_row_that_sees_ahead_and_a_cache_that_keeps_wrong_rows(monkeypatch):
     assert failures(Sabotaged(tiny(), seeing_ahead)) == ["chain", "tree"]
     keep = KVCache.keep

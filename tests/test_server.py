@@ -12,6 +12,7 @@ from folders import CHATML, CHATML_MARKS, V1, V3, edit_json, random_model, write
 from prompt_lookup import Tokenizer, load
 from servers import HELLO, chat, replying, serving
 
+pytestmark = pytest.mark.slow
 CITY = {
     "type": "object",
     "properties": {"city": {"$ref": "#/$defs/city"}},

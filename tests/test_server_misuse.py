@@ -134,6 +134,7 @@ def test_a_full_queue_says_to_retry_and_a_client_that_leaves_makes_room(gated):
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("passes", [0, 5], ids=["in its prompt", "in its reply"])
+@pytest.mark.slow
 def test_a_client_that_leaves_frees_the_worker_within_a_pass(gated, stream, passes):
     client, model, gate, jobs = gated
     connection = send(client, json.dumps({"messages": HELLO, "stream": stream}))
@@ -169,6 +170,7 @@ def test_the_caches_stay_within_their_limit():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("signals")
 def test_the_command_serves_logs_no_prompt_and_ends_on_ctrl_c(mistral, ask):
     command = [sys.executable, ROOT / "main.py", "--serve", "--port", "0", "--model", mistral]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:

@@ -11,7 +11,7 @@ import pytest
 
 from folders import ROOT, edit_json, random_model, save
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("signals")]
 MAIN = [sys.executable, str(ROOT / "main.py")]
 PIPES = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
 

@@ -86,6 +86,7 @@ def test_a_folder_with_only_tekken_json_is_read(tmp_path):
 
 
 @pytest.mark.parametrize("version", ["v2", "v3", "v7", "tekken v3", "tekken v11", "tekken v13"])
+@pytest.mark.slow
 def test_tools_calls_and_results_have_mistral_common_s_ids(tmp_path, version):
     if version.startswith("tekken"):
         path = write_tekken(tmp_path, version.split()[1])
@@ -115,6 +116,7 @@ def test_a_bare_string_is_one_turn_and_a_bad_message_is_refused(tokenizer):
             tokenizer.encode_chat(turns)
 
 
+@pytest.mark.slow
 def test_a_mistral_template_s_own_system_prompt_is_kept(tmp_path):
     template = (
         "{{ bos_token }}{% if messages[0].role != 'system' %}[SYSTEM_PROMPT]Think first."
