@@ -44,6 +44,11 @@ def first_mistake(answer: Mapping[str, Any]) -> str | None:
 if __name__ == "__main__":
     if len(sys.argv) != 2 or not Path(sys.argv[1]).is_file():
         sys.exit("error: name your file, as in: python examples/check_my_answer.py mine.py")
-    if mistake := first_mistake(runpy.run_path(sys.argv[1])):
+    sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # later answers import from it
+    try:
+        mine = runpy.run_path(sys.argv[1])
+    except Exception as error:
+        sys.exit(f"error: {sys.argv[1]} does not run, so mend that first: {error}")
+    if mistake := first_mistake(mine):
         sys.exit(mistake)
     print("All right. That is the whole technique; examples/minimal.py puts a model around it.")

@@ -87,6 +87,18 @@ def test_the_first_exercise_s_answer_passes_its_check_and_wrong_ones_are_told_wh
     assert "no function" in told("def accept", "def except_")
 
 
+@pytest.mark.slow
+def test_the_check_takes_a_file_with_all_the_answers_and_names_one_that_does_not_run(tmp_path):
+    def check(text):
+        (tmp_path / "mine.py").write_text(text)
+        command = [sys.executable, ROOT / "examples" / "check_my_answer.py", "mine.py"]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+
+    assert check("\n".join(blocks(EXERCISES, "python"))).stdout.startswith("All right")
+    broken = check("\ndef lookup(:")
+    assert broken.returncode == 1 and broken.stderr.count("\n") == 1 and "line 2" in broken.stderr
+
+
 @pytest.mark.parametrize("name", ["Fork", "Doubling", "Timed"])
 def test_an_exercise_s_drafter_saves_passes(name):
     exec("".join(blocks(EXERCISES, "python")), answers := {})
