@@ -163,6 +163,31 @@ def test_a_penalty_sees_the_kept_tokens_and_not_the_rejected_ones():
     assert generate(model, [0], 5, drafter) == [1] * 5
 
 
+def test_a_grammar_bounds_every_pick_and_follows_the_reply():
+    class Spelling:
+        """A grammar that allows only the reply 7, 5, 3, 9."""
+
+        def start(self, model):
+            self.rest = [7, 5, 3, 9]
+            return self
+
+        def masked(self, logits, path):
+            return np.where(np.arange(len(logits)) == self.rest[len(path)], logits, -np.inf)
+
+        def advance(self, tokens):
+            del self.rest[: len(tokens)]
+
+        def allows(self, path):
+            return list(path) == self.rest[: len(path)]
+
+        def forced(self, path):
+            return []
+
+    for drafter in (Drafter(), Guessing(lambda _: [5, 6])):
+        decoder = PromptLookupDecoder(counting(), drafter, grammar=Spelling())
+        assert list(decoder.generate([0], 4)) == [7, 5, 3, 9]
+
+
 # A pass keeps the matched guesses and one token more.
 
 
@@ -216,8 +241,9 @@ def test_a_draft_is_shortened_to_the_room_left_in_the_context(backend):
 
 @pytest.mark.parametrize("prompt", [[], [1] * 32, [100], [-1]])
 def test_a_prompt_that_cannot_run_is_refused(prompt):
-    with pytest.raises(InputError):
-        generate(Scripted(len, context=32), prompt, 5)
+    for limit in (5, 0):
+        with pytest.raises(InputError):
+            generate(Scripted(len, context=32), prompt, limit)
 
 
 # The cache.
@@ -268,7 +294,26 @@ def test_a_shared_prefix_is_not_read_again():
         assert model.rows_fed[0] == rows
 
 
+def test_a_cache_is_handed_on_only_once_and_even_before_its_first_pass():
+    def after(earlier):
+        return Generation(counting(), [1, 2], 5, Drafter(), Sampler(), earlier=earlier)
+
+    first = after(None)
+    second, third = after(first), after(first)
+    assert second.cache is first.cache and third.cache is not first.cache
+
+
+def test_room_is_made_for_a_whole_prompt_at_its_first_chunk(monkeypatch):
+    monkeypatch.setattr(KVCache, "GROWTH", 2)
+    model, sizes = tiny(), []
+    model.prefill_step = 4
+    reply = Generation(model, [1] * 20, 1, Drafter(), Sampler())
+    list(decode(model, reply, lambda *_: sizes.append(reply.nbytes)))
+    assert sizes == [reply.nbytes] * 5
+
+
 def test_the_cache_refuses_to_rewind_forwards_or_below_zero():
+    shared_tiny().make_cache().truncate(0)
     for length in (-1, 1):
         with pytest.raises(ValueError):
             shared_tiny().make_cache().truncate(length)
@@ -415,8 +460,10 @@ def test_a_reply_has_256_tokens_unless_told_otherwise():
 
 
 def test_a_prompt_may_end_in_eos_and_a_reply_may_be_only_that():
-    assert generate(Scripted(lambda seen: seen[-1] + 1, eos=[3]), [3], 2) == [4, 5]
-    assert generate(Scripted(lambda seen: seen[-1] + 1, eos=[3]), [2], 2) == []
+    model = Scripted(lambda seen: seen[-1] + 1, eos=[3])
+    assert not Generation(model, [3], 2, Drafter(), Sampler()).finished
+    assert generate(model, [3], 2) == [4, 5]
+    assert generate(model, [2], 2) == []
 
 
 def test_progress_counts_only_the_part_of_a_prompt_that_is_new():
@@ -448,6 +495,10 @@ def test_lookup_takes_the_first_match_of_the_longest_ngram():
     assert look_up(text, n_draft=2, most_recent=True) == [30, 31]
     assert look_up(text, n_draft=2, ngram_max=1) == [10, 11]
     assert look_up(text, n_draft=2, ngram_min=3) == []
+
+
+def test_lookup_checks_all_of_an_ngram_that_is_longer_than_its_key():
+    assert look_up([8, 1, 2, 3, 10, 9, 1, 2, 3, 20, 9, 1, 2, 3], n_draft=1, ngram_max=4) == [20]
 
 
 def test_lookup_skips_a_match_with_a_short_tail_unless_told_otherwise():
