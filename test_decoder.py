@@ -445,6 +445,13 @@ def test_a_fork_goes_on_as_its_original_would_and_leaves_it_alone(backend):
     assert reply.tokens == whole and reply.nbytes >= reply.cache.offset * 2 * 2 * 32 * 4
 
 
+def test_a_fork_right_after_the_first_token_does_not_pick_that_again():
+    reply = Generation(model := counting(), [0], 3, Drafter(), Sampler())
+    next(decode(model, reply, lambda *_: None))
+    steps = decode(model, reply.fork(Drafter()), lambda *_: None)
+    assert [step.tokens for step in steps] == [[2], [3]]
+
+
 def test_a_reply_that_has_lost_its_cache_to_a_later_one_cannot_go_on():
     decoder = PromptLookupDecoder(counting())
     next(earlier := decoder.generate([0]))
