@@ -104,7 +104,8 @@ def check_any_tree(backend, prompt, window, sampler, limit, random):
 
 @pytest.mark.parametrize("sampler", SAMPLERS)
 def test_every_drafter_gives_the_plain_output(backend, effort, sampler):
-    model, prompt, limit = shared_tiny(backend), [1, 2, 3, 4, 5] * 4, 8 * effort
+    model, prompt = shared_tiny(backend), [1, 2, 3, 4, 5] * 4
+    limit = 8 if effort == 1 else 12 * effort
     plain = generate(model, prompt, limit, sampler=sampler)
     small = ModelDrafter(shared_tiny(backend, 4), sampler=sampler)
     both = AutoDrafter(draft_model=shared_tiny(backend, 4), sampler=sampler)

@@ -254,7 +254,7 @@ def misbehave(rng, lines):
 
 
 @pytest.mark.parametrize("name", ["b.py", "b.js", "b.md", "b.txt"])
-@pytest.mark.parametrize("rounds", [25, pytest.param(400, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [25, 400])
 @pytest.mark.slow
 def test_whatever_the_model_does_the_file_is_the_old_one_or_the_intended_one(
     tmp_path, edit, name, rounds

@@ -26,7 +26,7 @@ def run(model, folder, prompt, limit=10**9):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_longest_stored_prefix_is_not_read_again(tmp_path, mistral, backend, dtype):
     model, _ = load(mistral, dtype, backend == "pure-mlx")
     run(model, tmp_path / "kept", TEXT)
