@@ -12,10 +12,10 @@ serve: .venv/server
 	.venv/bin/python main.py --serve $(FLAGS)
 
 quick: .venv-dev/installed
-	HF_HUB_OFFLINE=1 .venv-dev/bin/python -m pytest -m "not slow"
+	HF_HUB_OFFLINE=1 .venv-dev/bin/python -m pytest -n logical --maxprocesses 4 --dist worksteal -m "not slow"
 
 test: .venv-dev/installed
-	.venv-dev/bin/python -m pytest
+	.venv-dev/bin/python -m pytest -n logical --maxprocesses 4 --dist worksteal
 
 check: .venv-dev/installed
 	.venv-dev/bin/ruff check .

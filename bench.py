@@ -89,7 +89,7 @@ def _costs(args: Namespace) -> tuple[Any, list[Table]]:
 
 
 def _provenance() -> dict[str, Any]:
-    from prompt_lookup.machine import hardware, versions
+    from prompt_lookup.system.machine import hardware, versions
 
     peers = "mlx-lm", "transformers", "llama-cpp-python"
     return {"versions": versions(*peers), "hardware": hardware()}

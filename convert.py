@@ -2,8 +2,6 @@
 
 import json
 import shutil
-import signal
-import sys
 from argparse import Namespace
 from pathlib import Path
 
@@ -105,17 +103,14 @@ def _write_model(source: Path, folder: Path, args: Namespace) -> None:
 def _run() -> None:
     args = _parse()
     _check_target(args)
+    from prompt_lookup.chat.tokenizer import Tokenizer
     from prompt_lookup.loading.checkpoint import eos_ids
     from prompt_lookup.loading.config import read_config
     from prompt_lookup.loading.hub import locate
-    from prompt_lookup.tokenizing.tokenizer import Tokenizer
 
     source, target = locate(args.hf_path), args.mlx_path
     read_config(source)
     eos_ids(source, Tokenizer(source))  # refuse now what loading the result would refuse
-    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
-        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-            signal.signal(number, lambda number, _: sys.exit(128 + number))
     with replacing(target) as folder:
         _write_model(source, folder, args)
         for path in matching(source, *TOKENIZER_FILES):

@@ -4,16 +4,8 @@
 By default it drafts with `auto`, which weighs many matches at once and guesses only as much as
 pays on your machine; `--drafter lookup` runs the plain search that decoder.py shows."""
 
-from __future__ import annotations
-
-from functools import partial
-
-import prompt_lookup as pl  # its names load when first used, so --help does not wait for MLX
-from prompt_lookup.cli import drafting, flags, inputs, modes, ranks
+from prompt_lookup.cli import flags, inputs, ranks
 from prompt_lookup.cli.command import run_command
-from prompt_lookup.cli.reply import Reply, exit_status, print_results
-from prompt_lookup.cli.screen import Screen
-from prompt_lookup.cli.settings import Settings
 
 
 def run() -> int:
@@ -21,47 +13,40 @@ def run() -> int:
     ranks.join(settings)  # with --distributed, only the first machine goes on from here
     given = inputs.gather(settings)  # files and stdin come first, so that mistakes show at once
 
-    # 1. Load the model. In a program of your own, this is pl.load(name).
-    model, tokenizer = modes.load(settings)
+    # These import MLX, which --help and a mistaken flag should not have to wait for.
+    from prompt_lookup.cli import modes, setup
+    from prompt_lookup.cli.results import exit_status, print_results
+    from prompt_lookup.cli.screen import Screen
+    from prompt_lookup.engine.prompts import chat_prompt, raw_prompt
+    from prompt_lookup.engine.reply import Reply
 
-    # 2. Choose a drafter, which decides only how soon the reply comes.
-    #    To try a rule of your own, put it here: new_drafter = lambda: pl.PromptLookup(n_draft=4)
-    new_drafter = drafting.drafter_maker(settings, given, model, tokenizer)
-    if settings.asks_many:  # --serve, --batch or --report
-        return modes.answer_many(settings, given, model, tokenizer, new_drafter)
+    # 1. Load the model. In a program of your own, this is prompt_lookup.load(name).
+    model, tokenizer = setup.load(settings)
 
-    # 3. Build the decoder. The sampler and the grammar decide what the reply is.
-    sampler = pl.Sampler(**settings.sampling)
-    grammar = None if given.schema is None else pl.Grammar(tokenizer, given.schema)
-    decoder = pl.PromptLookupDecoder(model, new_drafter(), sampler, grammar)
-    decoder = modes.with_prompt_cache(decoder, settings)  # unchanged, without --prompt-cache
-    if settings.chat or settings.edit:  # these make their own prompts, and call `answer` for each
-        answer_one = partial(answer, decoder, tokenizer)
-        return modes.converse(settings, given, model, tokenizer, answer_one)
+    # 2. Choose a drafter, which decides only how soon the reply comes. To try a rule of your own,
+    #    give --drafter FILE.py:CLASS. The engine runs decoder.py's four steps with it.
+    drafting = setup.drafting(settings, given, model, tokenizer)
+    engine = setup.engine(settings, model, tokenizer, drafting)
+    if settings.mode:  # --chat, --edit, --batch, --serve or --report
+        return modes.run(settings, given, engine)
 
-    # 4. Encode the prompt, in the chat layout that the model was trained on.
-    tokenizer.check_length(given.text, model.args.max_position_embeddings)
+    # 3. Encode the prompt, with the chat template that the model was trained on.
     if inputs.is_raw(settings, tokenizer):
-        prompt_ids = tokenizer.encode(given.text)
+        prompt = raw_prompt(model, tokenizer, given.text)
     else:
-        prompt_ids = tokenizer.encode_chat(given.text, settings.system)
-    return exit_status(answer(decoder, tokenizer, settings, prompt_ids))
+        prompt = chat_prompt(model, tokenizer, given.text, settings.system)
 
+    # 4. Make the request. Its sampler, grammar and limits decide what the reply is.
+    reply = Reply(setup.request(settings, given, engine, prompt))
 
-def answer(
-    decoder: pl.PromptLookupDecoder, tokenizer: pl.Tokenizer, settings: Settings, ids: list[int]
-) -> Reply:
     # 5. Stream the reply. A piece is what one pass yields: the kept guesses, and one token more.
-    reply = Reply(ids)
-    stream = partial(pl.stream_text, tokenizer=tokenizer, prompt_ids=ids, **settings.text_options)
     with Screen(settings, tokenizer, reply) as screen:
-        for piece in stream(decoder=decoder, progress=screen.progress):
-            reply.add(piece)
+        for piece in engine.stream(reply):
             screen.show(piece)
 
-    # 6. Print the statistics. With --compare, that streams the reply again with no drafts.
-    print_results(settings, reply, decoder, stream)
-    return reply
+    # 6. Print the statistics. With --compare, that makes the reply again with no drafts.
+    print_results(settings, engine, reply)
+    return exit_status(reply)
 
 
 def main() -> None:

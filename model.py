@@ -16,7 +16,9 @@ from prompt_lookup.model_args import ModelArgs
 from prompt_lookup.rope import RoPE, Rotation
 from prompt_lookup.target import AttentionCache
 
-Array = Any  # an mx.array; or a NumPy array, after `Mistral.swap_leaves`
+# Between its smallest modules and the cache, a pass only adds, slices and reshapes. NumPy arrays
+# can do that too, so where there is no GPU, runners/cpu/ swaps its own kernels into this model.
+Array = Any
 LAYERS_QUEUED = 4  # the device starts on this many layers while Python prepares the next ones
 
 
@@ -43,14 +45,15 @@ class KVCache:
     def update(self, layer: int, keys: mx.array, values: mx.array) -> list[mx.array]:
         """Write this pass's (L, H, D) keys and values; return all of them, (1, H, S + L, D)."""
         L, H, D = keys.shape
-        start, end = self.offset, self.offset + L
+        start = self.offset
+        end = start + L
         stored = self.stored[layer]
         if not stored or stored[0].shape[2] < end:
             shape = 1, H, max(end, self._reserved) + self.GROWTH, D
             grown = [mx.zeros(shape, x.dtype) for x in (keys, values)]
             for new, old in zip(grown, stored, strict=False):
                 new[:, :, :start] = old[:, :, :start]
-            stored = self.stored[layer] = grown
+            self.stored[layer] = stored = grown
         self._fresh[layer] = [_heads_first(keys), _heads_first(values)]
         for buffer, fresh in zip(stored, self._fresh[layer], strict=True):
             buffer[:, :, start:end] = fresh
@@ -58,7 +61,8 @@ class KVCache:
 
     def mask(self, positions: np.ndarray, visible: np.ndarray, window: int | None) -> Any:
         """Where each row may look, (L, S + L): the cache and `visible`, within any window."""
-        S, L = self.offset, len(positions)
+        S = self.offset
+        L = len(positions)
         slides = window is not None and positions.max() >= window
         if not slides and visible[-1].all():  # the last row sees all the others only in a chain
             return "causal"
@@ -78,7 +82,8 @@ class KVCache:
 
     def keep(self, rows: Sequence[int]) -> None:
         """Commit these rows of the last pass, and drop its others."""
-        start, end = self.offset, self.offset + len(rows)
+        start = self.offset
+        end = start + len(rows)
         if rows[-1] != len(rows) - 1:  # a path through a tree has gaps; a chain has none
             index = mx.array(list(rows))
             for stored, fresh in zip(self.stored, self._fresh, strict=True):
@@ -86,7 +91,8 @@ class KVCache:
                 for buffer, written in zip(stored, fresh, strict=True):
                     buffer[:, :, start:end] = mx.take(written, index, axis=2)
         self._fresh = [[] for _ in self.stored]
-        mx.eval(self.stored)  # now, so that the work is timed with the pass that caused it
+        if end <= self._reserved:  # finish each chunk of a prompt, or their work would pile up
+            mx.eval(self.stored)
         if start // self.GROWTH != end // self.GROWTH:
             mx.clear_cache()  # MLX pools freed buffers, and as the text grows they no longer fit
         self.offset = end
@@ -120,8 +126,10 @@ class SwiGLU(nn.Module):
 class Attention(nn.Module):
     def __init__(self, args: ModelArgs, layer: int) -> None:
         super().__init__()
-        self.args, self.layer = args, layer
-        dim, D = args.hidden_size, args.head_dim
+        self.args = args
+        self.layer = layer
+        dim = args.hidden_size
+        D = args.head_dim
         self.q_proj = nn.Linear(dim, args.num_attention_heads * D, bias=args.qkv_bias)
         self.k_proj = nn.Linear(dim, args.num_key_value_heads * D, bias=args.qkv_bias)
         self.v_proj = nn.Linear(dim, args.num_key_value_heads * D, bias=args.qkv_bias)
@@ -131,12 +139,13 @@ class Attention(nn.Module):
             self.k_norm = nn.RMSNorm(D, eps=args.rms_norm_eps)
 
     def __call__(self, x: Array, rotate: Rotation, mask: Any, cache: AttentionCache) -> Array:
-        L, D = x.shape[0], self.args.head_dim
-        queries = self.q_proj(x).reshape(L, -1, D)  # (L, H, D)
-        keys = self.k_proj(x).reshape(L, -1, D)
-        values = self.v_proj(x).reshape(L, -1, D)
+        shape = len(x), -1, self.args.head_dim  # (L, H, D)
+        queries = self.q_proj(x).reshape(shape)
+        keys = self.k_proj(x).reshape(shape)
+        values = self.v_proj(x).reshape(shape)
         if self.args.qk_norm:
-            queries, keys = self.q_norm(queries), self.k_norm(keys)
+            queries = self.q_norm(queries)
+            keys = self.k_norm(keys)
         queries, keys = rotate(queries, keys)
         return self.o_proj(cache.attend(self.layer, queries, keys, values, mask))
 
@@ -167,14 +176,16 @@ class TransformerBlock(nn.Module):
 
 
 class Mistral(nn.Module):
-    takes_drafts = takes_trees = True  # its cache can drop rows, and it obeys any mask
+    takes_drafts = True  # its cache can drop rows
+    takes_trees = True  # it obeys any mask
+    shares_passes = True  # it leaves attention to the cache, so one pass can serve several
 
     def __init__(self, args: ModelArgs) -> None:
         super().__init__()
         self.args = args
         self.eos_ids: frozenset[int] = frozenset()
         self.prefill_step = 512  # prompt rows in one pass; it bounds the memory of a pass
-        self._cache_type: Callable[[int], AttentionCache] = KVCache
+        self.cache_type: Callable[[int], AttentionCache] = KVCache
         self.embed_tokens = nn.Embedding(args.vocab_size, args.hidden_size)
         self.rope = RoPE(args.head_dim, args.rope)
         self.layers = [TransformerBlock(args, i) for i in range(len(args.windows))]
@@ -183,20 +194,7 @@ class Mistral(nn.Module):
             self.lm_head = nn.Linear(args.hidden_size, args.vocab_size, bias=False)
 
     def make_cache(self) -> AttentionCache:
-        return self._cache_type(len(self.layers))
-
-    def swap_leaves(self, swap: Callable[[str, Any], Any], cache_type: Any) -> None:
-        """The one seam for the CPU path, which is used only where there is no GPU.
-
-        It puts `swap(name, leaf)` in place of each module that has none inside it. Between the
-        leaves and the cache, a pass only adds, slices and reshapes, which NumPy arrays can do
-        too. So the CPU's own kernels can stand in, and this stays the only definition of Mistral.
-        """
-        for parent in self.modules():
-            for name, child in list(parent.items()):
-                if isinstance(child, nn.Module) and len(child.modules()) == 1:
-                    setattr(parent, name, swap(name, child))
-        self._cache_type = cache_type
+        return self.cache_type(len(self.layers))
 
     def __call__(
         self,
@@ -211,9 +209,11 @@ class Mistral(nn.Module):
         Every row sees the cache. `mask`, (L, L), says which rows of this pass it also sees, and
         `positions`, (L,), where it stands in the text. By default the rows form a chain.
         """
-        S, L, windows = cache.offset, len(tokens), self.args.windows
-        positions = S + np.arange(L) if positions is None else positions
-        mask = np.tri(L, dtype=bool) if mask is None else mask
+        if positions is None:
+            positions = cache.offset + np.arange(len(tokens))
+        if mask is None:
+            mask = np.tri(len(tokens), dtype=bool)
+        windows = self.args.windows
         rotate = self.rope.at(positions)
         masks = {window: cache.mask(positions, mask, window) for window in set(windows)}
 

@@ -26,8 +26,8 @@ from prompt_lookup import (
     Sampler,
 )
 from prompt_lookup.decoder import Generation, decode
+from prompt_lookup.logits import to_numpy
 from prompt_lookup.model import KVCache
-from prompt_lookup.target import to_numpy
 
 seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 shared_tiny = cache(tiny)
@@ -295,22 +295,26 @@ def test_a_shared_prefix_is_not_read_again():
         assert model.rows_fed[0] == rows
 
 
-def test_a_cache_is_handed_on_only_once_and_even_before_its_first_pass():
-    def after(earlier):
-        return Generation(counting(), [1, 2], 5, Drafter(), Sampler(), earlier=earlier)
+def begun(model, prompt, limit, drafter=None, sampler=None):
+    choices = drafter or Drafter(), sampler or Sampler()
+    return Generation(model, model.make_cache(), prompt, limit, *choices)
 
-    first = after(None)
-    second, third = after(first), after(first)
-    assert second.cache is first.cache and third.cache is not first.cache
+
+def test_a_cache_is_handed_on_from_one_reply_to_the_next():
+    decoder = PromptLookupDecoder(counting())
+    next(decoder.steps([1, 2]))
+    first = decoder._last.cache
+    next(decoder.steps([1, 2]))
+    assert decoder._last.cache is first
 
 
 def test_room_is_made_for_a_whole_prompt_at_its_first_chunk(monkeypatch):
     monkeypatch.setattr(KVCache, "GROWTH", 2)
     model, sizes = tiny(), []
     model.prefill_step = 4
-    reply = Generation(model, [1] * 20, 1, Drafter(), Sampler())
-    list(decode(model, reply, lambda *_: sizes.append(reply.nbytes)))
-    assert sizes == [reply.nbytes] * 5
+    reply = begun(model, [1] * 20, 1)
+    list(decode(reply, lambda: sizes.append(reply.cache.nbytes)))
+    assert sizes == [reply.cache.nbytes] * 5
 
 
 def test_the_cache_refuses_to_rewind_forwards_or_below_zero():
@@ -433,24 +437,20 @@ def test_a_draft_fills_the_room_left_and_holds_only_ids_of_the_vocabulary():
 # One object holds one reply.
 
 
-def test_a_fork_goes_on_as_its_original_would_and_leaves_it_alone(backend):
-    model, prompt, sampler = shared_tiny(backend), [1, 2, 3] * 3, SAMPLERS[2]
-    whole = prompt + generate(model, prompt, 12, sampler=sampler)
-    reply = Generation(model, prompt, 12, oracle(whole, 2), sampler)
-    steps = decode(model, reply, lambda *_: None)
-    next(steps), next(steps)
-    twin = reply.fork(oracle(whole, 20))
-    assert len(list(decode(model, twin, lambda *_: None))) == 1
-    assert (twin.tokens, reply.tokens) == (whole, whole[:13])
-    list(steps)
-    assert reply.tokens == whole and reply.nbytes >= reply.cache.offset * 2 * 2 * 32 * 4
+@pytest.mark.parametrize("chunks", [1, 2, 3])
+def test_a_reply_that_is_interrupted_after_any_chunk_of_its_prompt_goes_on_rightly(chunks):
+    model = Scripted(lambda seen: sum(seen) % 97)
+    model.prefill_step = 1
+    reply = begun(model, [1, 2, 3], 4)
 
+    def interrupt():
+        if reply.cache.offset == chunks:
+            raise KeyboardInterrupt
 
-def test_a_fork_right_after_the_first_token_does_not_pick_that_again():
-    reply = Generation(model := counting(), [0], 3, Drafter(), Sampler())
-    next(decode(model, reply, lambda *_: None))
-    steps = decode(model, reply.fork(Drafter()), lambda *_: None)
-    assert [step.tokens for step in steps] == [[2], [3]]
+    with pytest.raises(KeyboardInterrupt):
+        next(decode(reply, interrupt))
+    list(decode(reply))
+    assert reply.tokens == [1, 2, 3, 6, 12, 24, 48] and model.rows_fed == [1] * 6
 
 
 def test_a_reply_that_has_lost_its_cache_to_a_later_one_cannot_go_on():
@@ -469,7 +469,7 @@ def test_a_reply_has_256_tokens_unless_told_otherwise():
 
 def test_a_prompt_may_end_in_eos_and_a_reply_may_be_only_that():
     model = Scripted(lambda seen: seen[-1] + 1, eos=[3])
-    assert not Generation(model, [3], 2, Drafter(), Sampler()).finished
+    assert not begun(model, [3], 2).finished
     assert generate(model, [3], 2) == [4, 5]
     assert generate(model, [2], 2) == []
 

@@ -13,7 +13,6 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import redirect_stderr, redirect_stdout
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -21,10 +20,9 @@ from typing import Any
 import tomllib
 
 import prompt_lookup as pl
-from prompt_lookup.cli import drafting, edit, flags, inputs
+from prompt_lookup.cli import edit, flags, inputs, setup
 from prompt_lookup.cli.command import Parser, note, run_command
 from prompt_lookup.cli.tables import print_table, spread
-from prompt_lookup.main import answer
 
 _LIBRARY = Path(os.__file__).parent
 _VERDICTS = ("right", "refused", "unchanged", "wrong but written", "lost code")
@@ -108,12 +106,12 @@ def _measure() -> None:
             before, part = path.read_text("utf-8"), "" if args.whole else f"::{check[0]}"
             settings = flags.parse(["--edit", f"{path}{part}", "--prompt", instruction, "--write"])
             given, shown = inputs.gather(settings), io.TextIOWrapper(io.BytesIO(), "utf-8")
-            drafter = drafting.drafter_maker(settings, given, model, tokenizer)()
-            answer_one = partial(answer, pl.PromptLookupDecoder(model, drafter), tokenizer)
+            drafting = setup.drafting(settings, given, model, tokenizer)
+            engine = setup.engine(settings, model, tokenizer, drafting)
             began, cause = time.perf_counter(), ""
             try:
                 with redirect_stdout(shown), redirect_stderr(io.StringIO()):
-                    edit.run(settings, given, model, tokenizer, answer_one)
+                    edit.run(settings, given, engine)
                 verdict = _verdict(before, path.read_text("utf-8"), check)
             except pl.InputError as error:
                 verdict, cause = "refused", str(error).replace(f"{folder}/", "")

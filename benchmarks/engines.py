@@ -20,12 +20,14 @@ from prompt_lookup import (
     Sampler,
     Tokenizer,
     load,
-    load_prior,
 )
 from prompt_lookup.cli.drafting import find_drafter, source_ids
-from prompt_lookup.loading.checkpoint import eos_ids, load_draft_model
-from prompt_lookup.machine import has_gpu, threads
-from prompt_lookup.measuring.timing import Engine, Run, load_mlx_lm, run_ours, timed
+from prompt_lookup.engine.drafting import Drafting
+from prompt_lookup.engine.request import Request
+from prompt_lookup.loading.checkpoint import eos_ids
+from prompt_lookup.measuring.timing import Contender, Run, load_mlx_lm, run_ours, timed
+from prompt_lookup.runners.load import load_draft_model
+from prompt_lookup.system.machine import has_gpu, threads
 
 _LOOKUP_SIZES = (2, 4, 10)  # tried for each peer, to find its best
 
@@ -35,48 +37,43 @@ class RunOfOurs(Run):
     depths: Depths = field(default_factory=Depths)
 
 
-def ours(folder: Path, args: Namespace) -> dict[str, Engine]:
+def ours(folder: Path, args: Namespace) -> dict[str, Contender]:
     model, tokenizer = load(folder, args.dtype, args.pure_mlx)
 
     sampler = Sampler(args.temp, seed=args.seed)
-    prior = None if args.no_prior else load_prior(tokenizer)
     sources = [source_ids(text, tokenizer) for text in args.sources]
 
-    def setting(kind: Any, options: dict[str, Any], is_auto: bool = False) -> Engine:
-        learnt = Budget()
+    def setting(kind: Any, options: dict[str, Any], small: Any = None) -> Contender:
+        encoder = None if args.no_prior else tokenizer
+        drafting = Drafting(kind, options, tokenizer=encoder, draft_model=small, sources=sources)
 
         def run(prompt: list[int], limit: int) -> Run:
             # As from one run of main.py to the next, all is new but the shape of the cost curve.
-            nonlocal learnt
-            belief, learnt = learnt.belief(), Budget()
-            learnt.resume(belief)
-            drafter = kind(**options, **({"prior": prior, "budget": learnt} if is_auto else {}))
-            for source in sources:
-                drafter.add_source(source)
+            if learnt := drafting.options.get("budget"):
+                drafting.options["budget"] = Budget()
+                drafting.options["budget"].resume(learnt.belief())
             depths = Depths()
-            run = run_ours(model, drafter, sampler, prompt, limit, depths.count)
+            request = Request(prompt, limit, sampler)
+            run = run_ours(model, tokenizer, drafting, request, depths.count)
             return RunOfOurs(**vars(run), depths=depths)
 
         return run
 
     settings = {"plain": setting(Drafter, {})}
     for name in (name for name in args.drafters if name != "model" or not args.draft_model):
-        settings[name] = setting(*find_drafter(name, args), name == "auto")
+        settings[name] = setting(*find_drafter(name, args))
     if args.draft_model:
         small = load_draft_model(args.draft_model, tokenizer, args.dtype, args.pure_mlx)
-        alone = {"model": small, "n_draft": args.n_draft, "sampler": sampler}
-        settings["draft model"] = setting(ModelDrafter, alone)
-        kind, options = find_drafter("auto", args)
-        options |= {"draft_model": small, "sampler": sampler}
-        settings["auto and draft model"] = setting(kind, options, True)
+        settings["draft model"] = setting(ModelDrafter, {"n_draft": args.n_draft}, small)
+        settings["auto and draft model"] = setting(*find_drafter("auto", args), small)
     return settings
 
 
-def mlx_lm(folder: Path, args: Namespace) -> dict[str, Engine]:
+def mlx_lm(folder: Path, args: Namespace) -> dict[str, Contender]:
     return {"plain": load_mlx_lm(folder, args.dtype)}
 
 
-def transformers(folder: Path, args: Namespace) -> dict[str, Engine]:
+def transformers(folder: Path, args: Namespace) -> dict[str, Contender]:
     import torch
     from transformers import AutoModelForCausalLM, logging
 
@@ -111,7 +108,7 @@ def transformers(folder: Path, args: Namespace) -> dict[str, Engine]:
     return {"plain": partial(run, None)} | {f"lookup {n}": partial(run, n) for n in _LOOKUP_SIZES}
 
 
-def llama_cpp(folder: Path, args: Namespace) -> dict[str, Engine]:
+def llama_cpp(folder: Path, args: Namespace) -> dict[str, Contender]:
     from llama_cpp import Llama
     from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 

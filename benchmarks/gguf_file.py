@@ -6,8 +6,8 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.loading.checkpoint import hugging_face_name, read_model
-from prompt_lookup.tokenizing.tokenizer import Tokenizer
 
 
 def write_gguf(folder: Path, dtype: str | None, path: Path, with_tokenizer: bool = False) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from prompt_lookup.machine import threads
+from prompt_lookup.system.machine import threads
 
 _MOST_ROWS = 4096
 

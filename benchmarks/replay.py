@@ -9,7 +9,6 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
-from functools import partial
 from math import inf
 from operator import index
 from pathlib import Path
@@ -19,10 +18,11 @@ from typing import Any
 import numpy as np
 
 from benchmarks.records import Depths, read_records
-from prompt_lookup import AutoDrafter, Budget, Draft, Drafter, InputError, Sampler, Step
+from prompt_lookup import Draft, Drafter, InputError, Sampler, Step
 from prompt_lookup.decoder import Generation, decode
+from prompt_lookup.engine.drafting import Drafting
 from prompt_lookup.errors import reading
-from prompt_lookup.target import Logits
+from prompt_lookup.logits import Logits
 
 Curve = Callable[[int], float]  # rows -> the cost of a pass, where one row costs 1
 CURVES = Path(__file__).with_name("cost_curves.json")
@@ -30,7 +30,7 @@ _SOME_EOS = 2**31  # stands for an EOS that the recording left out
 
 
 @dataclass(frozen=True)
-class Reply:
+class Recording:
     prompt_ids: list[int]
     tokens: list[int]
     category: str = ""
@@ -62,8 +62,8 @@ class Score:
         }
 
 
-def read_replies(path: Path) -> list[Reply]:
-    def parse(record: Any) -> Reply:
+def read_replies(path: Path) -> list[Recording]:
+    def parse(record: Any) -> Recording:
         prompt, tokens = [*map(index, record["prompt_ids"])], [*map(index, record["tokens"])]
         if not all(0 <= token < _SOME_EOS for token in prompt + tokens):
             raise ValueError("an id is out of range")
@@ -71,7 +71,7 @@ def read_replies(path: Path) -> list[Reply]:
             tokens.append(_SOME_EOS)  # main.py counts the pass that yields it, but omits the token
         ran_out = record.get("finish_reason") == "length"
         name = None if record.get("conversation") is None else json.dumps(record["conversation"])
-        return Reply(prompt, tokens, str(record.get("category", "")), ran_out, name)
+        return Recording(prompt, tokens, str(record.get("category", "")), ran_out, name)
 
     remedy = "give lines of JSON with prompt_ids and tokens, as main.py --json prints"
     replies = read_records(path, parse, remedy)
@@ -123,13 +123,14 @@ class _NoModel:
 class _Replayed(Generation):
     """A reply whose picks come from a recording, and whose passes take the time of a curve."""
 
-    def __init__(self, reply: Reply, drafter: Drafter, curve: Curve, pass_ms: float) -> None:
+    def __init__(self, reply: Recording, drafter: Drafter, curve: Curve, pass_ms: float) -> None:
         prompt = reply.prompt_ids or [_SOME_EOS]
         limit = len(reply.tokens) if reply.ran_out else sys.maxsize
-        super().__init__(_NoModel(), prompt, limit, drafter, Sampler())
+        model = _NoModel()
+        super().__init__(model, model.make_cache(), prompt, limit, drafter, Sampler())
         self.recording, self.curve, self.score = prompt + reply.tokens, curve, Score()
         self._pass_ms = pass_ms
-        self._began = time.perf_counter()
+        self._drafting_began = time.perf_counter()
 
     @property
     def finished(self) -> bool:
@@ -140,17 +141,17 @@ class _Replayed(Generation):
         return self.recording[place] if place < len(self.recording) else _SOME_EOS
 
     def draft(self) -> Draft:
-        self._began = time.perf_counter()
+        self._drafting_began = time.perf_counter()
         return super().draft()
 
     def commit(self, step: Step) -> Step:
         left = len(self.recording) - len(self.tokens)  # a pick past the recording is dropped
         cost, drafted = self.curve(1 + len(step.draft.tokens)), time.perf_counter()
         # The drafter is told of its own time too, so that it sizes its drafts as it would live.
-        seen = cost + self._charge(drafted - self._began)
+        seen = cost + self._charge(drafted - self._drafting_began)
         step = super().commit(Step(step.draft, step.rows[:left], step.tokens[:left], None, seen))
         if len(self.tokens) > self.prompt_length + 1:
-            seconds = time.perf_counter() - self._began
+            seconds = time.perf_counter() - self._drafting_began
             cost += self._charge(seconds)
             self.score += Score(len(step.tokens), 1, len(step.draft.tokens), cost, seconds)
             self.score.depths.count(step)
@@ -161,7 +162,7 @@ class _Replayed(Generation):
         return 1000 * seconds / self._pass_ms
 
 
-def replay_one(reply: Reply, drafter: Drafter, curve: Curve, pass_ms: float = inf) -> Score:
+def replay_one(reply: Recording, drafter: Drafter, curve: Curve, pass_ms: float = inf) -> Score:
     """Run the decoder's own loop, with the recording for its picks and the curve for its clock.
 
     A plain pass is taken to last `pass_ms`. By default, drafting costs nothing beside that.
@@ -169,13 +170,13 @@ def replay_one(reply: Reply, drafter: Drafter, curve: Curve, pass_ms: float = in
     if len(reply.tokens) < 2:
         return Score()
     replayed = _Replayed(reply, drafter, curve, pass_ms)
-    for _ in decode(replayed.model, replayed, lambda *_: None):
+    for _ in decode(replayed):
         pass
     return replayed.score
 
 
 def replay(
-    replies: Sequence[Reply],
+    replies: Sequence[Recording],
     kind: Callable[..., Drafter],
     curve: Curve,
     sources: Sequence[Sequence[int]] = (),
@@ -186,7 +187,7 @@ def replay(
 
     Conversations are replayed whole, in the order in which they begin.
     """
-    new_drafter = partial(kind, **options, **({"budget": Budget()} if kind is AutoDrafter else {}))
+    drafting = Drafting(kind, options, sources=sources)
     conversations: dict[object, list[int]] = {}
     for i, reply in enumerate(replies):
         conversations.setdefault(
@@ -194,9 +195,7 @@ def replay(
         ).append(i)
     scores = [Score() for _ in replies]
     for turns in conversations.values():
-        drafter = new_drafter()
-        for source in sources:
-            drafter.add_source(source)
+        drafter = drafting.new()
         for i in turns:
             scores[i] = replay_one(replies[i], drafter, curve, pass_ms)
     return scores

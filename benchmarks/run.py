@@ -23,11 +23,11 @@ from benchmarks.workload import read_workload
 from prompt_lookup import Tokenizer
 from prompt_lookup.cli.command import note
 from prompt_lookup.cli.texts import read_files
-from prompt_lookup.loading.hub import locate
-from prompt_lookup.machine import has_gpu
-from prompt_lookup.measuring.timing import Engine, Run, speed
+from prompt_lookup.measuring.timing import Contender, Run, speed
+from prompt_lookup.runners.load import locate_any
+from prompt_lookup.system.machine import has_gpu
 
-_settings: dict[str, Engine] = {}  # in an engine's process
+_settings: dict[str, Contender] = {}  # in an engine's process
 
 
 def _load(engine: str, folder: Path, args: Namespace, sample: list[int]) -> list[str]:
@@ -100,7 +100,7 @@ def summarise(trials: list[Trial], engine: str, setting: str) -> dict[str, Any] 
 def run_benchmark(args: Namespace) -> list[dict[str, Any]]:
     workload = read_workload(args.data, args.per_category)
     args = Namespace(**vars(args), sources=read_files(args.draft_from))  # for the engines
-    folder = locate(args.model, any_architecture=True)
+    folder = locate_any(args.model)
     tokenizer = Tokenizer(folder)
     prompts = [(category, tokenizer.encode_chat([text])) for category, text in workload]
     shortest = min((ids for _, ids in prompts), key=len)

@@ -25,7 +25,7 @@ from benchmarks.workload import read_workload
 from prompt_lookup.cli.command import Parser, run_command
 from prompt_lookup.cli.tables import print_table, spread
 from prompt_lookup.loading.hub import locate
-from prompt_lookup.machine import threads
+from prompt_lookup.system.machine import threads
 
 _ROOT = Path(__file__).parent.parent
 _EDITS = ["the class renamed to Warehouse", "running_low renamed to low_stock", "a threshold of 10"]

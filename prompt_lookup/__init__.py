@@ -7,29 +7,29 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from prompt_lookup.adapter import from_mlx_lm as from_mlx_lm
-    from prompt_lookup.batching.many import generate_many as generate_many
+    from prompt_lookup.chat.tokenizer import Tokenizer as Tokenizer
+    from prompt_lookup.decoder import Draft as Draft
+    from prompt_lookup.decoder import Drafter as Drafter
     from prompt_lookup.decoder import PromptLookup as PromptLookup
     from prompt_lookup.decoder import PromptLookupDecoder as PromptLookupDecoder
-    from prompt_lookup.draft import Draft as Draft
-    from prompt_lookup.draft import Drafter as Drafter
-    from prompt_lookup.draft import Step as Step
+    from prompt_lookup.decoder import Step as Step
     from prompt_lookup.drafters.auto import AutoDrafter as AutoDrafter
     from prompt_lookup.drafters.budget import Budget as Budget
     from prompt_lookup.drafters.index import NgramIndex as NgramIndex
     from prompt_lookup.drafters.ngram import NgramDrafter as NgramDrafter
     from prompt_lookup.drafters.small_model import ModelDrafter as ModelDrafter
+    from prompt_lookup.engine.many import generate_many as generate_many
+    from prompt_lookup.engine.text import Piece as Piece
+    from prompt_lookup.engine.text import stream_text as stream_text
     from prompt_lookup.errors import ContextFullError as ContextFullError
     from prompt_lookup.errors import InputError as InputError
-    from prompt_lookup.grammar import Grammar as Grammar
-    from prompt_lookup.loading.checkpoint import load as load
+    from prompt_lookup.grammars.grammar import Grammar as Grammar
+    from prompt_lookup.runners.load import load as load
+    from prompt_lookup.runners.mlx_lm.loading import from_mlx_lm as from_mlx_lm
     from prompt_lookup.sampling import Sampler as Sampler
     from prompt_lookup.storage.learnt import load_prior as load_prior
     from prompt_lookup.storage.remembered import load_memory as load_memory
     from prompt_lookup.target import Target as Target
-    from prompt_lookup.text import Piece as Piece
-    from prompt_lookup.text import stream_text as stream_text
-    from prompt_lookup.tokenizing.tokenizer import Tokenizer as Tokenizer
 
 __version__ = "0.2.0"
 
@@ -37,26 +37,26 @@ _HOMES = {
     "AutoDrafter": "drafters.auto",
     "Budget": "drafters.budget",
     "ContextFullError": "errors",
-    "Draft": "draft",
-    "Drafter": "draft",
-    "Grammar": "grammar",
+    "Draft": "decoder",
+    "Drafter": "decoder",
+    "Grammar": "grammars.grammar",
     "InputError": "errors",
     "ModelDrafter": "drafters.small_model",
     "NgramDrafter": "drafters.ngram",
     "NgramIndex": "drafters.index",
-    "Piece": "text",
+    "Piece": "engine.text",
     "PromptLookup": "decoder",
     "PromptLookupDecoder": "decoder",
     "Sampler": "sampling",
-    "Step": "draft",
+    "Step": "decoder",
     "Target": "target",
-    "Tokenizer": "tokenizing.tokenizer",
-    "from_mlx_lm": "adapter",
-    "generate_many": "batching.many",
-    "load": "loading.checkpoint",
+    "Tokenizer": "chat.tokenizer",
+    "from_mlx_lm": "runners.mlx_lm.loading",
+    "generate_many": "engine.many",
+    "load": "runners.load",
     "load_memory": "storage.remembered",
     "load_prior": "storage.learnt",
-    "stream_text": "text",
+    "stream_text": "engine.text",
 }
 __all__ = list(_HOMES)
 

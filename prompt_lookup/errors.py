@@ -9,6 +9,17 @@ class InputError(ValueError):
     """Something the user can put right. The message names the cause and the remedy."""
 
 
+class SettingError(InputError):
+    """A setting has a value that it cannot have. `setting` is its name."""
+
+    def __init__(self, setting: str, message: str) -> None:
+        super().__init__(setting, message)
+        self.setting = setting
+
+    def __str__(self) -> str:
+        return self.args[1]
+
+
 class ContextFullError(InputError):
     """The prompt leaves no room for a reply."""
 

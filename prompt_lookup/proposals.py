@@ -4,44 +4,103 @@ A guess that merely cannot be used is left out. A draft that makes no sense is i
 mistake, and is named.
 """
 
+import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 from difflib import get_close_matches
 from operator import index
+from typing import Any, Protocol, TypeVar
 
-from prompt_lookup.draft import Draft, Drafter, Limits, Step
 from prompt_lookup.errors import InputError
-from prompt_lookup.sampling import Rules
+from prompt_lookup.sampling import Rules, Sampler
+from prompt_lookup.target import Target
+
+BOUNDARY = -1  # ends each source of text; no model has this id, so no draft runs past it
 
 
-def check_spelling(kind: type[Drafter]) -> None:
+class _Guesses(Protocol):
+    """The fields of decoder.py's `Draft`. That file imports this one, so we cannot name it."""
+
+    tokens: list[int]
+    parents: list[int]
+    probabilities: list[float]
+    matched: int
+    reason: str
+
+
+_Draft = TypeVar("_Draft", bound=_Guesses)
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What the coming pass can check. Guesses outside these limits are left out."""
+
+    depth: int = sys.maxsize  # guesses on any one path; it is the room left in the reply
+    trees: bool = True  # if false, the guesses must form one chain
+    vocab_size: int = sys.maxsize
+    rules: Rules | None = None  # of the grammar, if there is one
+    sampler: Sampler | None = None  # the reply's, which a draft model imitates
+
+    @classmethod
+    def of(cls, model: Target, room: int, rules: Rules | None, sampler: Sampler) -> "Limits":
+        depth = room if model.takes_drafts else 0
+        return cls(depth, model.takes_trees, model.args.vocab_size, rules, sampler)
+
+
+def ngram_sizes(longest: int, shortest: int) -> range:
+    """The sizes that a drafter looks up, the longest first."""
+    if not 1 <= shortest <= longest:
+        raise InputError(
+            f"n-grams cannot run from {shortest} up to {longest}; set --ngram-min from 1 "
+            "to --ngram-max"
+        )
+    return range(longest, shortest - 1, -1)
+
+
+def never_guesses(kind: Any) -> bool:
+    """Whether this class of drafter still has the `propose` of `Drafter` itself."""
+    method = kind.propose
+    return (method.__module__, method.__qualname__) == ("prompt_lookup.decoder", "Drafter.propose")
+
+
+def check_spelling(kind: Any) -> None:
     """A drafter with a misspelt `propose` would decode plainly, and nobody would know why."""
-    if kind.propose is Drafter.propose:
-        methods = [name for name in dir(kind) if callable(getattr(kind, name, None))]
-        if near := get_close_matches("propose", set(methods) - set(dir(Drafter))):
+    if never_guesses(kind):
+        methods = {name for name in dir(kind) if callable(getattr(kind, name, None))}
+        if near := get_close_matches("propose", methods - {"propose", *dir(object)}):
             raise InputError(f"{kind.__name__} defines {near[0]} but no propose; rename it")
 
 
-def begin_reply(drafter: Drafter, history: Sequence[int]) -> None:
+def begin_reply(drafter: Any, history: Sequence[int]) -> None:
     """Show the drafter a new text."""
     check_spelling(type(drafter))
     drafter.tokens[:] = history  # a copy, so that no drafter can change the reply
     drafter.on_start(list(history))
 
 
-def report_step(drafter: Drafter, step: Step) -> None:
+def report_step(drafter: Any, step: Any) -> None:
     """Show the drafter what a pass has added to the text."""
     drafter.tokens.extend(step.tokens)
     drafter.on_step(step)
 
 
-def checked_draft(proposal: object, drafter: Drafter) -> Draft:
+def usable_draft(proposal: object, drafter: Any, draft_type: type[_Draft]) -> _Draft:
+    """What the pass will check, given what the drafter has proposed."""
+    limits = drafter.pass_limits
+    guesses = _checked(proposal, f"{type(drafter).__name__}.propose", draft_type)
+    if limits.rules and not never_guesses(type(drafter)):
+        _put_first(limits.rules.forced(()), guesses)
+    return usable_guesses(guesses, limits)
+
+
+def _checked(proposal: object, author: str, draft_type: type[_Draft]) -> _Draft:
     """A copy of what `propose` returned, with a parent for each guess. Nonsense is refused."""
-    author = f"{type(drafter).__name__}.propose"
-    if not isinstance(proposal, Draft):
+    if not isinstance(proposal, draft_type):
         kind = "None" if proposal is None else f"a {type(proposal).__name__}"
         raise InputError(f"{author} returned {kind}; return Draft(tokens), or Draft() for no guess")
     try:
-        tokens, parents = [*map(index, proposal.tokens)], [*map(index, proposal.parents)]
+        tokens = [*map(index, proposal.tokens)]
+        parents = [*map(index, proposal.parents)]
     except TypeError as error:
         raise InputError(f"{author} must give lists of integers in its Draft ({error})") from None
     parents = [parents[i] if i < len(parents) else i for i in range(len(tokens))]
@@ -50,26 +109,27 @@ def checked_draft(proposal: object, drafter: Drafter) -> Draft:
             raise InputError(
                 f"{author} gave guess {i} the parent {parent}; use an earlier row, from 0 to {i}"
             )
-    chances = [] if proposal.probabilities is None else list(proposal.probabilities)
-    chances = chances[: len(tokens)] if len(chances) >= len(tokens) else []
-    return Draft(tokens, parents, chances, proposal.matched, proposal.reason)
+    probs = [] if proposal.probabilities is None else list(proposal.probabilities)
+    draft = draft_type()
+    draft.tokens, draft.parents = tokens, parents
+    draft.probabilities = probs[: len(tokens)] if len(probs) >= len(tokens) else []
+    draft.matched, draft.reason = proposal.matched, proposal.reason
+    return draft
 
 
-def with_forced_tokens(draft: Draft, drafter: Drafter, rules: Rules | None) -> Draft:
-    """Put the tokens that a grammar makes certain before the guesses, unless decoding is plain."""
-    if not rules or type(drafter).propose is Drafter.propose:
-        return draft
-    forced = rules.forced(())
-    moved = [parent + len(forced) if parent else 0 for parent in draft.parents]
+def _put_first(forced: list[int], draft: _Guesses) -> None:
+    """Put the tokens that a grammar makes certain before the guesses, as a branch of their own."""
     is_scored = len(draft.probabilities) == len(draft.tokens)
-    chances = [1.0] * len(forced) + draft.probabilities if is_scored else []
-    parents = [*range(len(forced)), *moved]
-    return Draft(forced + draft.tokens, parents, chances, draft.matched, draft.reason)
+    draft.probabilities = [1.0] * len(forced) + draft.probabilities if is_scored else []
+    moved = [parent + len(forced) if parent else 0 for parent in draft.parents]
+    draft.parents = [*range(len(forced)), *moved]
+    draft.tokens = forced + draft.tokens
 
 
-def usable_guesses(guesses: Draft, limits: Limits) -> Draft:
+def usable_guesses(guesses: _Draft, limits: Limits) -> _Draft:
     """Leave out each guess that the pass cannot check, with all that follow it. Merge repeats."""
-    draft = Draft(matched=guesses.matched, reason=guesses.reason)
+    draft = type(guesses)()
+    draft.matched, draft.reason = guesses.matched, guesses.reason
     paths: list[tuple[int, ...]] = [()]  # for each new row, the guesses that lead to it
     row_of: dict[tuple[int, int], int] = {}  # by parent and token
     new_rows = {0: 0}  # where each row of `guesses` has gone

@@ -4,7 +4,7 @@ import sys
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
-from prompt_lookup.errors import InputError
+from prompt_lookup.errors import SettingError
 
 
 class Range(NamedTuple):
@@ -24,7 +24,7 @@ class Range(NamedTuple):
 
     def check(self, name: str, value: Any) -> None:
         if value not in self:
-            raise InputError(f"{name} cannot be {value!r:.40}; use {self}")
+            raise SettingError(name, f"{name} cannot be {value!r:.40}; use {self}")
 
 
 SAMPLING = {
@@ -35,4 +35,7 @@ SAMPLING = {
     "repetition_penalty": Range(float, 0.01, 100),
     "seed": Range(int, 0),
 }
+PENALTIES = {"frequency_penalty": Range(float, -2, 2), "presence_penalty": Range(float, -2, 2)}
+BIAS = Range(float, -100, 100)
+LOGPROBS = Range(int, 0, 20)
 PARALLEL = Range(int, 1, 64)

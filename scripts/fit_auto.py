@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 import numpy as np
 
-from benchmarks.replay import Reply, read_curves, read_replies, replay
+from benchmarks.replay import Recording, read_curves, read_replies, replay
 from prompt_lookup import AutoDrafter, Tokenizer, load_prior
 from prompt_lookup.cli.command import Parser, run_command
 from prompt_lookup.drafters.matches import Node
@@ -28,7 +28,7 @@ def is_for_fitting(line: int) -> bool:
 
 
 def examples(
-    replies: list[Reply], prior: Prior | None, memory: Memory | None = None
+    replies: list[Recording], prior: Prior | None, memory: Memory | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
     """The features of each candidate at each token of the replies, and whether it was picked."""
     seen: list[tuple[tuple[float, ...], bool]] = []
@@ -49,9 +49,9 @@ def fit(features: np.ndarray, picked: np.ndarray, fixed: np.ndarray | int = 0) -
     """Newton's method. `fixed` is the part of each score that other weights give."""
     weights = np.zeros(features.shape[1])
     for _ in range(20):
-        chances = 1 / (1 + np.exp(-features @ weights - fixed))
-        slope = features.T @ (picked - chances) - _RIDGE * weights
-        curvature = (features.T * chances * (1 - chances)) @ features
+        probs = 1 / (1 + np.exp(-features @ weights - fixed))
+        slope = features.T @ (picked - probs) - _RIDGE * weights
+        curvature = (features.T * probs * (1 - probs)) @ features
         weights += np.linalg.solve(curvature + _RIDGE * np.eye(len(weights)), slope)
     return weights
 

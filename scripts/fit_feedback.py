@@ -12,23 +12,25 @@ import json
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
 import numpy as np
 
 from prompt_lookup import AutoDrafter, Draft, Sampler, Step, Tokenizer, load, load_prior
-from prompt_lookup.batching.batch import Batch
-from prompt_lookup.batching.jobs import Job, Order
 from prompt_lookup.cli.command import Parser, note, run_command
-from prompt_lookup.draft import Limits
 from prompt_lookup.drafters import feedback
 from prompt_lookup.drafters.matches import Node
 from prompt_lookup.drafters.memory import Memory
+from prompt_lookup.engine.drafting import Drafting
+from prompt_lookup.engine.engine import Engine
+from prompt_lookup.engine.prefixes import Prefixes
+from prompt_lookup.engine.request import Request
+from prompt_lookup.engine.text import Piece
 from prompt_lookup.loading.hub import locate
-from prompt_lookup.proposals import begin_reply, report_step
-from prompt_lookup.target import Likeliest, Logits
-from prompt_lookup.text import Piece
+from prompt_lookup.logits import Likeliest, likeliest_of
+from prompt_lookup.proposals import Limits, begin_reply, report_step
 
 _PROMPTS = Path(__file__).with_name("feedback_prompts.txt")
 _WEIGHTS = Path(__file__).parent.parent / "prompt_lookup" / "data" / "feedback.json"
@@ -47,7 +49,8 @@ def _record(name: str, prompts: slice) -> None:
         if isinstance(piece, Exception):
             raise piece
         if step := piece.step:
-            read = step.likeliest and [step.likeliest.tokens, step.likeliest.chances]
+            found = likeliest_of(step)
+            read = found and [found.tokens, found.probs]
             reply["passes"].append(
                 [step.draft.tokens, step.draft.parents, step.rows, step.tokens, read]
             )
@@ -56,17 +59,15 @@ def _record(name: str, prompts: slice) -> None:
 
     # Several replies share each pass, which saves time. Each gets a new drafter.
     sizes: list[int] = []
-    batch = Batch(model, tokenizer, lambda: AutoDrafter(sizes.pop(0), prior=prior), 4, 10**9)
+    drafting = Drafting(lambda: AutoDrafter(sizes.pop(0), prior=prior))
+    engine = Engine(model, tokenizer, drafting, 4, Prefixes(10**9))
     for i, text in list(enumerate(_PROMPTS.read_text("utf-8").splitlines()))[prompts]:
         (n_draft, temp), ids = _SETTINGS[i % len(_SETTINGS)], tokenizer.encode_chat(text)
         reply = {"model": name, "temp": temp, "prompt_ids": ids, "passes": []}
-        job = Job(Order(ids, _LENGTH, Sampler(temp, seed=i)), partial(keep, reply))
-        while not batch.has_room(job):
-            batch.step()
         sizes.append(n_draft)
-        batch.add(job)
-    while batch.jobs:
-        batch.step()
+        engine.submit(Request(ids, _LENGTH, Sampler(temp, seed=i)), on_piece=partial(keep, reply))
+    while engine.replies:
+        engine.step()
 
 
 class _Noting(feedback.Feedback):
@@ -74,7 +75,7 @@ class _Noting(feedback.Feedback):
 
     noted: tuple[list[int], np.ndarray, list[float]] | None = None
 
-    def chances(self, question: feedback.Question) -> dict[int, float]:
+    def probs(self, question: feedback.Question) -> dict[int, float]:
         self.noted = self.evidence(question)
         return {}
 
@@ -87,7 +88,7 @@ class _Watched(AutoDrafter):
         node, path = self._root, self._tail
         for token in step.tokens:
             noting.noted = None
-            self._chances(node, path)
+            self._probs(node, path)
             if noting.noted and noting.noted[0]:
                 tokens, opinions, situation = noting.noted
                 picked = tokens.index(token) if token in tokens else -1
@@ -105,14 +106,14 @@ def _examples(replies: list[Any], with_prior: bool, with_memory: bool) -> Iterat
         first, *passes = reply["passes"]
         begin_reply(drafter, reply["prompt_ids"] + first[3])
         for guesses, parents, rows, tokens, read in passes:
-            logits = Logits(None, [], True, Likeliest(read[0], read[1], 0.0))
+            logits = SimpleNamespace(likeliest=Likeliest(read[0], read[1], 0.0))
             step = Step(Draft(guesses, parents), rows, tokens, logits)
             yield from drafter.examples(step)
             report_step(drafter, step)
 
 
 def _scores(weights: dict[str, Any], examples: list[_Example]) -> Any:
-    """(examples, candidates + 1), as `Feedback.chances` has them. The last stands for none."""
+    """(examples, candidates + 1), as `Feedback.probs` has them. The last stands for none."""
     import torch
 
     most = max(len(inputs) for inputs, _, _ in examples)
@@ -175,7 +176,7 @@ def _check(replies: list[Any]) -> None:
     for low, high in ((0, 1), (0, 0.2), (0.2, 0.5), (0.5, 1)):
         some = (low < promised) & (promised <= high)
         print(
-            f"Best guesses with a chance from {low:.0%} to {high:.0%}: "
+            f"Best guesses with a probability from {low:.0%} to {high:.0%}: "
             f"{promised[some].mean():.1%} promised, {right[some].float().mean():.1%} right."
         )
 

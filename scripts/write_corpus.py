@@ -19,10 +19,10 @@ import mlx.nn as nn
 import tomllib
 
 from prompt_lookup import Drafter, generate_many
-from prompt_lookup.cpu.leaves import accelerate
+from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.loading.checkpoint import eos_ids, read_model
 from prompt_lookup.loading.hub import locate
-from prompt_lookup.tokenizing.tokenizer import Tokenizer
+from prompt_lookup.runners.cpu.leaves import accelerate
 
 PARALLEL = 32
 SETTINGS: dict[str, Any] = {"max_tokens": 220, "temp": 0.7, "min_p": 0.1}

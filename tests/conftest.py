@@ -15,6 +15,16 @@ os.environ["MLX_ENABLE_TF32"] = "0"  # on GPUs that would round float32 matmuls
 _usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 os.environ.setdefault("HF_HOME", str(_usual / "huggingface"))
 os.environ["XDG_CACHE_HOME"] = str(Path(__file__).parent.parent / ".pytest_cache" / "user")
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # each of pytest's workers has one core
+
+
+def pytest_sessionstart(session):
+    import mlx.core as mx
+
+    if mx.default_device() == mx.cpu:
+        mx.disable_compile()  # it would call a C++ compiler for each new model; commands still do
+        if sys.platform == "linux" and not hasattr(session.config, "workerinput"):
+            import_module("prompt_lookup.runners.cpu.leaves")  # compile once, for all the workers
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -49,7 +59,7 @@ def say(monkeypatch, tokenizer):
 
     def install(text, **options):
         model = saying(tokenizer, text, **options)
-        monkeypatch.setattr("prompt_lookup.loading.checkpoint.load", lambda *_: (model, tokenizer))
+        monkeypatch.setattr("prompt_lookup.runners.load.load", lambda *_: (model, tokenizer))
         return model
 
     return install

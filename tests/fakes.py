@@ -8,12 +8,14 @@ import mlx.nn as nn
 import numpy as np
 import pytest
 
-from prompt_lookup.decoder import PromptLookupDecoder
-from prompt_lookup.draft import Draft, Drafter, Step
-from prompt_lookup.machine import has_gpu
+from prompt_lookup.decoder import Draft, Drafter, PromptLookupDecoder, Step
+from prompt_lookup.engine.drafting import Drafting
+from prompt_lookup.engine.engine import Engine
+from prompt_lookup.engine.prefixes import Prefixes
 from prompt_lookup.model import Mistral, ModelArgs
 from prompt_lookup.proposals import begin_reply, report_step
 from prompt_lookup.rope import RoPEArgs
+from prompt_lookup.system.machine import has_gpu
 
 needs_kernels = pytest.mark.skipif(
     sys.platform != "linux" or has_gpu(), reason="the kernels are for Linux without a GPU"
@@ -22,7 +24,7 @@ BACKENDS = ["pure-mlx", pytest.param("kernels", marks=needs_kernels)]
 
 
 def rounds_bfloat16_inputs():
-    from prompt_lookup.cpu.tiles import HAS_FAST_PAIRS
+    from prompt_lookup.runners.cpu.tiles import HAS_FAST_PAIRS
 
     return HAS_FAST_PAIRS
 
@@ -50,7 +52,7 @@ def tiny(
     if bits:
         nn.quantize(model, group, bits)
     if backend == "kernels":
-        from prompt_lookup.cpu.leaves import accelerate
+        from prompt_lookup.runners.cpu.leaves import accelerate
 
         accelerate(model, threads)
     return model
@@ -79,7 +81,6 @@ class Scripted:
     prefill_step = 512
     make_cache = _TokenCache
     takes_drafts = takes_trees = True
-    identity = "scripted"
 
     def __init__(self, rule, eos=(), vocab=100, context=10**6):
         self.rule, self.eos_ids, self.rows_fed = rule, frozenset(eos), []
@@ -141,3 +142,26 @@ class Guessing(Drafter):
 def generate(model, prompt, limit, drafter=None, sampler=None):
     """With no drafter, this is plain decoding."""
     return list(PromptLookupDecoder(model, drafter or Drafter(), sampler).generate(prompt, limit))
+
+
+class Watched:
+    """A model that notes the rows of each pass."""
+
+    def __init__(self, model):
+        self.model, self.rows = model, []
+
+    def __getattr__(self, name):
+        return getattr(self.model, name)
+
+    def __call__(self, tokens, *arguments, **options):
+        self.rows.append(len(tokens))
+        return self.model(tokens, *arguments, **options)
+
+
+def engine_for(model, tokenizer, kind=Drafter, parallel=4, cache_bytes=10**9, disk=None, **more):
+    return Engine(model, tokenizer, Drafting(kind), parallel, Prefixes(cache_bytes, disk), **more)
+
+
+def finish(engine):
+    while engine.replies:
+        engine.step()

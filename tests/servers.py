@@ -3,14 +3,13 @@
 import socket
 import threading
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
 
 import openai
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from fakes import Scripted
-from prompt_lookup import AutoDrafter, Sampler
-from prompt_lookup.batching.batch import Batch
+from fakes import Scripted, engine_for
+from prompt_lookup import AutoDrafter
+from prompt_lookup.engine.request import Request
 from prompt_lookup.server.app import Options, serve
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -20,23 +19,22 @@ HELLO = [{"role": "user", "content": "Hello"}]
 def serving(model, tokenizer, parallel=1, cache_bytes=10**9, prompts=None, **changes):
     closing = threading.Event()
 
-    class Stoppable:
-        def __getattr__(self, name):
-            return getattr(model, name)
+    def stop_if_closing():
+        if closing.is_set():
+            raise KeyboardInterrupt
 
-        def __call__(self, *args, **options):
-            if closing.is_set():
-                raise KeyboardInterrupt
-            return model(*args, **options)
+    engine = engine_for(model, tokenizer, lambda: AutoDrafter(7), parallel, cache_bytes, prompts)
 
     def run():
-        stoppable, drafter = Stoppable(), lambda: AutoDrafter(7)
-        batch = Batch(stoppable, tokenizer, drafter, parallel, cache_bytes, prompts=prompts)
         with suppress(KeyboardInterrupt):
-            serve(stoppable, tokenizer, batch, settings, listener, lambda: None)
+            serve(engine, settings, listener, lambda: None, stop_if_closing)
 
     usual = {"max_tokens": 200, "api_key": None, "hosts": ()}
-    settings = Options("tiny", asdict(Sampler()), **usual | changes)
+    settings = Options(
+        "tiny",
+        {"seed": 0, "max_tokens": (usual | changes)["max_tokens"] or 4096},
+        **usual | changes,
+    )
     listener = socket.create_server(("127.0.0.1", 0))
     url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
     (thread := threading.Thread(target=run, daemon=True)).start()
@@ -45,8 +43,7 @@ def serving(model, tokenizer, parallel=1, cache_bytes=10**9, prompts=None, **cha
             yield client
         finally:
             closing.set()
-            with suppress(openai.APIError):
-                client.completions.create(model="", prompt="a", timeout=10)
+            engine.submit(Request([0])).cancelled = True  # this wakes it
             thread.join(10)
 
 

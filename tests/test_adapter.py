@@ -17,7 +17,7 @@ from mlx_lm.models.cache import ChunkedKVCache
 from fakes import Guessing, generate
 from folders import V2, edit_json
 from prompt_lookup import AutoDrafter, PromptLookupDecoder, from_mlx_lm, load
-from prompt_lookup.adapter import Adapter
+from prompt_lookup.runners.mlx_lm.adapter import Adapter
 
 PROMPT, LENGTH = [5, 9, 2, 7, 7, 1, 30, 4, 11, 8, 3], 40
 SHARED = {
@@ -102,7 +102,7 @@ def test_a_decoder_or_its_copy_goes_on_or_back_to_any_later_prompt(family):
     twin = deepcopy(decoder, {id(adapter): adapter})
     for user, prompt in [(twin, text + [1]), (decoder, text + [3, 3]), (decoder, text[:14] + [6])]:
         assert list(user.generate(prompt, 12)) == its_own_tokens(model, prompt, 12)
-    assert decoder._last.nbytes > 0
+    assert decoder._last.cache.nbytes > 0
 
 
 def test_a_cache_that_cannot_be_rewound_decodes_plainly_and_says_so(monkeypatch, caplog):

@@ -6,12 +6,13 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import count, islice
 
 import numpy as np
 import pytest
 
-from fakes import BACKENDS, Guessing, Scripted, generate, tiny
+from fakes import BACKENDS, Guessing, Scripted, Watched, engine_for, finish, generate, tiny
 from folders import ROOT
 from prompt_lookup import (
     AutoDrafter,
@@ -26,9 +27,7 @@ from prompt_lookup import (
     generate_many,
     load,
 )
-from prompt_lookup.batching import batch as batch_module
-from prompt_lookup.batching.batch import Batch
-from prompt_lookup.batching.jobs import Job, Order
+from prompt_lookup.engine.request import Request
 from servers import HELLO, serving
 
 
@@ -43,11 +42,6 @@ def alone(model, order):
     """Each step of plain decoding."""
     decoder = PromptLookupDecoder(model, Drafter(), order.sampler, order.grammar)
     return list(decoder.steps(order.prompt_ids, order.max_tokens))
-
-
-def finish(batch):
-    while batch.jobs:
-        batch.step()
 
 
 def tokens_of(pieces):
@@ -72,7 +66,9 @@ def test_replies_that_join_fail_and_are_cancelled_leave_the_others_alone(tokeniz
         Drafter,
     ]
     drafters.append(lambda: Guessing(lambda text: [1 // (len(text) % 11)]))  # it fails at times
-    batch = Batch(model, tokenizer, lambda: rng.choice(drafters)(), 5, rng.choice([10**9, 600_000]))
+    batch = engine_for(
+        model, tokenizer, lambda: rng.choice(drafters)(), 5, rng.choice([10**9, 600_000])
+    )
 
     opening, jobs, shared = rng.choices(range(3, 30), k=40), [], 0
     for _ in range(12 if with_grammar else 24):
@@ -80,13 +76,12 @@ def test_replies_that_join_fail_and_are_cancelled_leave_the_others_alone(tokeniz
         kind = rng.choice([Sampler] * 5 + [Failing])
         sampler = kind(rng.choice([0, 1.0]), top_k=rng.choice([0, 5]), seed=rng.randrange(99))
         rules = rng.choice([None, grammar]) if with_grammar else None
-        order, sent = Order(prompt, rng.randint(1, 25), sampler, (), rules), []
-        jobs.append((job := Job(order, sent.append), sent))
-        while not batch.has_room(job) or rng.random() < 0.3:
+        order, sent = Request(prompt, rng.randint(1, 25), sampler, (), rules), []
+        while batch.n_queued or rng.random() < 0.3:
             batch.step()
-        batch.add(job)
+        jobs.append((batch.submit(order, on_piece=sent.append), sent))
         if rng.random() < 0.15:
-            rng.choice(batch.jobs).cancelled = True
+            batch.cancel(rng.choice(batch.replies))
     finish(batch)
 
     for job, sent in jobs:
@@ -95,8 +90,8 @@ def test_replies_that_join_fail_and_are_cancelled_leave_the_others_alone(tokeniz
         assert job.cancelled or len(pieces) < len(sent) or pieces[-1].finish_reason
         steps = [piece.step for piece in pieces if piece.step]
         picks = [token for step in steps for token in step.tokens]
-        limit = job.order.max_tokens if pieces and pieces[-1].finish_reason else len(picks)
-        plain = alone(model, Order(**vars(job.order) | {"max_tokens": limit}))
+        limit = job.request.max_tokens if pieces and pieces[-1].finish_reason else len(picks)
+        plain = alone(model, replace(job.request, max_tokens=limit)) if limit else []
         assert picks == [step.tokens[0] for step in plain]
         if backend == "kernels" and steps:
             logits = np.concatenate([step.logits[step.rows] for step in steps])
@@ -109,7 +104,7 @@ def test_replies_that_join_fail_and_are_cancelled_leave_the_others_alone(tokeniz
 def test_an_overflow_ends_only_its_own_reply(tokenizer, backend):
     import mlx.core as mx
 
-    from prompt_lookup.cpu.leaves import accelerate
+    from prompt_lookup.runners.cpu.leaves import accelerate
 
     model = tiny(vocab=30)
     model.embed_tokens.weight[29] = mx.array(float("nan"))
@@ -119,36 +114,22 @@ def test_an_overflow_ends_only_its_own_reply(tokenizer, backend):
         lambda logits, text: 29 if len(text) == 8 else 5,
         lambda logits, text: logits[:29].argmax(),
     ]
-    batch, sent = Batch(model, tokenizer, Drafter, 2, 10**9), ([], [])
+    batch, sent = engine_for(model, tokenizer, Drafter, 2, 10**9), ([], [])
     for sampler, each in zip(samplers, sent, strict=True):
-        batch.add(Job(Order([3, 4], 20, sampler), each.append))
+        batch.submit(Request([3, 4], 20, sampler), on_piece=each.append)
     finish(batch)
     assert "not finite" in str(sent[0][-1])
     assert tokens_of(sent[1]) == generate(model, [3, 4], 20, None, samplers[1])
 
 
-class Watched:
-    """A model that notes the rows of each pass."""
-
-    def __init__(self, model):
-        self.model, self.rows = model, []
-
-    def __getattr__(self, name):
-        return getattr(self.model, name)
-
-    def __call__(self, tokens, *arguments, **options):
-        self.rows.append(len(tokens))
-        return self.model(tokens, *arguments, **options)
-
-
 def test_a_common_prefix_is_read_once_and_a_long_prompt_stalls_no_stream(tokenizer):
     model, sent = Watched(tiny()), []
-    batch = Batch(model, tokenizer, Drafter, 4, 10**9)
-    batch.add(Job(Order([5], 500), sent.append))
+    batch = engine_for(model, tokenizer, Drafter, 4, 10**9)
+    batch.submit(Request([5], 500), on_piece=sent.append)
     batch.step()
     for last in (1, 2, 3):
-        batch.add(Job(Order([7] * 1000 + [last], 1), lambda _: None))
-    while len(batch.jobs) > 1:
+        batch.submit(Request([7] * 1000 + [last], 1), on_piece=lambda _: None)
+    while len(batch.replies) > 1:
         before = len(sent)
         batch.step()
         assert len(sent) == before + 1
@@ -156,18 +137,17 @@ def test_a_common_prefix_is_read_once_and_a_long_prompt_stalls_no_stream(tokeniz
 
 
 @pytest.mark.slow
-def test_drafts_shrink_to_nothing_as_the_load_rises(tokenizer, monkeypatch):
+def test_drafts_shrink_to_nothing_as_the_load_rises(tokenizer):
     def guesses_per_reply(n):
         model, sent = Watched(tiny(vocab=200)), []
 
         def clock():  # eight rows are free, and each further one costs as much as all those
             return sum(max(1, rows - 7) for rows in model.rows)
 
-        monkeypatch.setattr(batch_module, "perf_counter", clock)
         budget = Budget()
-        batch = Batch(model, tokenizer, lambda: AutoDrafter(budget=budget), n, 10**9)
+        batch = engine_for(model, tokenizer, lambda: AutoDrafter(budget=budget), n, clock=clock)
         for i in range(n):
-            batch.add(Job(Order([i], 90, Sampler(1.0, top_k=3)), sent.append))
+            batch.submit(Request([i], 90, Sampler(1.0, top_k=3)), on_piece=sent.append)
         finish(batch)
         late = [p.step for p in sent[len(sent) // 3 : -len(sent) // 4] if p.step]
         return np.mean([len(step.draft.tokens) for step in late])
@@ -181,9 +161,7 @@ def test_drafts_shrink_to_nothing_as_the_load_rises(tokenizer, monkeypatch):
     ids=["rows are dear", "guesses miss", "rows are free and guesses hit"],
 )
 @pytest.mark.slow
-def test_drafters_sit_out_while_their_time_is_not_repaid(
-    tokenizer, monkeypatch, row_cost, vocab, rests
-):
+def test_drafters_sit_out_while_their_time_is_not_repaid(tokenizer, row_cost, vocab, rests):
     model, offers, sent = Watched(tiny(vocab=vocab)), [], []
 
     class Slow(AutoDrafter):
@@ -194,12 +172,11 @@ def test_drafters_sit_out_while_their_time_is_not_repaid(
     def clock():
         return sum(1 + row_cost * rows for rows in model.rows) + 0.02 * len(offers)
 
-    monkeypatch.setattr(batch_module, "perf_counter", clock)
-    batch, orders = Batch(model, tokenizer, Slow, 3, 10**9), []
+    batch, orders = engine_for(model, tokenizer, Slow, 3, clock=clock), []
     for i in range(3):
-        orders.append(Order([i], 150, Sampler(1.0, top_k=3)))
+        orders.append(Request([i], 150, Sampler(1.0, top_k=3)))
         sent.append([])
-        batch.add(Job(orders[-1], sent[-1].append))
+        batch.submit(orders[-1], on_piece=sent[-1].append)
     finish(batch)
     assert (len(offers) < 0.5 * sum(map(len, sent))) == rests
     for order, pieces in zip(orders, sent, strict=True):
@@ -207,21 +184,23 @@ def test_drafters_sit_out_while_their_time_is_not_repaid(
 
 
 def test_a_model_that_cannot_share_a_pass_takes_turns(tokenizer):
-    batch, order = Batch(Scripted(lambda seen: seen[0]), tokenizer, Drafter, 2, 10**9), []
+    batch, order = engine_for(Scripted(lambda seen: seen[0]), tokenizer, Drafter, 2, 10**9), []
     for first in (5, 6):
-        batch.add(Job(Order([first], 10), lambda piece: order.extend(piece.tokens)))
+        batch.submit(Request([first], 10), on_piece=lambda piece: order.extend(piece.tokens))
     finish(batch)
     assert sorted(order) == [5] * 10 + [6] * 10 and order[4:12] in ([5, 6] * 4, [6, 5] * 4)
 
 
 def test_a_job_waits_while_the_caches_are_full(tokenizer):
     model = tiny()
-    batch = Batch(model, tokenizer, Drafter, 4, 200_000)  # one cache takes 130,000 bytes
-    batch.add(Job(Order([5], 5), lambda _: None))
+    batch = engine_for(model, tokenizer, Drafter, 4, 200_000)  # one cache takes 130,000 bytes
+    batch.submit(Request([5], 5), on_piece=lambda _: None)
     batch.step()
-    assert not batch.has_room(job := Job(Order([6], 5), lambda _: None))
+    second = batch.submit(Request([6], 5))
+    batch.step()
+    assert second.is_queued
     finish(batch)
-    assert batch.has_room(job)
+    assert len(second.tokens) == 5
 
 
 @pytest.mark.slow
@@ -323,13 +302,14 @@ def test_a_missing_or_empty_file_and_clashing_flags_are_refused(refused, mistral
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("signals")
-def test_a_pipe_is_answered_as_it_comes_and_ctrl_c_keeps_what_was_finished(mistral):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_pipe_is_answered_as_it_comes_and_a_signal_keeps_what_was_finished(mistral, number):
     command = [sys.executable, ROOT / "main.py", "--model", mistral, "--batch", "-", "--quiet"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         lines = [{"id": i, "prompt": "Hi", "max_tokens": n} for i, n in enumerate([50, 2000, 1])]
         process.stdin.write("".join(json.dumps(line) + "\n" for line in lines).encode())
         process.stdin.flush()
         assert json.loads(process.stdout.readline())["id"] == 0
-        process.send_signal(signal.SIGINT)
+        process.send_signal(number)
         assert [json.loads(line)["id"] for line in process.stdout] == [2]
-        assert process.wait(30) == 130
+        assert process.wait(30) == 128 + number

@@ -13,7 +13,7 @@ import pytest
 import convert
 from fakes import generate
 from folders import ROOT
-from prompt_lookup.loading.checkpoint import load
+from prompt_lookup import load
 
 pytestmark = pytest.mark.slow
 

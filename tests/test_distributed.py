@@ -104,8 +104,8 @@ def test_no_rank_ever_holds_the_whole_model(launch, tmp_path):
     whole = 4 * sum(weight.numel() for weight in model.model.layers.parameters())
     code = f"""
 import mlx.core as mx
-from prompt_lookup.distributed.link import Link
-from prompt_lookup.distributed.shards import load_share
+from prompt_lookup.runners.ranks.link import Link
+from prompt_lookup.runners.ranks.shards import load_share
 link = Link(exit)
 with link.held():
     share, _ = load_share(link, {str(save(model, tmp_path / "model"))!r}, None)
@@ -163,7 +163,7 @@ def test_when_one_rank_ends_so_does_the_other(launch, mistral, number, victim, b
 
 
 def test_a_rank_that_falls_silent_is_given_up(launch, mistral):
-    code = "import main, prompt_lookup.distributed.link as x; x.PATIENCE = 2; main.main()"
+    code = "import main, prompt_lookup.runners.ranks.link as x; x.PATIENCE = 2; main.main()"
     first, second = launch(
         *[["-c", code, *MAIN[1:], "--model", mistral, "--chat", "--prompt", "Hi", "-m", 2]] * 2
     )

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.replay import Reply, Score, read_curves, replay
+from benchmarks.replay import Recording, Score, read_curves, replay
 from fakes import Scripted, fed
 from prompt_lookup import (
     AutoDrafter,
@@ -20,9 +20,8 @@ from prompt_lookup import (
     PromptLookupDecoder,
     Step,
 )
-from prompt_lookup.draft import Limits
 from prompt_lookup.drafters import small_model
-from prompt_lookup.proposals import report_step, usable_guesses
+from prompt_lookup.proposals import Limits, report_step, usable_guesses
 from prompt_lookup.storage.learnt import RememberedBudget
 
 CURVES = read_curves()
@@ -47,7 +46,7 @@ def test_long_ngrams_take_no_more_of_the_index_than_short_ones():
     text, short, long = list(range(1000)), NgramIndex(range(1, 5)), NgramIndex(range(1, 33))
     short.extend(text)
     long.extend(text)
-    assert len(long._after) == len(short._after)
+    assert len(long.places) == len(short.places)
 
 
 @seeded
@@ -125,7 +124,7 @@ def speedup(replies, make, curve):
 @pytest.mark.slow
 def test_auto_beats_or_nears_plain_decoding_and_the_fixed_draft_on_every_curve(curve):
     rng = random.Random(0)
-    replies = [Reply(prompt := prose(rng, 400), copying(rng, prompt)) for _ in range(10)]
+    replies = [Recording(prompt := prose(rng, 400), copying(rng, prompt)) for _ in range(10)]
     floor = max(speedup(replies, PromptLookup, curve), 0.96 if curve == "linear" else 1.2)
     assert speedup(replies, AutoDrafter, curve) > floor
 
@@ -139,7 +138,9 @@ def test_auto_backs_off_while_it_is_wrong_and_returns_for_a_copy():
             sizes.append((len(self.tokens) - len(step.tokens), len(step.draft.tokens)))
             super().on_step(step)
 
-    replay([Reply(prompt, prose(rng, 400) + prompt[:400])], Watched, lambda rows: 0.7 + 0.3 * rows)
+    replay(
+        [Recording(prompt, prose(rng, 400) + prompt[:400])], Watched, lambda rows: 0.7 + 0.3 * rows
+    )
     wrong = [n for at, n in sizes if at < 1000]
     assert sum(wrong) < 0.3 * len(wrong)
     assert len(sizes) - len(wrong) < 60
@@ -148,7 +149,7 @@ def test_auto_backs_off_while_it_is_wrong_and_returns_for_a_copy():
 @pytest.mark.slow
 def test_a_source_that_is_the_reply_is_copied_and_an_unrelated_one_does_no_harm():
     rng = random.Random(0)
-    replies = [Reply(prompt := prose(rng, 400), copying(rng, prompt)) for _ in range(5)]
+    replies = [Recording(prompt := prose(rng, 400), copying(rng, prompt)) for _ in range(5)]
 
     def passes(source):
         curve = CURVES["m4-pro-4bit"]
@@ -251,14 +252,14 @@ def test_the_small_model_is_asked_for_new_text_if_it_is_cheap_and_never_for_a_co
 
 @pytest.mark.parametrize("curve", ["mma-4bit-estimate", "m5-4bit-estimate"])
 def test_the_budget_finds_the_far_side_of_a_step(curve):
-    machine, chances = Machine(), [0.4, 0.2, 0.12, 0.1, 0.08, 0.06, 0.05, *[0.03] * 24]
-    assert machine.efficiency(CURVES[curve], chances, 300) > 0.95
+    machine, probs = Machine(), [0.4, 0.2, 0.12, 0.1, 0.08, 0.06, 0.05, *[0.03] * 24]
+    assert machine.efficiency(CURVES[curve], probs, 300) > 0.95
 
 
 def test_dear_trees_do_not_shrink_chains_nor_cheap_chains_grow_trees():
-    budget, chances, late = Budget(), [0.5, 0.3, 0.2, 0.15, 0.1, 0.1, 0.1, *[0.0] * 24], {}
+    budget, probs, late = Budget(), [0.5, 0.3, 0.2, 0.15, 0.1, 0.1, 0.1, *[0.0] * 24], {}
     for turn in range(600):
         is_tree = budget.is_tree = turn % 2 == 0
-        n = late[is_tree] = budget.choose(chances)
+        n = late[is_tree] = budget.choose(probs)
         budget.learn(n, (1 + 0.02 * n) * (2 if is_tree and n > 3 else 1))
     assert late[True] <= 3 and late[False] >= 6

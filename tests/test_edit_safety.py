@@ -61,7 +61,7 @@ def edit(tmp_path, monkeypatch, command, tokenizer):
 
         model = Replying(lambda seen: (model.ids + [2] * 40)[len(seen) - model.start], [2], 32768)
         model.prefill_step, model.args.max_position_embeddings, model.prompt = 10**6, 4000, []
-        monkeypatch.setattr("prompt_lookup.loading.checkpoint.load", lambda *_: (model, tokenizer))
+        monkeypatch.setattr("prompt_lookup.runners.load.load", lambda *_: (model, tokenizer))
         edits = [x for name in replies for x in ("--edit", name)]
         result = command(
             "main", *edits, "--prompt", prompt, "--drafter", "lookup", *flags, stdin=stdin

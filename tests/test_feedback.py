@@ -9,31 +9,32 @@ import numpy as np
 import pytest
 
 from fakes import BACKENDS, Scripted, generate, tiny
-from prompt_lookup import AutoDrafter, PromptLookupDecoder, Sampler, load, load_prior, target
+from prompt_lookup import AutoDrafter, PromptLookupDecoder, Sampler, load, load_prior
+from prompt_lookup import logits as logits_module
 from prompt_lookup.drafters import feedback, followers
-from prompt_lookup.target import wait_for
+from prompt_lookup.logits import Logits, likeliest_of
 
 
 @pytest.mark.parametrize("array", [np.array, mx.array, lambda x: mx.array(x).astype(mx.bfloat16)])
 @pytest.mark.parametrize("vocab", [1, 5, 1000, 32_003, 131_072])
-def test_the_likeliest_tokens_of_each_row_come_best_first_with_their_chances(array, vocab):
+def test_the_likeliest_tokens_of_each_row_come_best_first_with_their_probabilities(array, vocab):
     rng = np.random.default_rng(vocab)
     logits = rng.normal(size=(3, vocab)).astype(np.float32)
     peaks = [rng.permutation(min(vocab, 500))[:4] for _ in logits]
     for row, tokens in zip(logits, peaks, strict=True):
         row[tokens] = [20, 19, 18, 17][: len(tokens)]
-    found = wait_for(array(logits), 16).likeliest
-    for tokens, chances, expected in zip(found.tokens, found.chances, peaks, strict=True):
+    found = Logits(array(logits), 16).likeliest
+    for tokens, probs, expected in zip(found.tokens, found.probs, peaks, strict=True):
         assert tokens[:4] == expected.tolist() and len(tokens) == min(vocab, 16)
         weights = np.exp(-np.arange(len(expected)))
-        assert chances[:4] == pytest.approx(weights / weights.sum(), abs=0.01)
+        assert probs[:4] == pytest.approx(weights / weights.sum(), abs=0.01)
 
 
 def test_a_pass_still_waits_once_and_no_row_leaves_the_device(monkeypatch):
     logits, waits = mx.random.normal((8, 131_072)), []
     monkeypatch.setattr(mx, "eval", lambda *arrays: waits.append(arrays))
-    monkeypatch.setattr(target, "to_numpy", None)
-    wait_for(logits, 16)
+    monkeypatch.setattr(logits_module, "to_numpy", None)
+    Logits(logits, 16).wait()
     ((best, highest, likeliest),) = waits
     assert max(x.size for x in (best, highest, *likeliest)) == 8 * 16
 
@@ -81,7 +82,7 @@ def test_the_tables_are_bounded_and_drop_the_oldest(monkeypatch):
         table.learn((token - 2, token - 1, token), dict.fromkeys(range(token, token + 8), 0.1))
         table.learn((0, 0, 0), dict.fromkeys(range(token, token + 8), 0.1))
     assert len(table.entries) == 40 and (99,) in table.entries and (50,) not in table.entries
-    assert max(len(entry.chances) for entry in table.entries.values()) == followers.LISTED
+    assert max(len(entry.probs) for entry in table.entries.values()) == followers.LISTED
 
 
 @pytest.mark.parametrize("tick, is_used", [(1e-5, True), (0.2, False)])
@@ -89,13 +90,13 @@ def test_the_tables_are_bounded_and_drop_the_oldest(monkeypatch):
 def test_it_rests_where_the_clock_says_that_it_does_not_pay(monkeypatch, tick, is_used):
     decoder_module = sys.modules[PromptLookupDecoder.__module__]
     monkeypatch.setattr(decoder_module, "perf_counter", count(step=1.0).__next__)
-    monkeypatch.setattr(target, "perf_counter", lambda: 0.0)
+    monkeypatch.setattr(logits_module, "perf_counter", lambda: 0.0)
     monkeypatch.setattr(feedback, "perf_counter", count(step=tick).__next__)
-    used = [step.likeliest is not None for step in passes(wanderer(), AutoDrafter(), limit=200)]
+    used = [likeliest_of(step) is not None for step in passes(wanderer(), AutoDrafter(), limit=200)]
     assert (sum(used) > 0.9 * len(used)) if is_used else (0 < sum(used) < 0.1 * len(used))
 
 
-def test_with_a_real_model_it_saves_passes_and_its_chances_are_true(smol):
+def test_with_a_real_model_it_saves_passes_and_its_probabilities_are_true(smol):
     model, tokenizer = load(smol)
     prompt, prior = tokenizer.encode_chat("Why do leaves change colour?"), load_prior(tokenizer)
     steps = passes(model, AutoDrafter(7, prior=prior), prompt, 160)

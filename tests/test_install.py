@@ -56,7 +56,7 @@ def test_the_commands_and_the_import_work_beside_files_of_the_same_names(
     run(site / "bin" / "prompt-lookup-convert", "--hf-path", mistral, **there)
     reply = run(site / "bin" / "prompt-lookup", "--prompt", "Hi", "-m", "12", "--json", **there)
     assert json.loads(reply)["tokens"] == ask("--prompt", "Hi")["tokens"]
-    code = "import prompt_lookup as p; print(type(p.load()[0]).__module__)"
+    code = "import prompt_lookup as p; print(type(p.load()[0].target).__module__)"
     assert run(sys.executable, "-c", code, **there) == b"prompt_lookup.model\n"
     code = "import prompt_lookup.main, sys; print('mlx' in sys.modules)"
     assert run(sys.executable, "-c", code, **there) == b"False\n"

@@ -15,7 +15,7 @@ import pytest
 from fakes import generate, needs_kernels, rounds_bfloat16_inputs, tiny
 from folders import ROOT
 from prompt_lookup import AutoDrafter, Drafter, PromptLookupDecoder, Sampler, load
-from prompt_lookup.target import to_numpy
+from prompt_lookup.logits import to_numpy
 from scripts.random_mistral import NARROW, write_mistral
 
 pytestmark = [needs_kernels, pytest.mark.slow]
@@ -73,7 +73,7 @@ def test_quantized_weights_stay_packed(bits):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86's narrower widths")
 @pytest.mark.parametrize("lanes, cpu", [(8, "haswell"), (4, "nehalem")])
 def test_a_narrower_vector_passes_the_same_tests(lanes, cpu):
-    from prompt_lookup.cpu.tiles import LANES
+    from prompt_lookup.runners.cpu.tiles import LANES
 
     if lanes >= LANES:
         pytest.skip("this CPU has nothing wider")
@@ -82,19 +82,26 @@ def test_a_narrower_vector_passes_the_same_tests(lanes, cpu):
     code = f"""
 import pytest
 status = pytest.main(["-q", "-k", "logits_are and not by_32 and not by_128", {__file__!r}])
-from prompt_lookup.cpu.tiles import LANES
+from prompt_lookup.runners.cpu.tiles import LANES
 raise SystemExit(status or LANES != {lanes})"""
     assert subprocess.run([sys.executable, "-c", code], env=environment, cwd=ROOT).returncode == 0
 
 
-def test_the_first_run_says_that_it_compiles_and_the_next_does_not(tmp_path, mistral):
-    flags = "--model", mistral, "--prompt", "Hi", "-m", "9", "--no-prior"
-    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
-    for compiles in (True, False):
+def test_kernels_are_compiled_with_a_note_once_and_again_if_they_are_damaged(tmp_path, mistral):
+    def run():
+        flags = "--model", mistral, "--prompt", "Hi", "-m", "9", "--no-prior"
+        environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
         command = [sys.executable, ROOT / "main.py", *flags]
         done = subprocess.run(command, env=environment, capture_output=True, check=True)
-        assert (b"Compiling" in done.stderr) == compiles
-    assert list(tmp_path.rglob("*.nbc")) and not list((ROOT / "prompt_lookup").rglob("*.nbc"))
+        return done.stdout, b"Compiling" in done.stderr
+
+    (good, compiled), kernels = run(), list(tmp_path.rglob("*.nbc"))
+    assert compiled and run() == (good, False)
+    assert kernels and not list((ROOT / "prompt_lookup").rglob("*.nbc"))
+    for path in kernels:
+        data = path.read_bytes()
+        path.write_bytes(data[:4096] + bytes(4096) + data[8192:])
+    assert run() == (good, True)
 
 
 def test_nothing_is_compiled_once_the_model_is_loaded():
@@ -114,9 +121,8 @@ def test_mlx_never_holds_more_than_a_few_of_the_weights(tmp_path):
 
 
 def weight_memory(model):
-    from prompt_lookup.cpu import leaves
-
-    return leaves.weight_memory(model)
+    """The block of bytes that holds all the matrices, without the spare bytes for aligning it."""
+    return model.embed_tokens.as_linear.memory.base[:-64]
 
 
 def test_a_copy_of_a_model_outlives_the_original_and_a_pickle_is_refused():
@@ -128,16 +134,3 @@ def test_a_copy_of_a_model_outlives_the_original_and_a_pickle_is_refused():
     assert generate(twin, [1, 2, 3], 8) == wanted
     with pytest.raises(TypeError, match="cannot be pickled"):
         pickle.dumps(twin.embed_tokens)
-
-
-def test_a_damaged_kernel_is_compiled_again(tmp_path, mistral):
-    def run():
-        command = [sys.executable, "main.py", "--model", mistral, "--prompt", "a", "-m", "4"]
-        environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
-        return subprocess.check_output([*command, "--no-prior"], cwd=ROOT, env=environment)
-
-    good, kernels = run(), list(tmp_path.rglob("*.nbc"))
-    for path in kernels:
-        data = path.read_bytes()
-        path.write_bytes(data[:4096] + bytes(4096) + data[8192:])
-    assert kernels and run() == good

@@ -11,7 +11,7 @@ import pytest
 from fakes import Scripted, generate
 from folders import ROOT
 from prompt_lookup import Tokenizer, __version__, load
-from prompt_lookup.loading import checkpoint, hub
+from prompt_lookup.loading import hub
 
 TEXT = "one two three four five six seven eight nine ten eleven twelve"
 GREEN = re.compile("\x1b\\[32m(.*?)\x1b\\[0m", re.S)
@@ -171,7 +171,7 @@ def test_compare_tells_a_near_tie_from_a_bug(
         return [0.0] * 32766 + ([second, best] if 1 < model.rows_fed[-1] < 5 else [best, second])
 
     model = Scripted(rule, vocab=32768)
-    monkeypatch.setattr(checkpoint, "load", lambda *_: (model, tokenizer))
+    monkeypatch.setattr("prompt_lookup.runners.load.load", lambda *_: (model, tokenizer))
     flags = "--prompt", "a", "--system", "b", "--compare", "--n-draft", 2, "-m", 6, "--json"
     result = command("main", *flags)
     assert f"from token 2 on; the logit gap there is {best - second:.4f}" in result.err

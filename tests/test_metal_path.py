@@ -12,7 +12,6 @@ from mlx_lm.utils import load_model
 
 from fakes import BACKENDS, Guessing, generate, tiny
 from prompt_lookup import Draft, InputError, PromptLookupDecoder, Sampler, load
-from prompt_lookup.loading import checkpoint
 from scripts.random_mistral import NARROW, write_mistral
 
 # These only describe an array anew, and start no kernel.
@@ -44,7 +43,9 @@ def test_an_error_in_evaluation_is_raised(tmp_path, sampler):
 
 def test_an_error_in_evaluation_is_one_line(tmp_path, refused, monkeypatch, mistral):
     model, tokenizer = load(mistral, pure_mlx=True)
-    monkeypatch.setattr(checkpoint, "load", lambda *_: (failing(tmp_path, model), tokenizer))
+    monkeypatch.setattr(
+        "prompt_lookup.runners.load.load", lambda *_: (failing(tmp_path, model), tokenizer)
+    )
     assert "failed to run" in refused("main", "--prompt", "Hi")
 
 
@@ -60,7 +61,7 @@ def test_memory_grows_only_by_the_cache():
         def watch(*_):
             nonlocal most
             held = mx.get_active_memory() + mx.get_cache_memory() - before
-            most = max(most, held - decoder._last.nbytes)
+            most = max(most, held - decoder._last.cache.nbytes)
 
         list(decoder.steps([1] * length, 2, watch))
         return most
@@ -73,7 +74,12 @@ def test_memory_grows_only_by_the_cache():
 
 
 @pytest.mark.slow
-def test_a_plain_pass_has_no_more_computing_primitives_than_mlx_lm_s(tmp_path, monkeypatch):
+def test_a_plain_pass_has_no_more_computing_primitives_than_mlx_lm_s(
+    tmp_path, monkeypatch, request
+):
+    mx.enable_compile()
+    request.addfinalizer(mx.disable_compile)
+
     def primitives(logits):
         mx.export_to_dot(graph := io.StringIO(), logits.argmax(axis=-1))
         names = re.findall(r'label ="(\w+)"', graph.getvalue())
@@ -97,7 +103,7 @@ def overflowing(backend):
     model.embed_tokens.weight[23] = mx.inf
     model.lm_head.weight[23] = 0
     if backend == "kernels":
-        from prompt_lookup.cpu.leaves import accelerate
+        from prompt_lookup.runners.cpu.leaves import accelerate
 
         accelerate(model)
     return model

@@ -14,8 +14,8 @@ from mlx_lm.utils import load_model
 
 from fakes import BACKENDS, generate, needs_kernels, rounds_bfloat16_inputs
 from folders import IDS, edit_json, edit_weights, random_model, reference_logits, save, save_native
-from prompt_lookup.loading.checkpoint import load
-from prompt_lookup.target import to_numpy
+from prompt_lookup import load
+from prompt_lookup.logits import to_numpy
 
 LLAMA3 = {
     "rope_type": "llama3",

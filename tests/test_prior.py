@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from benchmarks.replay import Reply, read_curves, replay
+from benchmarks.replay import Recording, read_curves, replay
 from folders import ROOT
 from prompt_lookup import AutoDrafter, Budget, load_prior
 from prompt_lookup.drafters import prior
@@ -27,7 +27,7 @@ FINNISH = (
 
 
 def score(tokenizer, prompt, reply, curve, use_prior):
-    reply = Reply(tokenizer.encode_chat(prompt), tokenizer.encode(reply, bos=False))
+    reply = Recording(tokenizer.encode_chat(prompt), tokenizer.encode(reply, bos=False))
     options = {"prior": load_prior(tokenizer) if use_prior else None}
     last = replay([reply] * 3, AutoDrafter, read_curves()[curve], **options)[-1]
     return last.figures()["modelled_speedup"]

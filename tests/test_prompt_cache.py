@@ -1,28 +1,34 @@
 """--prompt-cache: a later process reads less of its prompt, and gives the same reply."""
 
 import shutil
+from functools import cache
 
 import mlx.core as mx
 import numpy as np
 import pytest
 
-from fakes import BACKENDS
-from folders import edit_weights
-from prompt_lookup import Drafter, PromptLookupDecoder, load
-from prompt_lookup.storage.prompts import BLOCK, PromptStore, StoringDecoder
+from fakes import BACKENDS, engine_for
+from folders import V2, edit_weights
+from prompt_lookup import Tokenizer, load
+from prompt_lookup.engine.reply import Reply
+from prompt_lookup.engine.request import Request
+from prompt_lookup.storage.prompts import BLOCK, PromptStore
 from servers import serving
 
 pytestmark = pytest.mark.slow
 TEXT = np.random.default_rng(0).integers(5, 3000, 5 * BLOCK + 9).tolist()
 
 
+mistral_s_tokenizer = cache(lambda: Tokenizer(V2))
+
+
 def run(model, folder, prompt, limit=10**9):
     """As a new process would. Returns how many tokens it read, and its logits."""
-    store, read = PromptStore(folder, limit, model), []
-    decoder = StoringDecoder(PromptLookupDecoder(model, Drafter()), store)
-    logits = [step.logits for step in decoder.steps(prompt, 3, lambda _, total: read.append(total))]
-    store._writer.shutdown()
-    return read[0], np.concatenate(logits)
+    store, reply = PromptStore(folder, limit, model), Reply(Request(prompt, 3))
+    pieces = engine_for(model, mistral_s_tokenizer(), disk=store).stream(reply)
+    logits = [piece.step.logits for piece in pieces if piece.step]
+    store.close()
+    return len(prompt) - reply.cached_tokens, np.concatenate(logits)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -66,7 +72,7 @@ def test_a_damaged_file_is_passed_over_and_made_again(tmp_path, mistral, harm):
 
 def test_the_least_used_go_first_and_other_files_are_left_alone(tmp_path, mistral):
     (mine := tmp_path / "notes.prompt-cache").write_bytes(bytes(10**6))
-    model, limit = load(mistral)[0], 11 * (BLOCK * 2 * 2 * 64 * 4 + 8)
+    model, limit = load(mistral)[0], 11 * (BLOCK * 2 * 2 * 64 * 4 + 400)
     for first in (1, 2, 1, 3):
         run(model, tmp_path, [first, *TEXT], limit)
         assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= limit + 10**6

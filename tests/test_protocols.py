@@ -19,10 +19,10 @@ from openai.types.responses import Response
 
 from fakes import Scripted
 from folders import CHATML, CHATML_MARKS, V1, V3, V7, edit_json, write_tekken
-from prompt_lookup import InputError, Sampler, Tokenizer
-from prompt_lookup.server import responses
-from prompt_lookup.server.requests import ChatRequest, read_request
-from prompt_lookup.server.tasks import Planner
+from prompt_lookup import InputError, Tokenizer
+from prompt_lookup.server import answer as answers
+from prompt_lookup.server.bodies import ChatBody, read_body
+from prompt_lookup.server.planner import Planner
 from servers import HELLO, chat, replying, serving
 
 pytestmark = pytest.mark.slow
@@ -200,7 +200,7 @@ def test_thinking_is_turned_off_in_each_protocol_s_way_and_a_last_turn_is_contin
 
 @pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/responses", "/v1/messages"])
 def test_a_stream_shows_life_and_health_answers_while_the_model_is_busy(chatml, monkeypatch, path):
-    monkeypatch.setattr(responses, "HEARTBEAT", 0.01)
+    monkeypatch.setattr(answers, "HEARTBEAT", 0.01)
     free = threading.Event()
     with serving(Scripted(lambda _: free.wait(30) and 5, vocab=32002), chatml) as client:
         links = [
@@ -272,11 +272,13 @@ def test_messages_in_any_order_keep_their_words_and_their_prefix(tmp_path, layou
         tokenizer = templated(
             tmp_path, template.replace("tool_call>", "x>" if layout == "no tools" else "tool_call>")
         )
-    planner = Planner(Scripted(len, vocab=40000), tokenizer, vars(Sampler()), 9)
+    planner = Planner(Scripted(len, vocab=40000), tokenizer, {})
     rng = random.Random(layout)
 
     def prompt(messages):
-        ids = planner.chat(read_request(ChatRequest, json.dumps({"messages": messages}))).prompt_ids
+        ids = planner.chat(
+            read_body(ChatBody, json.dumps({"messages": messages}))
+        ).request.prompt_ids
         return b"".join(map(tokenizer.spelling, ids)).decode()
 
     for _ in range(60):
@@ -332,4 +334,4 @@ def test_v15_has_its_settings_block_and_an_unknown_version_is_refused(tmp_path):
 
 def test_a_long_repetitive_prediction_is_counted():
     table = [token for i in range(400) for token in (i % 13, 20, 0, 20, 0, 21)]
-    assert responses._in_common(table, [30, 31, *table[:1000], 32, *table[1006:]]) == len(table) - 6
+    assert answers._in_common(table, [30, 31, *table[:1000], 32, *table[1006:]]) == len(table) - 6

@@ -12,13 +12,12 @@ from hashlib import sha256
 import numpy as np
 import pytest
 
-from fakes import Scripted, reciting
+from fakes import Scripted, engine_for, finish, reciting
 from folders import ROOT, V1, V2
 from prompt_lookup import AutoDrafter, InputError, PromptLookupDecoder, Tokenizer, load_memory
-from prompt_lookup.batching.batch import Batch
-from prompt_lookup.batching.jobs import Job, Order
 from prompt_lookup.drafters import memory as memory_module
 from prompt_lookup.drafters.memory import Memory
+from prompt_lookup.engine.request import Request
 from prompt_lookup.storage import remembered
 
 pytestmark = pytest.mark.slow
@@ -55,10 +54,9 @@ def test_the_memory_is_bounded_and_may_be_cut_under_a_running_reply(monkeypatch)
 
 def test_a_prediction_leaves_no_trace_for_other_requests(tokenizer):
     memory, model = Memory(), Scripted(lambda seen: 100 + len(seen), vocab=1000)
-    batch = Batch(model, tokenizer, lambda: AutoDrafter(7, memory=memory), 2, 10**9)
-    batch.add(Job(Order([1], 30, prediction=[101, 102, 777, 778]), (pieces := []).append))
-    while batch.jobs:
-        batch.step()
+    engine = engine_for(model, tokenizer, lambda: AutoDrafter(7, memory=memory), 2, 10**9)
+    engine.submit(Request([1], 30, prediction=[101, 102, 777, 778]), on_piece=(pieces := []).append)
+    finish(engine)
     memory.file()
     assert any(777 in piece.step.draft.tokens for piece in pieces if piece.step)
     assert not memory.replies.tokens and not memory.followers.entries
@@ -80,7 +78,7 @@ def test_the_file_is_private_and_holds_all_that_was_learnt(tmp_path, tokenizer):
     assert again.replies.tokens == memory.replies.tokens
     assert list(again.followers.entries) == list(memory.followers.entries)
     for context, entry in memory.followers.entries.items():
-        assert again.followers.entries[context].chances == pytest.approx(entry.chances)
+        assert again.followers.entries[context].probs == pytest.approx(entry.probs)
     assert passes(again) < 12
 
 
@@ -99,10 +97,10 @@ def test_a_file_of_format_1_opens(tmp_path):
         contexts=np.array([[5, -1, -1], [5, -2, -1]], "i4"),
         rows=np.array([3, 1], "i4"),
         followers=np.array([[7, 8] + [-1] * 6] * 2, "i4"),
-        chances=np.array([[0.5, 0.25] + [0] * 6] * 2, "f4"),
+        probs=np.array([[0.5, 0.25] + [0] * 6] * 2, "f4"),
     )
     memory = load_memory(Tokenizer(V1), path)
-    found = {key: (entry.rows, entry.chances) for key, entry in memory.followers.entries.items()}
+    found = {key: (entry.rows, entry.probs) for key, entry in memory.followers.entries.items()}
     assert found == {(5,): (3, {7: 0.5, 8: 0.25}), (5, -2): (1, {7: 0.5, 8: 0.25})}
     assert passes(memory) < 12
 
@@ -212,10 +210,10 @@ def test_replay_remembers_earlier_conversations_and_never_the_reply_itself(comma
 
 
 def test_replay_gives_a_conversation_s_turns_one_drafter():
-    from benchmarks.replay import Reply, read_curves, replay
+    from benchmarks.replay import Recording, read_curves, replay
 
     made = []
-    replies = [Reply([1], REPLY, conversation=name) for name in ("a", "b", "a", None, None)]
+    replies = [Recording([1], REPLY, conversation=name) for name in ("a", "b", "a", None, None)]
     replay(replies, lambda: made.append(AutoDrafter(1)) or made[-1], read_curves()["flat"])
     assert len(made) == 4
 

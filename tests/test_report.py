@@ -14,8 +14,9 @@ from benchmarks.replay import read_curves
 from fakes import BACKENDS, generate, tiny
 from prompt_lookup import load
 from prompt_lookup.measuring import report
-from prompt_lookup.measuring.exactness import Bench, check_reply, check_rows
+from prompt_lookup.measuring.exactness import Probe, check_reply, check_rows
 from prompt_lookup.model import KVCache
+from prompt_lookup.runners.runner import Runner
 
 TEXT = np.random.default_rng(0).integers(24, size=80).tolist()
 
@@ -56,7 +57,7 @@ def wrong_when_long(model, tokens, cache, positions, mask):
 
 
 def failures(model, is_bit_exact=False):
-    checks = list(check_rows(model, Bench(model), TEXT, is_bit_exact))
+    checks = list(check_rows(model, Probe(model), TEXT, is_bit_exact))
     assert [check["shape"] for check in checks] == ["chain", "tree"]
     return [check["shape"] for check in checks if not check["passed"]]
 
@@ -124,8 +125,8 @@ def test_a_failed_check_gives_the_status_1(
     command, mistral, quick, monkeypatch, spoil, contexts, has_bug
 ):
     model, tokenizer = load(mistral)
-    loaded = Sabotaged(model, spoil), tokenizer
-    monkeypatch.setattr("prompt_lookup.cli.modes.load", lambda _: loaded)
+    loaded = Runner(Sabotaged(model, spoil)), tokenizer
+    monkeypatch.setattr("prompt_lookup.cli.setup.load", lambda _: loaded)
     monkeypatch.setattr(report, "_LONG", 638)
     # By the clock, auto might make no guess at all for a random model.
     monkeypatch.setattr(report, "AutoDrafter", partial(report.AutoDrafter, 3))
@@ -139,8 +140,8 @@ def test_a_failed_check_gives_the_status_1(
 @pytest.mark.slow
 def test_mlx_lm_is_timed_where_there_is_a_gpu(command, mistral, quick, monkeypatch):
     loaded = load(mistral, pure_mlx=True)
-    monkeypatch.setattr("prompt_lookup.cli.modes.load", lambda _: loaded)
-    monkeypatch.setattr("prompt_lookup.machine.has_gpu", lambda: True)
+    monkeypatch.setattr("prompt_lookup.cli.setup.load", lambda _: loaded)
+    monkeypatch.setattr("prompt_lookup.system.machine.has_gpu", lambda: True)
     found = json.loads(command("main", "--model", mistral, *quick, "--json").out)
     assert found["passed"] and [gain["engine"] for gain in found["gains"]].count("mlx-lm") == 3
 

@@ -17,9 +17,10 @@ import pytest
 from fakes import Scripted
 from folders import ROOT
 from prompt_lookup import Drafter, Sampler
-from prompt_lookup.batching.caches import Caches
 from prompt_lookup.decoder import Generation, decode
-from prompt_lookup.server import worker
+from prompt_lookup.engine.engine import Engine
+from prompt_lookup.engine.prefixes import Prefixes
+from prompt_lookup.server import app
 from servers import HELLO, chat, replying, serving
 
 JSON = {"Content-Type": "application/json"}
@@ -63,7 +64,7 @@ def client(tokenizer):
         (413, {"body": iter([b" " * 4_000_001])}),
         (415, {"headers": {"Content-Type": "text/plain"}}),
     ],
-    ids=lambda value: str(value)[:40],
+    ids=lambda value: str(value)[:40].partition(" at 0x")[0],
 )
 def test_a_bad_request_gets_an_error_in_openai_s_shape(client, status, changes):
     with closing(send(client, **changes)) as connection:
@@ -99,8 +100,8 @@ def test_an_open_address_without_a_key_and_a_taken_port_are_refused(refused, mon
 @pytest.fixture
 def gated(tokenizer, monkeypatch):
     """A server whose model makes a pass only when it is let, and a list of the jobs submitted."""
-    gate, jobs, submit = threading.Semaphore(0), [], worker.Worker.submit
-    monkeypatch.setattr(worker.Worker, "submit", lambda w, job: submit(w, job) or jobs.append(job))
+    gate, jobs, submit = threading.Semaphore(0), [], Engine.enqueue
+    monkeypatch.setattr(Engine, "enqueue", lambda e, job: jobs.append(submit(e, job)) or job)
 
     class Gated(Scripted):
         begun, prefill_step = 0, 2
@@ -119,7 +120,7 @@ def test_a_full_queue_says_to_retry_and_a_client_that_leaves_makes_room(gated):
     client, model, gate, jobs = gated
     connections = [send(client)]
     eventually(lambda: model.begun)
-    connections += [send(client) for _ in range(worker.MOST_WAITING)]
+    connections += [send(client) for _ in range(app.MOST_WAITING)]
     eventually(lambda: len(jobs) == len(connections))
     with pytest.raises(openai.RateLimitError) as refusal:
         chat(client)
@@ -160,11 +161,10 @@ def test_a_failed_request_does_not_harm_the_next(tokenizer, stream):
 
 
 def test_the_caches_stay_within_their_limit():
-    model, caches = Scripted(lambda _: 1, vocab=200), Caches(limit=250)
+    model, caches = Scripted(lambda _: 1, vocab=200), Prefixes(limit=250)
     for i in range(100):
-        earlier, _ = caches.take(prompt := [i] * (1 + i * 7 % 90), [])
-        reply = Generation(model, prompt, 2, Drafter(), Sampler(), earlier=earlier)
-        list(decode(model, reply, lambda *_: None))
+        cache, _ = caches.take(model, prompt := [i] * (1 + i * 7 % 90))
+        list(decode(reply := Generation(model, cache, prompt, 2, Drafter(), Sampler())))
         caches.put_back(reply, None)
         assert 0 < caches.nbytes <= 250
 

@@ -1,80 +1,69 @@
 """`--batch`: a file of requests in, and one line of JSON out for each."""
 
-from __future__ import annotations
-
 import json
-import signal
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from io import BufferedIOBase, UnsupportedOperation
 from select import select
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import prompt_lookup as pl
-from prompt_lookup.cli import texts
+from prompt_lookup.cli import signals, texts
 from prompt_lookup.cli.command import do_chores, note, release_notes, say, to_stderr
 from prompt_lookup.cli.inputs import Inputs
-from prompt_lookup.cli.reply import provenance
+from prompt_lookup.cli.results import provenance
 from prompt_lookup.cli.settings import Settings
+from prompt_lookup.engine.engine import Engine
+from prompt_lookup.engine.many import Batch
 from prompt_lookup.errors import InputError, reading
-
-if TYPE_CHECKING:
-    from prompt_lookup.batching.batch import Batch
-    from prompt_lookup.batching.many import Line
 
 _PAUSE = 10  # seconds between two lines of progress, where stderr is not a terminal
 _IDLE = 0.1  # seconds to wait for a pipe, when there is nothing else to do
 
 
-def run(
-    args: Settings, given: Inputs, model: pl.Target, tokenizer: pl.Tokenizer, batch: Batch
-) -> int:
-    from prompt_lookup.batching.many import Line
-
+def run(args: Settings, given: Inputs, engine: Engine) -> int:
     assert given.requests
-    defaults = args.sampling | {"max_tokens": args.token_limit, "stop": args.stop}
-    defaults |= {"system": args.system, "raw": args.raw, "json_schema": given.schema}
-    line, printer = Line(batch, model, tokenizer, defaults), _Printer(args)
+    defaults = args.of_a_request | {"system": args.system, "raw": args.raw}
+    batch = Batch(engine, defaults | {"json_schema": given.schema})
+    printer = _Printer(args)
     release_notes()
-    # Ctrl-C takes effect between passes, so that no result is lost or cut short on its way out.
-    before = signal.signal(signal.SIGINT, printer.interrupt)
-    try:
-        _answer(given.requests, line, printer)
-    except (KeyboardInterrupt, SystemExit):
-        for result in line.finished():
-            printer.show(result)
-        printer.sum_up(" Stopped; the other lines have no result.")
-        raise
-    finally:
-        signal.signal(signal.SIGINT, before)
+    # A signal takes effect between passes, so that no result is lost or cut short on its way out.
+    with signals.deferred():
+        try:
+            _answer(given.requests, batch, printer)
+        except (KeyboardInterrupt, SystemExit):
+            for result in batch.finished():
+                printer.show(result)
+            printer.sum_up(" Stopped; the other lines have no result.")
+            raise
     if not printer.done:
         raise InputError(f'{args.batch} has no requests; give lines like {{"prompt": "..."}}')
     printer.sum_up("")
     return 1 if printer.failed else 0
 
 
-def _answer(file: BufferedIOBase, line: Line, printer: _Printer) -> None:
+def _answer(file: BufferedIOBase, batch: Batch, printer: "_Printer") -> None:
     def step() -> None:
-        for result in line.step():
+        for result in batch.step():
             printer.show(result)
+        signals.check()
         printer.progress()
+        do_chores()
 
     number = 0
     for data in _lines(file):
         if data is None:  # more may come, but the replies must not wait for it
             step()
-            if not line:
-                do_chores()
+            if not batch:
                 select([file], [], [], _IDLE)
             continue
         number += 1
         if data.removeprefix(b"\xef\xbb\xbf").strip():
-            line.join(_request(data, number), line=number)
-        while line.is_full:
+            batch.add(_request(data, number), line=number)
+        while batch.is_full:
             step()
-    while line:
+    while batch:
         step()
 
 
@@ -114,14 +103,9 @@ class _Printer:
 
     def __init__(self, args: Settings) -> None:
         self.done = self.failed = self._tokens = 0
-        self._provenance, self._stopping = provenance(args), False
+        self._provenance = provenance(args)
         self._overwrites = sys.stderr.isatty() and not (args.quiet or sys.stdout.isatty())
         self._began = self._noted = monotonic()
-
-    def interrupt(self, *_: object) -> None:
-        if self._stopping:
-            raise KeyboardInterrupt
-        self._stopping = True
 
     def show(self, result: dict[str, Any]) -> None:
         print(json.dumps(result if "error" in result else result | self._provenance), flush=True)
@@ -130,8 +114,6 @@ class _Printer:
         self._tokens += len(result.get("tokens", ()))
 
     def progress(self) -> None:
-        if self._stopping:
-            raise KeyboardInterrupt
         if self._overwrites:
             to_stderr(f"\r\x1b[K{self._state()}")
         elif monotonic() > self._noted + _PAUSE:

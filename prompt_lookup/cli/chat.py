@@ -1,26 +1,25 @@
 """A conversation in the terminal, or from a pipe.
 
-Each turn lays out the whole history afresh, so its reply is that of a new run. The decoder and
+Each turn encodes the whole history afresh, so its reply is that of a new run. The engine and
 the drafter skip the prefix that they have seen.
 """
-
-from __future__ import annotations
 
 import os
 import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
-import prompt_lookup as pl
+from prompt_lookup.cli import setup, signals
 from prompt_lookup.cli.command import do_chores, note, say, to_stderr
 from prompt_lookup.cli.inputs import Inputs
-from prompt_lookup.cli.reply import Answer, exit_status
+from prompt_lookup.cli.results import answer, exit_status
 from prompt_lookup.cli.settings import Settings
 from prompt_lookup.cli.texts import checked, join, read_files, read_lines
+from prompt_lookup.engine.engine import Engine
+from prompt_lookup.engine.prompts import chat_prompt
 from prompt_lookup.errors import InputError
 
 _COMMANDS = {
@@ -32,18 +31,12 @@ _COMMANDS = {
 }
 
 
-class _Chat:
-    def __init__(
-        self,
-        args: Settings,
-        given: Inputs,
-        model: pl.Target,
-        tokenizer: pl.Tokenizer,
-        answer: Answer,
-    ) -> None:
+class _Conversation:
+    def __init__(self, args: Settings, given: Inputs, engine: Engine) -> None:
         self.status = 0
-        self._system, self._tokenizer, self._answer = args.system, tokenizer, partial(answer, args)
-        self._context = model.args.max_position_embeddings
+        self._args = args
+        self._given = given
+        self._engine = engine
         self._files: list[str] = given.documents  # for the next message
         self._turns: list[tuple[list[str], str, list[str | int]]] = []  # files, line, reply
 
@@ -55,8 +48,9 @@ class _Chat:
             messages.append({"role": "user", "content": join([*files, said])})
             messages.append({"role": "assistant", "content": reply_parts})
         messages.append({"role": "user", "content": join([*self._files, line])})
-        self._tokenizer.check_length(messages[-1]["content"], self._context)
-        reply = self._answer(self._tokenizer.encode_chat(messages, self._system))
+        args, engine = self._args, self._engine
+        prompt = chat_prompt(engine.model, engine.tokenizer, messages, args.system)
+        reply = answer(args, engine, setup.request(args, self._given, engine, prompt))
         if exit_status(reply) == 1:
             self.status = 1
         if reply.picks:
@@ -64,6 +58,7 @@ class _Chat:
             self._files = []
         else:
             note("The reply had not begun, so that message is not in the conversation.")
+        signals.check()
         do_chores()
 
     def obey(self, command: str, argument: str) -> None:
@@ -87,11 +82,9 @@ class _Chat:
                 say(f"{name:8}{meaning}")
 
 
-def run(
-    args: Settings, given: Inputs, model: pl.Target, tokenizer: pl.Tokenizer, answer: Answer
-) -> int:
-    tokenizer.encode_chat("?", args.system)  # refuse a model with no layout before anyone types
-    chat = _Chat(args, given, model, tokenizer, answer)
+def run(args: Settings, given: Inputs, engine: Engine) -> int:
+    engine.tokenizer.encode_chat("?", args.system)  # with no chat template, refuse at once
+    chat = _Conversation(args, given, engine)
     chat.send(given.prompt)
     if not sys.stdin.isatty():
         for line in read_lines():
@@ -118,7 +111,7 @@ def _typed_lines() -> Iterator[str]:
         try:
             yield read()
         except KeyboardInterrupt:
-            continue
+            signals.check()  # only Ctrl-C leaves a chat open
         except EOFError:
             return
 

@@ -13,6 +13,7 @@ from contextlib import ExitStack
 from traceback import walk_tb
 from typing import NoReturn, TextIO
 
+from prompt_lookup.cli import signals
 from prompt_lookup.errors import InputError
 from prompt_lookup.ranges import Range
 
@@ -22,7 +23,7 @@ last_words: list[Callable[[int], None]] = []  # told the status, after all else 
 _log = logging.getLogger("prompt_lookup")
 _waiting_notes: list[str] = []
 at_end = ExitStack()  # what must be done however the command ends
-while_idle: list[Callable[[], None]] = []  # chores for when a server or a chat has no reply to make
+chores: list[Callable[[], None]] = []  # a server, a batch or a chat does these between passes
 
 
 def harmless(text: str) -> str:
@@ -61,7 +62,7 @@ def release_notes() -> None:
 
 
 def do_chores() -> None:
-    for chore in while_idle:
+    for chore in chores:
         chore()
 
 
@@ -108,14 +109,16 @@ def run_command(command: Callable[[], int | None]) -> None:
     # An M5 or a CUDA GPU would round float32 products to 10 bits, which looks like a bug of ours.
     os.environ.setdefault("MLX_ENABLE_TF32", "0")
     try:
-        status = _status_of(command)
+        with signals.handled_by():
+            status = _status_of(command)
     except BrokenPipeError:
         status = PIPE_CLOSED
     finally:
         _waiting_notes.clear()
-        while_idle.clear()
+        chores.clear()
         _log.removeHandler(handler)
         _log.setLevel(logging.NOTSET)
+    status = signals.ending_status() or status
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
             stream.flush()
@@ -132,14 +135,19 @@ def _status_of(command: Callable[[], int | None]) -> int:
         if sys.stdout is None:
             raise InputError("stdout is closed; send it to a file or to /dev/null")
         try:
-            with at_end:
-                return command() or 0
+            return command() or 0
         finally:
+            with signals.deferred():
+                at_end.close()
             sys.stdout.flush()
     except KeyboardInterrupt:
         return INTERRUPTED
     except InputError as error:
         say(f"error: {error}")
+    except ModuleNotFoundError as error:
+        if not _is_required(error.name):
+            raise
+        say(f"error: {error.name} is not installed; run: pip install -r requirements.txt")
     except (MemoryError, OSError, RuntimeError) as error:
         modules = [frame.f_globals.get("__name__") for frame, _ in walk_tb(error.__traceback__)]
         ours = type(error) is RuntimeError or not isinstance(error, RuntimeError | BrokenPipeError)
@@ -147,6 +155,11 @@ def _status_of(command: Callable[[], int | None]) -> int:
             raise
         say(f"error: {_described(error)}")
     return 1
+
+
+def _is_required(module: str | None) -> bool:
+    required = "mlx numpy sentencepiece huggingface_hub tokenizers jinja2 platformdirs numba tomli"
+    return (module or "").partition(".")[0] in [*required.split(), "llvmlite"]
 
 
 def _described(error: Exception) -> str:

@@ -1,13 +1,14 @@
 """`--compare`: decode again with no drafts, and judge any difference."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
-import prompt_lookup as pl
 from prompt_lookup.cli.command import note, say
-from prompt_lookup.cli.reply import Reply
+from prompt_lookup.decoder import Drafter
+from prompt_lookup.engine.drafting import Drafting
+from prompt_lookup.engine.engine import Engine
+from prompt_lookup.engine.reply import Reply
+from prompt_lookup.measuring.ties import judge
 
 _MEANING = {
     "near-tie": "That is a near-tie, which rounding can flip.",
@@ -15,26 +16,18 @@ _MEANING = {
 }
 
 
-def compare(
-    reply: Reply,
-    decoder: pl.PromptLookupDecoder,
-    stream: Callable[[pl.PromptLookupDecoder], Iterable[pl.Piece]],
-) -> None:
+def compare(engine: Engine, reply: Reply) -> None:
     """Report on stderr, and fill in `reply.compare`."""
-    from prompt_lookup.measuring.ties import judge
-
     if reply.interrupted:
         return
     note("Decoding again without drafts...")
-    decoder = pl.PromptLookupDecoder(decoder.model, pl.Drafter(), decoder.sampler, decoder.grammar)
-    plain = Reply(reply.prompt_ids)
+    plain = Reply(replace(reply.request, prediction=()))
     found: dict[str, Any] = {}
     try:
-        for piece in stream(decoder):
-            i = len(plain.picks)
-            plain.add(piece)
-            if piece.step and not found and plain.picks[i:] != reply.picks[i : i + 1]:
-                found = judge(decoder, piece.step, reply.prompt_ids, reply.picks, i)
+        pieces = Engine(engine.model, engine.tokenizer, Drafting(Drafter)).stream(plain)
+        for i, step in enumerate(piece.step for piece in pieces if piece.step):
+            if not found and step.tokens != reply.picks[i : i + 1]:
+                found = judge(reply.request, step, reply.picks, i)
     except KeyboardInterrupt:
         reply.compare = {"verdict": "interrupted"}
         return

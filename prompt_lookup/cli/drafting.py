@@ -5,17 +5,12 @@ from __future__ import annotations
 import inspect
 import runpy
 from argparse import Namespace
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import prompt_lookup as pl
 from prompt_lookup.cli.command import USER_CODE
-from prompt_lookup.cli.remembering import open_memory
 from prompt_lookup.cli.settings import Settings
 from prompt_lookup.errors import InputError, reading
-
-if TYPE_CHECKING:
-    from prompt_lookup.cli.inputs import Inputs
 
 _BUILT_IN = {"auto": "AutoDrafter", "lookup": "PromptLookup", "ngram": "NgramDrafter"}
 _OPTIONS = ("n_draft", "ngram_max", "ngram_min", "short_tail", "most_recent")
@@ -55,35 +50,6 @@ def _users_drafter(name: str) -> type[pl.Drafter]:
     if not (isinstance(kind, type) and issubclass(kind, pl.Drafter)):
         raise InputError(f"{path} has no subclass of Drafter called {class_name}; define one")
     return kind
-
-
-def drafter_maker(
-    args: Settings, given: Inputs, model: Any, tokenizer: pl.Tokenizer
-) -> Callable[[], pl.Drafter]:
-    """Loads what the drafter needs, once. The drafters that it then makes share all that."""
-    from prompt_lookup.loading.checkpoint import load_draft_model
-    from prompt_lookup.storage.learnt import RememberedBudget
-
-    kind, options = given.drafter
-    small = None
-    if args.draft_model:
-        small = load_draft_model(args.draft_model, tokenizer, args.dtype, args.pure_mlx)
-    if kind is pl.AutoDrafter:
-        prior = None if args.no_prior else pl.load_prior(tokenizer)
-        budget = RememberedBudget(model.identity)
-        options = options | {"prior": prior, "budget": budget, "draft_model": small}
-        options["memory"] = open_memory(args.remember, tokenizer)
-    elif kind is pl.ModelDrafter:
-        options = options | {"model": small}
-    sources = [source_ids(text, tokenizer) for text in given.sources]
-
-    def make() -> pl.Drafter:
-        drafter = kind(**options)
-        for ids in sources:
-            drafter.add_source(ids)
-        return drafter
-
-    return make
 
 
 def source_ids(text: str, tokenizer: pl.Tokenizer) -> list[int]:

@@ -3,8 +3,6 @@
 Nearly all of such a reply is a copy, which is where prompt lookup is fastest.
 """
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -13,9 +11,10 @@ from functools import cache, partial
 from pathlib import Path
 
 import prompt_lookup as pl
+from prompt_lookup.cli import setup
 from prompt_lookup.cli.command import harmless, note, say, to_stderr
 from prompt_lookup.cli.inputs import Inputs
-from prompt_lookup.cli.reply import Answer, Reply, exit_status
+from prompt_lookup.cli.results import answer, exit_status, print_json
 from prompt_lookup.cli.settings import Settings
 from prompt_lookup.cli.texts import join
 from prompt_lookup.editing import guards, saving
@@ -23,31 +22,36 @@ from prompt_lookup.editing.document import Document
 from prompt_lookup.editing.ending import new_lines
 from prompt_lookup.editing.lines import unified_diff
 from prompt_lookup.editing.parts import Part
-from prompt_lookup.editing.request import Request, request_for
+from prompt_lookup.editing.wording import Wording, wording_for
+from prompt_lookup.engine.engine import Engine
+from prompt_lookup.engine.prompts import Prompt, chat_prompt
+from prompt_lookup.engine.reply import Reply
 from prompt_lookup.errors import ContextFullError, InputError
 
 _GROWTH, _SPARE = 2, 512  # the reply may have this many times the part's tokens, and these more
 _COLORS = {"+": 32, "-": 31, "@": 36}
 
 
-def run(
-    args: Settings, given: Inputs, model: pl.Target, tokenizer: pl.Tokenizer, answer: Answer
-) -> int:
+def run(args: Settings, given: Inputs, engine: Engine) -> int:
+    model, tokenizer = engine.model, engine.tokenizer
     # All the prompts come first, so that a part that is too long is refused at once.
     asked = [_prompt(args, given, model, tokenizer, part) for part in given.parts]
     changes: dict[Document, list[tuple[range, list[str]]]] = {}
     replies: list[Reply] = []
     diff, written = b"", False
     try:
-        for part, (request, prompt_ids, size) in zip(given.parts, asked, strict=True):
+        for part, (wording, prompt, size) in zip(given.parts, asked, strict=True):
             if len(given.parts) > 1:
                 note(f"Editing {part.name}")
             limit = args.max_tokens or _GROWTH * size + _SPARE
-            replies.append(answer(replace(args, max_tokens=limit, stop=request.stop), prompt_ids))
+            limited = replace(args, max_tokens=limit, stop=wording.stop)
+            # The reply continues a line that the prompt has begun.
+            request = setup.request(limited, given, engine, prompt, continues=True)
+            replies.append(answer(args, engine, request))
             if status := exit_status(replies[-1]):
                 note("Nothing is written.")
                 return status
-            lines = _lines_in(replies[-1], part, request)
+            lines = _lines_in(replies[-1], part, wording)
             changes.setdefault(part.document, []).append((part.span, lines))
 
         as_seen = cache(partial(_as_seen, tokenizer))
@@ -66,35 +70,34 @@ def run(
             each = [
                 {"edit": p.name, **r.record()} for p, r in zip(given.parts, replies, strict=False)
             ]
-            replies[-1].print_json(
-                args, diff=diff.decode(errors="replace"), written=written, edits=each
+            print_json(
+                args, replies[-1], diff=diff.decode(errors="replace"), written=written, edits=each
             )
 
 
 def _prompt(
     args: Settings, given: Inputs, model: pl.Target, tokenizer: pl.Tokenizer, part: Part
-) -> tuple[Request, list[int], int]:
-    """The request for a part, its ids, and the number of tokens in the part."""
-    request, context = request_for(part, given.prompt), model.args.max_position_embeddings
-    message, name = join([*given.documents, request.message]), part.document.name
+) -> tuple[Wording, Prompt, int]:
+    """What is asked for a part, as text and as a prompt, and the number of tokens in the part."""
+    wording, context = wording_for(part, given.prompt), model.args.max_position_embeddings
+    message, name = join([*given.documents, wording.message]), part.document.name
     too_long = InputError(
         f"the model's context of {context:,} tokens cannot hold {part.name} twice; edit a smaller "
         f"part, as in {name}:10-50 or {name}::FUNCTION, or use another --model"
     )
     try:
-        tokenizer.check_length(message, context)
+        prompt = chat_prompt(model, tokenizer, message, args.system, prefix=wording.opening)
     except ContextFullError:
         raise too_long from None
-    prompt_ids = tokenizer.encode_chat(message, args.system, prefix=request.opening)
     size = len(tokenizer.encode("\n".join(part.lines)))
-    if len(prompt_ids) + size >= context:
+    if len(prompt.ids) + size >= context:
         raise too_long
-    return request, prompt_ids, size
+    return wording, prompt, size
 
 
-def _lines_in(reply: Reply, part: Part, request: Request) -> list[str]:
+def _lines_in(reply: Reply, part: Part, wording: Wording) -> list[str]:
     ran_out = reply.finish_reason == "length"
-    lines = new_lines(reply.text + (reply.stop_string or ""), part, request.fence, ran_out)
+    lines = new_lines(reply.text + (reply.stop_string or ""), part, wording.fence, ran_out)
     if lines is None:
         remedy = "raise --max-tokens" if ran_out else "reword --prompt"
         raise InputError(

@@ -8,7 +8,7 @@ from itertools import groupby
 import prompt_lookup as pl
 from prompt_lookup.cli.command import harmless
 
-LEGEND = "✓ marks a guess that was kept. A percentage is the estimated chance of reaching it."
+LEGEND = "✓ marks a guess that was kept. A percentage is the estimated probability of reaching it."
 
 
 def green(text: str, color: bool) -> str:
@@ -34,8 +34,8 @@ def explain(
         return " ".join(words)
 
     def guess(row: int) -> str:
-        chance = f" {draft.probabilities[row - 1]:.0%}" if draft.probabilities else ""
-        label = quote([draft.tokens[row - 1]]) + chance
+        prob = f" {draft.probabilities[row - 1]:.0%}" if draft.probabilities else ""
+        label = quote([draft.tokens[row - 1]]) + prob
         return green(f"✓{label}", color) if row in step.rows else label
 
     def children(row: int) -> list[int]:

@@ -1,16 +1,18 @@
 """main.py's command line. Help and mistaken flags come back at once, before MLX is imported."""
 
 import argparse
+import json
 import os
 import secrets
 import sys
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from prompt_lookup import __version__
-from prompt_lookup.cli import serve
+from prompt_lookup import __version__, ranges
 from prompt_lookup.cli.command import Parser, ranged
-from prompt_lookup.cli.settings import MAX_TOKENS, PROMPT_CACHE_GB, Settings
+from prompt_lookup.cli.listening import HOST, KEY_VARIABLE, PORT
+from prompt_lookup.cli.settings import CACHE_GB, MAX_TOKENS, PARALLEL, PROMPT_CACHE_GB, Settings
 from prompt_lookup.cli.texts import LIMIT
 from prompt_lookup.ranges import SAMPLING, Range
 
@@ -50,6 +52,38 @@ def add_drafter_flags(group: argparse._ActionsContainer) -> None:
     )
 
 
+def _add_server_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("server").add_argument
+    add(
+        "--serve", action="store_true", help="answer requests in OpenAI's and Anthropic's protocols"
+    )
+    add("--host", metavar="H", help=f"default: {HOST}; any but loopback needs --api-key")
+    add("--port", type=ranged(Range(int, 0, 65535)), metavar="P", help=f"default: {PORT}")
+    add("--api-key", metavar="K", help=f"the key that requests must give (or {KEY_VARIABLE})")
+    add(
+        "--cache-memory",
+        type=ranged(Range(float, 0, 10_000)),
+        metavar="GB",
+        help=f"for running replies' caches, and as much for earlier ones' (default: {CACHE_GB:g})",
+    )
+    add(
+        "--parallel",
+        type=ranged(ranges.PARALLEL),
+        metavar="N",
+        help=f"how many replies share a pass, also for --batch (default: {PARALLEL})",
+    )
+
+
+def _bias(text: str) -> dict[str, float]:
+    """An argparse type: ID=AMOUNT, or a JSON object of those, as the server takes it."""
+    with suppress(ValueError, AttributeError, RecursionError):
+        token, _, amount = text.partition("=")
+        bias = json.loads(text) if text.lstrip().startswith("{") else {token: float(amount)}
+        if all(key.isdecimal() and value in ranges.BIAS for key, value in bias.items()):
+            return bias
+    raise argparse.ArgumentTypeError(f"give a token's id and {ranges.BIAS}, as in 42=-100")
+
+
 def _parser() -> Parser:
     parser = Parser(
         usage="%(prog)s (--prompt TEXT | --chat | --batch FILE | --serve | --report) [options]",
@@ -66,7 +100,7 @@ def _parser() -> Parser:
         help=f"UTF-8 text to put before the prompt; - reads stdin; repeatable, {LIMIT} in all",
     )
     add("--system", metavar="TEXT", help="a system prompt")
-    add("--raw", action="store_true", help="continue the text as it is, with no chat layout")
+    add("--raw", action="store_true", help="continue the text as it is, with no chat template")
     add("--chat", action="store_true", help="hold a conversation")
     add(
         "--edit",
@@ -115,6 +149,20 @@ def _parser() -> Parser:
     ]:
         flag = "--" + name.replace("_", "-")
         add(flag, type=ranged(SAMPLING[name]), default=default, metavar=metavar, help=text)
+    for name, text in [
+        ("frequency_penalty", "taken off a token's logit for each time that the reply has it"),
+        ("presence_penalty", "taken off once, if the reply has it at all"),
+    ]:
+        flag = "--" + name.replace("_", "-")
+        add(flag, type=ranged(ranges.PENALTIES[name]), default=0.0, metavar="P", help=text)
+    add(
+        "--logit-bias",
+        type=_bias,
+        action="append",
+        default=[],
+        metavar="ID=B",
+        help="add B, from -100 to 100, to that token's logit; repeatable",
+    )
     add("--stop", action="append", default=[], metavar="TEXT", help="end before this; repeatable")
     add("--json-schema", metavar="PATH", help="hold the reply to this JSON schema")
 
@@ -140,8 +188,16 @@ def _parser() -> Parser:
     add("--explain", action="store_true", help="show each pass's draft and verdict on stderr")
     add("--compare", action="store_true", help="also decode plainly; report speed-up and sameness")
     add("--json", action="store_true", help="print one JSON object in place of the stream")
+    add(
+        "--logprobs",
+        type=ranged(ranges.LOGPROBS),
+        nargs="?",
+        const=0,
+        metavar="N",
+        help="with --json or --batch, score each token, and the N likeliest in its place",
+    )
     add("--quiet", action="store_true", help="print no statistics, progress or notes")
-    serve.add_flags(parser)
+    _add_server_flags(parser)
     # argparse takes any unambiguous start of a flag. These stay as they are, though newer flags
     # begin with them too.
     keep = partial(parser.add_argument, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
@@ -151,35 +207,44 @@ def _parser() -> Parser:
     return parser
 
 
-def _clashes(args: Settings) -> list[tuple[object, str]]:
+def _clashes(args: Settings, defaults: dict[str, Any]) -> list[tuple[object, str]]:
     """Pairs of a condition and what to say if it holds."""
 
     def given(*names: str) -> str:
-        found = [name for name in names if getattr(args, name) not in (None, False, ())]
+        found = [name for name in names if getattr(args, name) != defaults[name]]
         return ", ".join("--" + name.replace("_", "-") for name in found)
 
     asks = args.prompt is not None or args.file or args.chat or args.asks_many
     unlike_edit = given("chat", "raw", "json_schema", "stop")
     unlike_serve = given("prompt", "file", "system", "raw", "chat", "edit", "stop", "json_schema")
-    unlike_serve = unlike_serve or given("explain", "compare", "json")
+    unlike_serve = unlike_serve or given("explain", "compare", "json", "logprobs")
     unlike_batch = given("prompt", "file", "chat", "edit", "serve", "explain", "compare")
     unlike_report = given("prompt", "file", "system", "raw", "chat", "edit", "serve", "batch")
     unlike_report = unlike_report or given("stop", "json_schema", "explain", "compare", "temp")
     unlike_report = unlike_report or given("remember", "prompt_cache", "draft_from", "draft_model")
     unlike_report = unlike_report or given("n_draft", "ngram_max", "ngram_min", "no_prior")
-    serving = given("host", "api_key") or (args.port is not None and "--port")
+    unlike_report = unlike_report or given("top_p", "top_k", "min_p", "repetition_penalty")
+    unlike_report = unlike_report or given(*ranges.PENALTIES, "logit_bias", "logprobs")
+    serving = given("host", "api_key", "port")
     sharing = given("cache_memory", "parallel")
     lookups = given("draft_from", "ngram_max", "ngram_min")
     return [
         (args.edit and not args.prompt, "--edit needs a --prompt that says the change"),
         (not asks, "give --prompt, --file, --chat, --batch, --serve or --report"),
-        (args.raw and (args.chat or args.system), "--chat and --system need a layout: drop --raw"),
+        (
+            args.raw and (args.chat or args.system),
+            "--chat and --system need the chat template: drop --raw",
+        ),
         (args.stdin_readers > 1, "stdin can be read only once, and --chat reads it: drop a -"),
         ("" in args.stop, "--stop is empty: give it some text"),
         (args.stop and args.json_schema, "--stop could cut the JSON short: drop it"),
         (args.prompt_cache == "", "--prompt-cache needs the path of a folder"),
         (
-            args.prompt_cache_size and not args.prompt_cache,
+            given("logprobs") and not (args.json or args.batch),
+            "--logprobs shows only in JSON: add --json",
+        ),
+        (
+            given("prompt_cache_size") and not args.prompt_cache,
             "--prompt-cache-size needs --prompt-cache",
         ),
         (args.write and not args.edit, "--write needs --edit"),
@@ -207,17 +272,20 @@ def _clashes(args: Settings) -> list[tuple[object, str]]:
     ]
 
 
+def _values(stated: argparse.Namespace) -> dict[str, Any]:
+    return {k: tuple(v) if isinstance(v, list) else v for k, v in vars(stated).items()}
+
+
 def parse(arguments: list[str] | None = None) -> Settings:
     """The flags, checked against one another. No file is read yet, and nothing is started."""
     parser = _parser()
-    stated = vars(parser.parse_args(arguments))
-    values: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in stated.items()}
+    values = _values(parser.parse_args(arguments))
     if values["color"] is None:
         values["color"] = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     if values["seed"] is None and not (values["serve"] or values["batch"]):
         values["seed"] = secrets.randbelow(10**6)
     settings = Settings(**values)
-    for wrong, message in _clashes(settings):
+    for wrong, message in _clashes(settings, _values(parser.parse_args([]))):
         if wrong:
             parser.error(message)
     return settings

@@ -52,13 +52,17 @@ def gather(settings: Settings) -> Inputs:
         if not message.strip():
             raise InputError("the prompt is empty; give it some text")
     _note_surprises(settings, documents)
+    kind, options = find_drafter(settings.drafter, settings)
+    ignores_sources = settings.drafter != "none" and kind.add_source is pl.Drafter.add_source
+    if settings.draft_from and ignores_sources:
+        note_later(f"--draft-from has no effect, since {kind.__name__} has no add_source.")
     return Inputs(
         prompt,
         documents,
         sources,
         parts=_parts_to_edit(settings),
         schema=None if settings.json_schema is None else texts.read_schema(settings.json_schema),
-        drafter=find_drafter(settings.drafter, settings),
+        drafter=(kind, options),
         listener=listening.listen(settings) if settings.serve else None,
         requests=_open_requests(settings.batch) if settings.batch else None,
     )
@@ -92,6 +96,12 @@ def _note_surprises(settings: Settings, documents: list[str]) -> None:
             note_later(f"{name} is empty, so the model gets nothing from it.")
     if settings.temp == 0 and (settings.top_p < 1 or settings.top_k or settings.min_p):
         note_later("--top-p, --top-k and --min-p have no effect until --temp is above 0.")
+    idle = ["no_prior"] * (settings.drafter != "auto")
+    idle += ["n_draft", "ngram_max", "ngram_min", "draft_from"] * (settings.drafter == "none")
+    for name in idle:
+        if (value := getattr(settings, name)) is not False and value not in (None, ()):
+            flag = "--" + name.replace("_", "-")
+            note_later(f"{flag} has no effect with --drafter {settings.drafter}.")
     by_name = {"/dev/stdin", "/dev/fd/0"} & {*settings.file, *settings.draft_from, settings.batch}
     is_used = settings.stdin_readers or by_name or settings.distributed  # mlx.launch pipes to it
     if not is_used and texts.stdin_has_input():
@@ -99,8 +109,8 @@ def _note_surprises(settings: Settings, documents: list[str]) -> None:
 
 
 def is_raw(settings: Settings, tokenizer: pl.Tokenizer) -> bool:
-    """Whether the text goes to the model as it is, with no chat layout."""
-    if tokenizer.has_layout or settings.raw or settings.system:
+    """Whether the text goes to the model as it is, with no chat template."""
+    if tokenizer.has_chat_template or settings.raw or settings.system:
         return settings.raw
     note("The model has no chat template, so it continues the text, as with --raw.")
     return True

@@ -6,19 +6,19 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from functools import cache
 from time import sleep
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import prompt_lookup as pl
+from prompt_lookup.cli import signals
 from prompt_lookup.cli.command import INTERRUPTED, be_quiet, last_words, say
 from prompt_lookup.cli.settings import Settings
 from prompt_lookup.errors import InputError
 
 if TYPE_CHECKING:
-    from prompt_lookup.distributed.link import Link
+    from prompt_lookup.runners.ranks.link import Link
 
 _GRACE = 3  # seconds that the main thread gets to save its work and end by itself
 _first_to_end = threading.Lock()
@@ -28,12 +28,12 @@ def join(settings: Settings) -> None:
     """On rank 0 this returns. The other ranks read no input, and work for it until it ends."""
     if not settings.distributed:
         return
-    from prompt_lookup.distributed.mirror import follow
-    from prompt_lookup.distributed.shards import load_share
+    from prompt_lookup.runners.ranks.mirror import follow
+    from prompt_lookup.runners.ranks.shards import load_share
 
     _hide_mlx_s_complaints()
     signal.signal(signal.SIGUSR1, lambda *_: sys.exit(1))
-    with _ctrl_c_ends_at_once():
+    with _signals_end_at_once():
         link = _link()
         if link.rank > 0:
             be_quiet()
@@ -46,19 +46,20 @@ def join(settings: Settings) -> None:
 
 
 def load(settings: Settings) -> tuple[Any, pl.Tokenizer]:
-    from prompt_lookup.distributed.mirror import Leader
-    from prompt_lookup.distributed.shards import load_share
+    from prompt_lookup.runners.ranks.mirror import Leader
+    from prompt_lookup.runners.ranks.shards import load_share
+    from prompt_lookup.runners.runner import Runner
 
     link = _link()
-    with _ctrl_c_ends_at_once(), link.held():
+    with _signals_end_at_once(), link.held():
         link.send({"load": True})
-        share, tokenizer = load_share(link, settings.model, settings.dtype)
-    return Leader(share, link), tokenizer
+        share, tokenizer, traits = load_share(link, settings.model, settings.dtype)
+    return Runner(Leader(share, link), traits), tokenizer
 
 
 @cache
 def _link() -> Link:
-    from prompt_lookup.distributed.link import Link
+    from prompt_lookup.runners.ranks.link import Link
 
     return Link(_lost)
 
@@ -81,14 +82,9 @@ def _lost(why: str) -> NoReturn:
     os._exit(1)  # it is stuck within MLX
 
 
-@contextmanager
-def _ctrl_c_ends_at_once() -> Iterator[None]:
+def _signals_end_at_once() -> AbstractContextManager[None]:
     """Python runs no signal handler while MLX waits for another rank."""
-    before = signal.signal(signal.SIGINT, signal.SIG_DFL)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, before)
+    return signals.handled_by(signal.SIG_DFL)
 
 
 def _hide_mlx_s_complaints() -> None:

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import signal
-import sys
 from time import monotonic
 from typing import TYPE_CHECKING
 
 import prompt_lookup as pl
-from prompt_lookup.cli.command import at_end, say, while_idle
+from prompt_lookup.cli.command import at_end, chores, say
 from prompt_lookup.errors import InputError
 
 if TYPE_CHECKING:
     from prompt_lookup.drafters.memory import Memory
 
-_PAUSE = 10  # seconds between two saves of a server or a chat, at the least
+_PAUSE = 10  # seconds between two saves, at the least
 
 
 def open_memory(path: str | None, tokenizer: pl.Tokenizer) -> Memory:
-    """It is saved when the command ends, also by a signal, and between replies."""
+    """It is saved when the command ends, also by a signal, and every few seconds while it runs."""
     memory, due = pl.load_memory(tokenizer, path), 0.0
     if path is None:
         return memory
@@ -34,8 +32,5 @@ def open_memory(path: str | None, tokenizer: pl.Tokenizer) -> Memory:
                 due = float("inf")
 
     at_end.callback(memory.save)
-    while_idle.append(save_if_due)
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) == signal.SIG_DFL:
-            signal.signal(number, lambda caught, _: sys.exit(128 + caught))
+    chores.append(save_if_due)
     return memory

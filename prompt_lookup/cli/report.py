@@ -1,37 +1,39 @@
 """`--report`: what measuring/report.py finds, as a page of Markdown or as JSON."""
 
-from __future__ import annotations
-
 import json
 import os
 import re
 from importlib.util import find_spec
 from typing import Any
 
-import prompt_lookup as pl
+import mlx.core as mx
+
 from prompt_lookup.cli.command import note, release_notes, say
+from prompt_lookup.cli.inputs import Inputs
 from prompt_lookup.cli.settings import Settings
 from prompt_lookup.cli.tables import print_table, spread
+from prompt_lookup.engine.engine import Engine
+from prompt_lookup.loading.hub import default_model
+from prompt_lookup.measuring.report import measure
+from prompt_lookup.measuring.timing import load_mlx_lm
+from prompt_lookup.runners.load import locate_any
+from prompt_lookup.system import machine
 
 _LIMIT = 64  # tokens in a reply, unless --max-tokens says otherwise
 _SHOWN = (1, 2, 3, 4, 6, 8, 9, 12, 16, 17, 24, 32)  # row counts in the table of costs
-_KERNELS = "our CPU kernels"
 
 
-def run(args: Settings, model: Any, tokenizer: pl.Tokenizer) -> int:
-    from prompt_lookup import machine
-    from prompt_lookup.measuring.report import measure
-
+def run(args: Settings, given: Inputs, engine: Engine) -> int:
     release_notes()
-    back_end = _back_end(args, model)
+    model = engine.model
     report = {
         "hardware": machine.hardware() | machine.details(),
         "versions": machine.versions("mlx-lm"),
         "model": _describe(args, model),
-        "back_end": back_end,
+        "back_end": model.traits.back_end,
     }
     limit = args.max_tokens or _LIMIT
-    report |= measure(model, tokenizer, limit, back_end == _KERNELS, _peers(args))
+    report |= measure(model, engine.tokenizer, limit, _peers(args))
     if args.json:
         print(json.dumps(report))
     else:
@@ -44,58 +46,38 @@ def run(args: Settings, model: Any, tokenizer: pl.Tokenizer) -> int:
     return 0 if report["passed"] else 1
 
 
-def _back_end(args: Settings, model: Any) -> str:
-    import mlx.core as mx
-
-    from prompt_lookup.machine import has_gpu
-
-    if type(model.make_cache()).__module__.startswith("prompt_lookup.cpu"):
-        return _KERNELS
-    device = "the CPU" if not has_gpu() else "Metal" if mx.metal.is_available() else "CUDA"
-    name = f"MLX on {device}" + (", with mlx-lm's model" if hasattr(model, "inner") else "")
-    return name + (f", over {mx.distributed.init().size()} ranks" if args.distributed else "")
-
-
 def _describe(args: Settings, model: Any) -> dict[str, Any]:
     """A folder's name may be private, so only a repo's is given."""
-    from prompt_lookup.loading.hub import default_model
-
     name = str(args.model or default_model())
     is_repo = re.fullmatch(r"[\w.-]+/[\w.-]+", name) and not os.path.lexists(name)
     sizes = ("hidden_size", "num_attention_heads", "num_key_value_heads", "vocab_size")
     known = {size: getattr(model.args, size) for size in sizes if hasattr(model.args, size)}
     if hasattr(model.args, "windows"):
         known["layers"] = len(model.args.windows)
-    return {"name": name if is_repo else "a local folder", "weights": model.formats, **known}
+    return {"name": name if is_repo else "a local folder", "weights": model.traits.formats, **known}
 
 
 def _peers(args: Settings) -> dict[str, Any]:
     """Without a GPU, mlx-lm takes minutes for one reply, and says nothing about a Mac."""
-    import mlx.core as mx
-
-    from prompt_lookup import machine
-    from prompt_lookup.loading.hub import locate
-    from prompt_lookup.measuring.timing import load_mlx_lm
-
     if args.distributed or not (find_spec("mlx_lm") and machine.has_gpu()):
         return {}
     if 2.5 * mx.get_active_memory() > 0.7 * 2**30 * machine.details()["memory_gb"]:
         note("Leaving out mlx-lm, since a second copy of the weights would not fit.")
         return {}
     try:
-        return {"mlx-lm": load_mlx_lm(locate(args.model, any_architecture=True), args.dtype)}
+        return {"mlx-lm": load_mlx_lm(locate_any(args.model), args.dtype)}
     except Exception as error:
         note(f"Leaving out mlx-lm, which cannot read this model ({type(error).__name__}).")
         return {}
 
 
 def _print_setup(report: dict[str, Any]) -> None:
-    machine, model = report["hardware"], dict(report["model"])
-    chip = ", ".join(filter(None, dict.fromkeys([machine["cpu"], machine["gpu"]])))
+    computer, model = report["hardware"], dict(report["model"])
+    chip = ", ".join(filter(None, dict.fromkeys([computer["cpu"], computer["gpu"]])))
     name, weights = model.pop("name"), model.pop("weights")
     print("## mlx-prompt-lookup report\n")
-    print(f"- Chip: {chip}, {machine['threads']} threads, {machine['memory_gb']:.0f} GB")
-    print(f"- System: {machine['system'].replace('Darwin', 'macOS')} {machine['release']}")
+    print(f"- Chip: {chip}, {computer['threads']} threads, {computer['memory_gb']:.0f} GB")
+    print(f"- System: {computer['system'].replace('Darwin', 'macOS')} {computer['release']}")
     print(f"- Versions: {', '.join(f'{k} {v}' for k, v in report['versions'].items())}")
     print(f"- Model: {name}, {weights}; {', '.join(f'`{k}` {v}' for k, v in model.items())}")
     print(f"- Back end: {report['back_end']}")

@@ -2,77 +2,77 @@
 
 from __future__ import annotations
 
-import signal
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 import prompt_lookup as pl
+from prompt_lookup.cli import signals
 from prompt_lookup.cli.command import harmless, note, release_notes, say, to_stderr
 from prompt_lookup.cli.explain import LEGEND, explain, green
-from prompt_lookup.cli.reply import Reply
 from prompt_lookup.cli.settings import Settings
+from prompt_lookup.engine.reply import Reply
 
 _LONG_PROMPT = 500  # tokens
 
 
 class Screen:
-    """Ctrl-C ends the `with` block after the current pass, and keeps what there is of the reply."""
+    """A signal ends the `with` block after the current pass, and keeps the reply so far."""
 
     def __init__(self, args: Settings, tokenizer: pl.Tokenizer, reply: Reply) -> None:
         self._args, self._tokenizer, self._reply = args, tokenizer, reply
-        self._stopping = self._has_status = False
-        self._shown = 0  # how many of the reply's picks have been shown
+        self._has_status = False
+        self._before = reply.prompt_ids  # the text before the next piece that is explained
+        self._passes = 0
+        self._shown = 0  # tokens; a signal waits until all that were made have been shown
         self._withheld: list[Any] = []  # with --explain, the text is printed only at the end
         self._prints_text = not (args.json or args.edit)
+        # Breaking off a pass spoils the cache. A chat needs it again, so there we end the pass.
+        self._deferred = signals.deferred(lambda: args.chat or bool(reply.picks))
+        reply.on_prefill = self._progress
 
     def __enter__(self) -> Screen:
-        self._handler = signal.signal(signal.SIGINT, self._on_interrupt)
+        self._deferred.__enter__()
         return self
 
-    def _on_interrupt(self, *_: object) -> None:
-        # Breaking off a pass spoils the cache. A chat needs it again, so there we end the pass.
-        if self._stopping or not (self._args.chat or self._reply.picks):
-            raise KeyboardInterrupt
-        self._stopping = True
-
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> bool:
-        signal.signal(signal.SIGINT, self._handler)
+        self._deferred.__exit__(None, None, None)
         self._status("")
         if self._reply.picks and self._prints_text:
             self._write(self._withheld)
             print(flush=True)
         return kind is KeyboardInterrupt
 
-    def progress(self, done: int, total: int) -> None:
+    def _progress(self, done: int, total: int) -> None:
         if total > _LONG_PROMPT:
             line = f"Reading the prompt: {done:,} of {total:,} tokens"
             self._status("" if done == total else line)
             if done % 512 == 0 and not sys.stderr.isatty():
                 note(line)
-        if self._stopping:
-            raise KeyboardInterrupt
+        if done < total:
+            signals.check()
 
     def show(self, piece: pl.Piece) -> None:
         """Show a piece, after it has been added to the reply."""
         args, reply = self._args, self._reply
         release_notes()
         if args.explain and piece.step:
-            if not self._shown:
+            if not self._passes:
                 say(LEGEND)
-            before = reply.prompt_ids + reply.picks[: self._shown]
             color = args.color and sys.stderr.isatty()
-            for line in explain(reply.passes, piece.step, before, self._tokenizer, color):
+            for line in explain(self._passes, piece.step, self._before, self._tokenizer, color):
                 to_stderr(line + "\n")
-        self._shown = len(reply.picks)
+            self._before += piece.step.tokens
+            self._passes += 1
         if args.explain:
             self._withheld += piece.spans
         elif self._prints_text:
             self._write(piece.spans)
         elif args.edit:
             self._status(f"Editing: line {reply.text.count(chr(10)) + 1:,}")
-        if self._stopping:
-            raise KeyboardInterrupt
+        self._shown += len(piece.tokens)
+        if self._shown == len(reply.tokens) and not reply.is_over:
+            signals.check()
 
     def _write(self, spans: Sequence[Any]) -> None:
         color = self._args.color

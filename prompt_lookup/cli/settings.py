@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from prompt_lookup.ranges import SAMPLING
+from prompt_lookup.ranges import PENALTIES, SAMPLING
 
 MAX_TOKENS, PARALLEL, CACHE_GB, PROMPT_CACHE_GB = 4096, 4, 2.0, 10.0
 
@@ -37,6 +37,10 @@ class Settings:
     min_p: float
     repetition_penalty: float
     seed: int | None  # None only for --serve and --batch, which draw one for each request
+    frequency_penalty: float
+    presence_penalty: float
+    logit_bias: tuple[dict[str, float], ...]
+    logprobs: int | None
     stop: tuple[str, ...]
     json_schema: str | None
     # Drafting.
@@ -63,23 +67,22 @@ class Settings:
     parallel: int | None
 
     @property
-    def sampling(self) -> dict[str, Any]:
-        """The arguments for a `Sampler`."""
-        return {name: getattr(self, name) for name in SAMPLING}
+    def of_a_request(self) -> dict[str, Any]:
+        """The settings for `Request.of`. A line of a batch or an HTTP request may override them."""
+        same = {name: getattr(self, name) for name in (*SAMPLING, *PENALTIES, "logprobs", "stop")}
+        bias = {token: amount for given in self.logit_bias for token, amount in given.items()}
+        return same | {"logit_bias": bias, "max_tokens": self.max_tokens or MAX_TOKENS}
+
+    @property
+    def mode(self) -> str:
+        """The job, unless it is one plain prompt and its reply."""
+        modes = "serve", "batch", "report", "chat", "edit"
+        return next((name for name in modes if getattr(self, name) not in (None, False, ())), "")
 
     @property
     def asks_many(self) -> bool:
         """Whether the job is many independent replies."""
-        return self.serve or self.batch is not None or self.report
-
-    @property
-    def token_limit(self) -> int:
-        return self.max_tokens or MAX_TOKENS
-
-    @property
-    def text_options(self) -> dict[str, Any]:
-        """The arguments for `stream_text`. An edit's reply continues a line that we began."""
-        return {"max_tokens": self.token_limit, "stop": self.stop, "continues": bool(self.edit)}
+        return self.mode in ("serve", "batch", "report")
 
     @property
     def stdin_readers(self) -> int:

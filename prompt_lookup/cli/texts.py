@@ -53,7 +53,7 @@ def read_files(paths: Sequence[str]) -> list[str]:
 
 
 def read_schema(path: str) -> Any:
-    from prompt_lookup.grammar import compile_grammar
+    from prompt_lookup.grammars.grammar import compile_grammar
 
     with reading(path, "give a JSON schema"):
         schema = json.loads(read_bytes(path))

@@ -1,8 +1,8 @@
 """The default drafter: a tree of the likeliest continuations, as large as pays.
 
 matches.py finds what has followed the same tokens before, and scoring.py gives each candidate a
-chance. feedback.py improves on that with the logits of earlier passes. The tree grows best first,
-and budget.py says when to stop.
+probability. feedback.py improves on that with the logits of earlier passes. The tree grows best
+first, and budget.py says when to stop.
 """
 
 from collections import Counter
@@ -11,7 +11,7 @@ from heapq import heappop, heappush
 from itertools import islice
 from operator import itemgetter
 
-from prompt_lookup.draft import BOUNDARY, Draft, Limits, Step
+from prompt_lookup.decoder import Draft, Step
 from prompt_lookup.drafters.budget import MAX_GUESSES, Budget
 from prompt_lookup.drafters.feedback import LIKELIEST, Feedback, Question
 from prompt_lookup.drafters.followers import Followers
@@ -21,20 +21,21 @@ from prompt_lookup.drafters.memory import Memory
 from prompt_lookup.drafters.prior import LONGEST, Prior
 from prompt_lookup.drafters.scoring import Scorer
 from prompt_lookup.drafters.small_model import Adviser
+from prompt_lookup.proposals import BOUNDARY, Limits
 from prompt_lookup.sampling import Sampler
 from prompt_lookup.target import Target
 
 _Path = tuple[int, ...]  # the text's last tokens, and then some guesses
-_Chances = dict[int, float]  # of each token that may come next
+_Probs = dict[int, float]  # of each token that may come next
 
 # With no match and no prior, we guess the 6 commonest of the last 1,000 tokens, at 2% or less.
-_RECENT, _COMMON, _COMMON_CHANCE = 1000, 6, 0.02
-_HOPE = 0.6  # the chance that is expected of the small model's guess, before it is asked
+_RECENT, _COMMON, _COMMON_PROB = 1000, 6, 0.02
+_HOPE = 0.6  # the probability that is expected of the small model's guess, before it is asked
 _LEAST_REACH = 0.15  # the small model is not asked about a path that is less likely than this
 
 # Most of drafting's time goes to scoring what may follow a guess. After a short match, we put that
-# off: the guess is queued as _UNSEEN, as if its best follower had the usual chance, and its real
-# followers are scored only if that entry comes to the front.
+# off: the guess is queued as _UNSEEN, as if its best follower had the usual probability, and its
+# real followers are scored only if that entry comes to the front.
 _SHORT_MATCH, _UNSEEN = 3, -1
 _USUAL_BEST, _USUAL_WITH_FEEDBACK = 0.4, 0.5
 
@@ -62,7 +63,7 @@ class AutoDrafter(IndexedDrafter):
         super().__init__(ngram_max, ngram_min)
         self._n_draft, self._budget = n_draft, budget or Budget()
         self._memory, self._shares = memory or Memory(), memory is not None
-        self._matcher = Matcher(self.text_index, self.source_index, self._memory, self.ngram_sizes)
+        self._matcher = Matcher(self.text_index, self.sources, self._memory, self.ngram_sizes)
         self._feedback = Feedback(self._memory.followers, timed=n_draft is None)
         self.n_likeliest = 0 if n_draft == 0 else LIKELIEST
         self._scorer = Scorer(prior, self._memory.weights)
@@ -70,15 +71,15 @@ class AutoDrafter(IndexedDrafter):
         self._root = Node({})
         self._tail: _Path = ()
         self._tail_length = max(ngram_max, LONGEST)
-        self._common: _Chances = {}  # a fair guess even with no match
+        self._common: _Probs = {}  # a fair guess even with no match
         self._tree = Draft()
-        self._advice: dict[_Path, _Chances] = {}  # what the draft model said, for this tree
+        self._advice: dict[_Path, _Probs] = {}  # what the draft model said, for this tree
         self._granted: int | None = None
         self._sits_out = False
 
     @property
     def sizes_itself(self) -> bool:
-        """Whether a batch may size its drafts. A subclass might draft in a way of its own."""
+        """Whether the engine may size its drafts. A subclass might draft in a way of its own."""
         return self._n_draft is None and type(self).propose is AutoDrafter.propose
 
     def keep_to_itself(self) -> None:
@@ -86,17 +87,17 @@ class AutoDrafter(IndexedDrafter):
         self._shares, self._feedback.followers = False, Followers()
 
     def offer(self, limits: Limits) -> Iterator[float]:
-        """Begin a new tree. Each chance that is read from the result adds that guess to it."""
+        """Begin a new tree. Each probability that is read from the result adds that guess to it."""
         self.pass_limits, self._tree, self._budget.is_tree = limits, Draft(), False
         self._advice = self._consult(self._adviser) if self._adviser else {}
         return self._grow(self._tree, self._advice)
 
     def grant(self, n: int) -> None:
-        """A batch has room for the first `n` guesses on offer. The next draft is made of those."""
+        """A shared pass has room for the first `n` guesses on offer, so those are the draft."""
         self._granted = n
 
     def sit_out(self) -> None:
-        """A batch has no use for guesses in the next pass, so spend no time on any."""
+        """The next shared pass has no use for guesses, so spend no time on any."""
         self._sits_out, self.n_likeliest = True, 0
 
     def propose(self) -> Draft:
@@ -113,7 +114,7 @@ class AutoDrafter(IndexedDrafter):
         reason = self._reason(tree, n, bool(self._advice))
         return Draft(tree.tokens[:n], tree.parents[:n], tree.probabilities[:n], matched, reason)
 
-    def _grow(self, tree: Draft, advice: dict[_Path, _Chances]) -> Iterator[float]:
+    def _grow(self, tree: Draft, advice: dict[_Path, _Probs]) -> Iterator[float]:
         """Add the guess whose whole path is likeliest, yield that probability, and repeat."""
         limits, start = self.pass_limits, len(self._tail)
         rows: list[tuple[Node, _Path, float]] = [(self._root, self._tail, 1.0)]
@@ -125,8 +126,8 @@ class AutoDrafter(IndexedDrafter):
         def offer(row: int, rank: int) -> None:
             node, path, reach = rows[row]
             if row not in followers:
-                chances = advice.get(path) or self._chances(node, path)
-                followers[row] = sorted(chances.items(), key=itemgetter(1), reverse=True)
+                probs = advice.get(path) or self._probs(node, path)
+                followers[row] = sorted(probs.items(), key=itemgetter(1), reverse=True)
             ranked = followers[row]
             while limits.rules and rank < len(ranked):
                 if limits.rules.allows((*path[start:], ranked[rank][0])):
@@ -156,22 +157,22 @@ class AutoDrafter(IndexedDrafter):
             else:
                 offer(len(rows) - 1, 0)
 
-    def _chances(self, node: Node, path: _Path) -> _Chances:
-        chances, rules = self._expand(node, path), self.pass_limits.rules
+    def _probs(self, node: Node, path: _Path) -> _Probs:
+        probs, rules = self._expand(node, path), self.pass_limits.rules
         if rules and (forced := rules.forced(path[len(self._tail) :])):
             return {forced[0]: 1.0}
         if node is self._root and not self._scorer.uses_prior:
-            chances = self._common | chances
+            probs = self._common | probs
         if self._feedback.is_ready and node.longest < CONVINCING:
-            return self._ask_feedback(node, path, chances)
-        return chances
+            return self._ask_feedback(node, path, probs)
+        return probs
 
-    def _ask_feedback(self, node: Node, path: _Path, looked_up: _Chances) -> _Chances:
+    def _ask_feedback(self, node: Node, path: _Path, looked_up: _Probs) -> _Probs:
         depth, temp = len(path) - len(self._tail), getattr(self.pass_limits.sampler, "temp", 0)
         priors = self._scorer.priors(node, path[-1])
-        return self._feedback.chances(Question(path, depth, node.longest, temp, looked_up, priors))
+        return self._feedback.probs(Question(path, depth, node.longest, temp, looked_up, priors))
 
-    def _expand(self, node: Node, path: _Path) -> _Chances:
+    def _expand(self, node: Node, path: _Path) -> _Probs:
         origin = len(self.text_index.tokens) - len(self._tail)
         children = self._matcher.expand(node, path, origin, node is self._root)
         return self._scorer.score(node, children, path)
@@ -181,24 +182,24 @@ class AutoDrafter(IndexedDrafter):
         if self._root.children is None:
             self._expand(self._root, self._tail)
 
-    def _consult(self, adviser: Adviser) -> dict[_Path, _Chances]:
+    def _consult(self, adviser: Adviser) -> dict[_Path, _Probs]:
         """Walk down the likeliest path, asking the small model wherever that is worth it."""
         advice, node, path, reach = {}, self._root, self._tail, 1.0
         most = MAX_GUESSES if self._n_draft is None else self._n_draft
         reaches: list[float] = []
         for depth in range(min(most, self.pass_limits.depth)):
-            chances = self._chances(node, path)
-            best = max(chances.values(), default=0)
+            probs = self._probs(node, path)
+            best = max(probs.values(), default=0)
             if adviser.is_worth_asking(len(self.tokens) + depth, reach, best):
                 hoped = reaches + [reach * _HOPE**i for i in (1, 2, 3)]
                 if self._n_draft is None and self._budget.choose(hoped) <= depth:
                     break  # the answer would not be worth a row
                 text = [*self.tokens, *path[len(self._tail) :]]
-                chances = advice[path] = adviser.ask(text, chances, self.pass_limits.sampler)
-            if not chances:
+                probs = advice[path] = adviser.ask(text, probs, self.pass_limits.sampler)
+            if not probs:
                 break
-            token = max(chances, key=chances.__getitem__)
-            node, path, reach = _child(node, token), (*path, token), reach * chances[token]
+            token = max(probs, key=probs.__getitem__)
+            node, path, reach = _child(node, token), (*path, token), reach * probs[token]
             reaches.append(reach)
             rules = self.pass_limits.rules
             if reach < _LEAST_REACH or (rules and not rules.allows(path[len(self._tail) :])):
@@ -222,22 +223,25 @@ class AutoDrafter(IndexedDrafter):
             return "there is no room for a guess"
         if self._budget.needs_plain_timing():
             return "a plain pass is being timed, to learn what a guess costs"
-        return f"the best guess has a chance of {tree.probabilities[0]:.0%}, too low for its row"
+        return (
+            f"the best guess has a probability of {tree.probabilities[0]:.0%}, too low for its row"
+        )
 
     def on_start(self, history: Sequence[int]) -> None:
         self._memory.file()
+        self._matcher.sources = self.sources  # the engine may have put a shared index there
         self._sits_out, self._granted = False, None
         self._feedback.start(history)
         self.text_index.update(history[:-1])
         self._tail = tuple(history[:-1][-self._tail_length :])
         # A source is often a forecast of the whole reply, so we begin as if copying from its start.
-        sources = self.source_index.tokens
+        sources = self.sources.tokens
         starts = [i for i in range(len(sources)) if i == 0 or sources[i - 1] == BOUNDARY]
         self._root = Node({SOURCES_START + start: CONVINCING for start in starts})
         self._follow(history[-1])
         recent = history[-_RECENT:]
         common = Counter(recent).most_common(_COMMON)
-        self._common = {token: min(n / len(recent), _COMMON_CHANCE) for token, n in common}
+        self._common = {token: min(n / len(recent), _COMMON_PROB) for token, n in common}
         if self._adviser:
             self._adviser.start(history)
 

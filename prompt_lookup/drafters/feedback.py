@@ -1,6 +1,6 @@
 """Guess from the logits that earlier passes have already paid for.
 
-Each pass gives the model's chances after every row, and the reply needs only a few tokens of
+Each pass gives the model's probabilities after every row, and the reply needs only a few tokens of
 that. The rest hints at what comes next:
 
 - The same few tokens may have ended an earlier row. followers.py keeps what the model said then.
@@ -8,7 +8,7 @@ that. The rest hints at what comes next:
 - A runner-up for the last token often comes next, and so does what would have followed it.
 
 Alone, each hint is weak. A small network weighs them together with lookup's own opinion, and gives
-each candidate one chance. scripts/fit_feedback.py fits its weights.
+each candidate one probability. scripts/fit_feedback.py fits its weights.
 """
 
 import json
@@ -23,14 +23,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from prompt_lookup.draft import Step
-from prompt_lookup.drafters.followers import LISTED, UNKNOWN, Chances, Context, Followers, likeliest
+from prompt_lookup.decoder import Step
+from prompt_lookup.drafters.followers import LISTED, UNKNOWN, Context, Followers, Probs, likeliest
+from prompt_lookup.logits import likeliest_of
 
 LIKELIEST = 16  # tokens that are read from each row
 _MOST_ROWS = 16  # learnt from in one pass; a larger draft is a copy, which needs no help
 _RUNNERS_UP = 4  # whose own followers are looked up
 _RECENT = 12  # tokens; a word seldom comes again so soon
-_UNLISTED = 1e-3  # the chance that we assume for a token that is not among a row's likeliest
+_UNLISTED = 1e-3  # the probability that we assume for a token that is not among a row's likeliest
 _CORRECTION_RATE = 0.02
 
 _GAIN = 0.15  # about this share of the kept guesses would be lost without feedback
@@ -45,7 +46,7 @@ def _weights() -> dict[str, np.ndarray]:
 
 
 def encode(opinions: np.ndarray) -> np.ndarray:
-    """The network's inputs for each candidate. Logarithms tell small chances apart."""
+    """The network's inputs for each candidate. Logarithms tell small probabilities apart."""
     return np.concatenate([np.sqrt(opinions), np.log(opinions + 1e-3)]).T
 
 
@@ -56,15 +57,17 @@ class Question(NamedTuple):
     depth: int  # how many of its last tokens are guesses
     matched: int  # the length of its longest match
     temp: float
-    looked_up: Chances  # by the matches and the prior together
-    priors: tuple[Chances, Chances]  # the prior alone: after the path, and after its last token
+    looked_up: Probs  # by the matches and the prior together
+    priors: tuple[Probs, Probs]  # the prior alone: after the path, and after its last token
 
 
 class Feedback:
     def __init__(self, followers: Followers, timed: bool) -> None:
         """If `timed`, it rests whenever it costs more time than its guesses save."""
         self.followers, self._timed = followers, timed
-        self._correction = 0.0  # added to every score, so that the chances stay true on any model
+        self._correction = (
+            0.0  # added to every score, so that the probabilities stay true on any model
+        )
         self._own_seconds = self._spent = 0.0  # on average in a pass, and in this one
         self._passes = self._seconds = self._tokens = self._kept_guesses = 0.0  # recent sums
         self.pays = True
@@ -74,35 +77,35 @@ class Feedback:
         """A reply has begun."""
         self._in_prompt = dict.fromkeys(history, 1.0)
         self._recent = list(history[-_RECENT:])
-        self._last: Chances = {}  # the row that gave the last token
-        self._picked = 0.0  # that token's chance
-        self._siblings: list[tuple[float, Chances]] = []  # the guesses that lost to it, by weight
+        self._last: Probs = {}  # the row that gave the last token
+        self._picked = 0.0  # that token's probability
+        self._siblings: list[tuple[float, Probs]] = []  # the guesses that lost to it, by weight
         self._listed: Counter[int] = Counter()  # how many of this reply's rows listed each token
         self._n_rows = 0
-        self._promised: dict[Context, tuple[Chances, float]] = {}  # for this draft, with their sum
+        self._promised: dict[Context, tuple[Probs, float]] = {}  # for this draft, with their sum
 
     @property
     def is_ready(self) -> bool:
         """Whether the last pass's logits are known. In a replay, they never are."""
         return bool(self._last)
 
-    def chances(self, question: Question) -> Chances:
+    def probs(self, question: Question) -> Probs:
         """Of each candidate. They sum to less than 1."""
         began, weights = perf_counter(), _weights()
         tokens, opinions, situation = self.evidence(question)
         hidden = encode(opinions) @ weights["opinions"] + np.dot(situation, weights["situation"])
         odds = np.exp(np.maximum(hidden, 0) @ weights["output"] + self._correction)
         total = float(odds.sum())  # against odds of 1 that none of them is right
-        chances = dict(zip(tokens, (odds / (1 + total)).tolist(), strict=True))
-        self._promised[question.path] = chances, total / (1 + total)
+        probs = dict(zip(tokens, (odds / (1 + total)).tolist(), strict=True))
+        self._promised[question.path] = probs, total / (1 + total)
         self._spent += perf_counter() - began
-        return chances
+        return probs
 
     def evidence(self, question: Question) -> tuple[list[int], np.ndarray, list[float]]:
         """The candidates; each source's opinion, (sources, candidates); and the situation."""
         path, depth, matched, temp, looked_up, priors = question
         entries, is_first = self.followers.after(path), depth == 0
-        offers = [looked_up, *priors, *(entry.chances for entry in entries)]
+        offers = [looked_up, *priors, *(entry.probs for entry in entries)]
         if is_first:
             offers += [self._last, _mix(self._siblings), self._after_runners_up(path[-1])]
         else:
@@ -118,42 +121,42 @@ class Feedback:
         situation = [1.0, is_first, depth == 1, min(temp, 1.5), log1p(matched), self._picked]
         situation.append(max(looked_up.values(), default=0.0))
         situation.append(max(self._siblings, default=(0,), key=lambda x: x[0])[0] * is_first)
-        for rows, written, chances in entries:
+        for rows, written, probs in entries:
             is_fresh = rows > 0 and clock - written < _MOST_ROWS
-            situation += log1p(min(rows, 30)), is_fresh, next(iter(chances.values()), 0.0)
+            situation += log1p(min(rows, 30)), is_fresh, next(iter(probs.values()), 0.0)
         return tokens, opinions, situation
 
-    def _after_runners_up(self, picked: int) -> Chances:
+    def _after_runners_up(self, picked: int) -> Probs:
         """The model's second choices are often like its first, and are followed by the same."""
         known = self.followers.entries
         best = islice(self._last.items(), _RUNNERS_UP + 1)
-        found = [(p**0.5, known.get((t,), UNKNOWN).chances) for t, p in best if t != picked]
-        return _mix([(weight, chances) for weight, chances in found if chances])
+        found = [(p**0.5, known.get((t,), UNKNOWN).probs) for t, p in best if t != picked]
+        return _mix([(weight, probs) for weight, probs in found if probs])
 
     def learn(self, step: Step, tail: Context) -> None:
         """Take in a pass's logits. `tail` is the end of the text before it."""
-        began, read = perf_counter(), step.likeliest
+        began, read = perf_counter(), likeliest_of(step)
         self._correct(step, tail)
         self._last, self._recent = {}, (self._recent + step.tokens)[-_RECENT:]
         if read is not None:
-            self._read(step, tail, read.tokens, read.chances)
+            self._read(step, tail, read.tokens, read.probs)
             self._spent += read.seconds + perf_counter() - began
         if self._timed:
             self._weigh_cost(step)
 
     def _read(
-        self, step: Step, tail: Context, tokens: list[list[int]], chances: list[list[float]]
+        self, step: Step, tail: Context, tokens: list[list[int]], probs: list[list[float]]
     ) -> None:
         draft, last, paths = step.draft, step.rows[-1], [tail[-3:]]
         for token, parent in zip(draft.tokens, draft.parents, strict=True):
             paths.append((*paths[parent][-2:], token))
-        self._last = dict(zip(tokens[last], chances[last], strict=True))
+        self._last = dict(zip(tokens[last], probs[last], strict=True))
         self._picked = self._last.get(step.tokens[-1], 0.0)
         self._siblings = []
         # The kept rows come last, and so count the most.
         rejected = [row for row in reversed(range(len(paths))) if row not in step.rows]
         for row in [*rejected, *step.rows][-_MOST_ROWS:]:
-            listed = dict(zip(tokens[row][:LISTED], chances[row], strict=False))
+            listed = dict(zip(tokens[row][:LISTED], probs[row], strict=False))
             self.followers.learn(paths[row], listed)
             self._listed.update(tokens[row])
             self._n_rows += 1
@@ -165,8 +168,8 @@ class Feedback:
         """If the picks are among our candidates more often than we promised, promise more."""
         for token in step.tokens:
             if path in self._promised:
-                chances, promised = self._promised[path]
-                self._correction += _CORRECTION_RATE * ((token in chances) - promised)
+                probs, promised = self._promised[path]
+                self._correction += _CORRECTION_RATE * ((token in probs) - promised)
             path = (*path, token)
         self._promised = {}
 
@@ -181,7 +184,7 @@ class Feedback:
         self._seconds = _FADING * self._seconds + step.seconds
         self._tokens = _FADING * self._tokens + len(step.tokens)
         self._kept_guesses = _FADING * self._kept_guesses + len(step.tokens) - 1
-        # One kept guess is credited in advance, since the first passes have had no chance yet.
+        # One kept guess is credited in advance, since the first passes have had no time yet.
         saved = _GAIN * (self._kept_guesses + 1) * self._seconds / max(self._tokens, 1)
         self.pays = saved > self._own_seconds * self._passes
 
@@ -195,12 +198,12 @@ def _table(tokens: list[int], sources: list[Mapping[int, float]]) -> np.ndarray:
     return table
 
 
-def _mix(opinions: list[tuple[float, Chances]]) -> Chances:
+def _mix(opinions: list[tuple[float, Probs]]) -> Probs:
     """The weighted average of several rows."""
-    mixed: Chances = {}
+    mixed: Probs = {}
     total = sum(weight for weight, _ in opinions) or 1.0
-    for weight, chances in opinions:
+    for weight, probs in opinions:
         share = weight / total
-        for token, chance in chances.items():
-            mixed[token] = mixed.get(token, 0.0) + share * chance
+        for token, prob in probs.items():
+            mixed[token] = mixed.get(token, 0.0) + share * prob
     return likeliest(mixed)

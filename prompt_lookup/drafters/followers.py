@@ -7,7 +7,7 @@ from collections import OrderedDict
 from operator import itemgetter
 from typing import NamedTuple
 
-Chances = dict[int, float]  # of each token that may come next, the best first
+Probs = dict[int, float]  # of each token that may come next, the best first
 Context = tuple[int, ...]
 
 ANY = -2  # in a context, it stands for whatever token came last
@@ -19,7 +19,7 @@ _LEAST_WEIGHT = 0.45  # of a new row in a context's average, so that old rows fa
 class Entry(NamedTuple):
     rows: int  # how many have ended in this context
     written: int  # when the last one did, by the table's clock
-    chances: Chances  # their average; several entries may share it, so it is never changed
+    probs: Probs  # their average; several entries may share it, so it is never changed
 
 
 UNKNOWN = Entry(0, 0, {})
@@ -39,17 +39,17 @@ class Followers:
         """An entry for each of the path's contexts."""
         return [self.entries.get(context, UNKNOWN) for context in contexts_of(path)]
 
-    def learn(self, path: Context, chances: Chances) -> None:
-        """The model gave these chances to the `LISTED` likeliest tokens after `path`."""
+    def learn(self, path: Context, probs: Probs) -> None:
+        """The model gave these probabilities to the `LISTED` likeliest tokens after `path`."""
         self.clock += 1
-        first = Entry(1, self.clock, chances)
+        first = Entry(1, self.clock, probs)
         for context in contexts_of(path):
             old = self.entries.pop(context, None)
             if old is None:
                 self.entries[context] = first
             else:
                 weight = max(1 / (old.rows + 1), _LEAST_WEIGHT)
-                average = _blend(old.chances, chances, weight)
+                average = _blend(old.probs, probs, weight)
                 self.entries[context] = Entry(old.rows + 1, self.clock, average)
         self.trim()
 
@@ -58,13 +58,13 @@ class Followers:
             self.entries.popitem(last=False)
 
 
-def likeliest(chances: Chances) -> Chances:
-    return dict(sorted(chances.items(), key=itemgetter(1), reverse=True)[:LISTED])
+def likeliest(probs: Probs) -> Probs:
+    return dict(sorted(probs.items(), key=itemgetter(1), reverse=True)[:LISTED])
 
 
-def _blend(old: Chances, new: Chances, weight: float) -> Chances:
+def _blend(old: Probs, new: Probs, weight: float) -> Probs:
     rest = 1 - weight
-    both = {token: rest * chance for token, chance in old.items()}
-    for token, chance in new.items():
-        both[token] = both.get(token, 0.0) + weight * chance
+    both = {token: rest * prob for token, prob in old.items()}
+    for token, prob in new.items():
+        both[token] = both.get(token, 0.0) + weight * prob
     return likeliest(both)

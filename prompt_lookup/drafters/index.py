@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 from operator import index
+from typing import Any
 
-from prompt_lookup.draft import BOUNDARY, Drafter, Step, ngram_sizes
+from prompt_lookup.decoder import Drafter, Step
+from prompt_lookup.proposals import BOUNDARY, ngram_sizes
 from prompt_lookup.target import common_prefix
 
 _FILED = 4  # the longest n-gram that is stored; longer ones are found through their last 4
@@ -16,23 +18,23 @@ class NgramIndex:
     def __init__(self, sizes: Iterable[int] = (1, 2, 3, 4)) -> None:
         self.tokens: list[int] = []
         self._sizes = sorted({min(n, _FILED) for n in sizes})
-        self._after: dict[tuple[int, ...], list[int]] = {}
+        self.places: dict[tuple[int, ...], list[int]] = {}
         # For each long n-gram that was looked up: how many places we checked, and which matched.
-        self._narrowed: dict[tuple[int, ...], tuple[int, list[int]]] = {}
+        self.narrowed: dict[tuple[int, ...], tuple[int, list[int]]] = {}
         self._whole = True  # stays false if a change is interrupted; `update` then starts afresh
 
     def after(self, ngram: Sequence[int]) -> Sequence[int]:
         """The positions of the tokens that have followed `ngram`, oldest first."""
         ngram = tuple(ngram)
         if len(ngram) <= _FILED:
-            return self._after.get(ngram, ())
-        checked, found = self._narrowed.pop(ngram, (0, []))
+            return self.places.get(ngram, ())
+        checked, found = self.narrowed.pop(ngram, (0, []))
         candidates, n = self.after(ngram[1:]), len(ngram)
         found += [at for at in candidates[checked:] if at >= n and self.tokens[at - n] == ngram[0]]
-        if len(self._narrowed) > _MOST_NARROWED:
-            self._narrowed.clear()
+        if len(self.narrowed) > _MOST_NARROWED:
+            self.narrowed.clear()
         if candidates:
-            self._narrowed[ngram] = len(candidates), found
+            self.narrowed[ngram] = len(candidates), found
         return found
 
     def extend(self, tokens: Iterable[int]) -> None:
@@ -42,7 +44,7 @@ class NgramIndex:
             # An n-gram is filed once it has a follower, so the text's tail never matches itself.
             position = len(self.tokens)
             for ngram in self._tails():
-                self._after.setdefault(ngram, []).append(position)
+                self.places.setdefault(ngram, []).append(position)
             self.tokens.append(token)
         self._whole = was_whole
 
@@ -53,16 +55,16 @@ class NgramIndex:
         """Make `tokens` the text, redoing only what differs. Returns how many were kept."""
         shared = common_prefix(self.tokens, tokens) if self._whole else 0
         self._whole = False
-        self._narrowed.clear()
+        self.narrowed.clear()
         if not shared:
             self.tokens.clear()
-            self._after.clear()
+            self.places.clear()
         while len(self.tokens) > shared:
             self.tokens.pop()
             for ngram in self._tails():
-                self._after[ngram].pop()
-                if not self._after[ngram]:
-                    del self._after[ngram]
+                self.places[ngram].pop()
+                if not self.places[ngram]:
+                    del self.places[ngram]
         self.extend(tokens[shared:])
         self._whole = True
         return shared
@@ -72,13 +74,28 @@ class NgramIndex:
         return [tail[-n:] for n in self._sizes if n <= len(tail)]
 
 
+class Overlay(dict[tuple[int, ...], list[int]]):
+    """The `places` of another index, which stay as they are when this one is added to."""
+
+    def __init__(self, base: dict[tuple[int, ...], list[int]]) -> None:
+        self._base = base
+
+    def get(self, ngram: Any, default: Any = None) -> Any:
+        return super().get(ngram) or self._base.get(ngram, default)
+
+    def setdefault(self, ngram: Any, default: Any) -> Any:
+        if ngram not in self:
+            self[ngram] = list(self._base.get(ngram, default))
+        return self[ngram]
+
+
 class IndexedDrafter(Drafter):
     """A drafter that keeps an index of the text, and another of its sources."""
 
     def __init__(self, ngram_max: int, ngram_min: int) -> None:
         self.ngram_sizes = ngram_sizes(ngram_max, ngram_min)
         self.text_index = NgramIndex(self.ngram_sizes)
-        self.source_index = NgramIndex(self.ngram_sizes)
+        self.sources = NgramIndex(self.ngram_sizes)
 
     def on_start(self, history: Sequence[int]) -> None:
         self.text_index.update(history)
@@ -87,4 +104,4 @@ class IndexedDrafter(Drafter):
         self.text_index.extend(step.tokens)
 
     def add_source(self, tokens: Sequence[int]) -> None:
-        self.source_index.update([*self.source_index.tokens, *map(index, tokens), BOUNDARY])
+        self.sources.update([*self.sources.tokens, *map(index, tokens), BOUNDARY])

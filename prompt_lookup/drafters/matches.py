@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from heapq import nlargest
 from operator import itemgetter
 
-from prompt_lookup.draft import BOUNDARY
 from prompt_lookup.drafters.index import NgramIndex
 from prompt_lookup.drafters.memory import Memory
+from prompt_lookup.proposals import BOUNDARY
 
 # A place in the text is 0 or more. Places in the sources, and in earlier replies, count up from
 # these negative numbers.
@@ -44,7 +44,7 @@ class Matcher:
     def __init__(
         self, text: NgramIndex, sources: NgramIndex, memory: Memory, sizes: Sequence[int]
     ) -> None:
-        self._text, self._sources, self._memory, self._sizes = text, sources, memory, sizes
+        self._text, self.sources, self._memory, self._sizes = text, sources, memory, sizes
         self._anchor = 0  # where the last copy was taken from
 
     def follow(self, node: Node) -> None:
@@ -59,7 +59,7 @@ class Matcher:
         elif len(node.matches) > _DEEP_MATCHES:
             node.matches = dict(nlargest(_DEEP_MATCHES, node.matches.items(), itemgetter(1)))
 
-        text, sources, anchor = self._text.tokens, self._sources.tokens, self._anchor
+        text, sources, anchor = self._text.tokens, self.sources.tokens, self._anchor
         replies, oldest = self._memory.replies.tokens, _MEMORY_START + self._memory.dropped
         children = node.children = {}
         for at, length in node.matches.items():
@@ -84,13 +84,13 @@ class Matcher:
     def _find(self, matches: dict[int, int], path: tuple[int, ...], limit: int) -> None:
         """Add matches for the end of `path` from the indexes: long ones first, then recent ones."""
         indexes = [(self._text, 0)]
-        if self._sources.tokens:
-            indexes.append((self._sources, SOURCES_START))
+        if self.sources.tokens:
+            indexes.append((self.sources, SOURCES_START))
         if self._memory.replies.tokens:
             indexes.append((self._memory.replies, _MEMORY_START + self._memory.dropped))
         for n in self._sizes:
             for text, start in indexes:
-                # Any large source has short matches by chance, so its matches count one less.
+                # Any large source has short matches by accident, so its matches count one less.
                 length = n - 1 if start == SOURCES_START else n
                 if not length or n > len(path) or not (found := text.after(path[-n:])):
                     continue

@@ -4,12 +4,13 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from prompt_lookup.draft import BOUNDARY, Draft
+from prompt_lookup.decoder import Draft
 from prompt_lookup.drafters.index import IndexedDrafter
+from prompt_lookup.proposals import BOUNDARY
 
 
 @dataclass
-class _Tally:
+class _Counts:
     counts: Counter[int] = field(default_factory=Counter)
     best: int = BOUNDARY  # the commonest follower; in a tie, the one that got there first
     done: list[int] = field(default_factory=lambda: [0, 0])  # places counted in each index
@@ -26,7 +27,7 @@ class NgramDrafter(IndexedDrafter):
     def __init__(self, n_draft: int = 7, ngram_max: int = 4, ngram_min: int = 1) -> None:
         super().__init__(ngram_max, ngram_min)
         self._n_draft = n_draft
-        self._tallies: dict[tuple[int, ...], _Tally] = {}
+        self._tallies: dict[tuple[int, ...], _Counts] = {}
 
     def propose(self) -> Draft:
         text = self.tokens[-self.ngram_sizes[0] :]
@@ -43,8 +44,8 @@ class NgramDrafter(IndexedDrafter):
 
     def _commonest(self, context: tuple[int, ...]) -> int:
         """The commonest follower. Only the places added since the last call are counted."""
-        tally = self._tallies.get(context) or _Tally()
-        for i, text in enumerate((self.source_index, self.text_index)):
+        tally = self._tallies.get(context) or _Counts()
+        for i, text in enumerate((self.sources, self.text_index)):
             places = text.after(context)
             for at in places[tally.done[i] :]:
                 if (token := text.tokens[at]) != BOUNDARY:

@@ -20,12 +20,12 @@ class Prior:
     def __init__(self, tables: Mapping[str, np.ndarray]) -> None:
         """`tables` is what `count_ngrams` returns."""
         # Indexing a memoryview gives Python's own numbers, far sooner than NumPy does.
-        self._front, self._children, self._followers, self._chances = (
-            tables[name].ravel().data for name in ("front", "children", "followers", "chances")
+        self._front, self._children, self._followers, self._probs = (
+            tables[name].ravel().data for name in ("front", "children", "followers", "probs")
         )
 
     def after(self, path: Sequence[int]) -> dict[int, float]:
-        """The likeliest followers of `path` and their chances, the best first."""
+        """The likeliest followers of `path` and their probabilities, the best first."""
         front, children, context = self._front, self._children, 0
         for token in path[: -LONGEST - 1 : -1]:
             end = children[context + 1]
@@ -34,7 +34,7 @@ class Prior:
                 break
             context = child
         listed = slice(context * FOLLOWERS, (context + 1) * FOLLOWERS)
-        return dict(zip(self._followers[listed], self._chances[listed], strict=False))
+        return dict(zip(self._followers[listed], self._probs[listed], strict=False))
 
 
 def count_ngrams(ids: np.ndarray) -> dict[str, np.ndarray]:
@@ -43,7 +43,7 @@ def count_ngrams(ids: np.ndarray) -> dict[str, np.ndarray]:
     V, at = int(ids.max()) + 1, np.arange(LONGEST + 1, len(ids))
     context = np.zeros(len(at), np.int64)  # at each place, numbered within its own length
     shorter = np.zeros(1, np.int64)  # for each context, the one without its first token
-    fronts, parents, followers, chances = [shorter], [], [], []
+    fronts, parents, followers, probs = [shorter], [], [], []
     lower = None
     for n in range(LONGEST + 1):
         if n:
@@ -60,14 +60,14 @@ def count_ngrams(ids: np.ndarray) -> dict[str, np.ndarray]:
         seen = np.unique((context * V + ids[at]) * V + ids[at - n - 1]) // V
         lower = _blend(*np.unique(seen, return_counts=True), V, shorter, lower)
         followers.append(lower[2].astype(np.int32))
-        chances.append(lower[3].astype(np.float32))
+        probs.append(lower[3].astype(np.float32))
     front = np.concatenate(fronts)
     children = 1 + np.searchsorted(np.concatenate(parents), np.arange(len(front) + 1))
     return {
         "front": front.astype(np.int32),
         "children": children.astype(np.int32),
         "followers": np.concatenate(followers),
-        "chances": np.concatenate(chances),
+        "probs": np.concatenate(probs),
     }
 
 
@@ -77,21 +77,21 @@ _Level = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 def _blend(
     pairs: np.ndarray, counts: np.ndarray, V: int, shorter: np.ndarray, lower: _Level | None
 ) -> _Level:
-    """From counts of `context * V + follower`: all pairs with their chances, then the lists."""
+    """From counts of `context * V + follower`: all pairs and their probabilities, and the lists."""
     context, token = np.divmod(pairs, V)
     totals = np.bincount(context, counts, len(shorter))
-    chances = (counts - _DISCOUNT) / totals[context]
+    probs = (counts - _DISCOUNT) / totals[context]
     if lower:
-        lower_pairs, lower_chances, listed, listed_chances = lower
+        lower_pairs, lower_probs, listed, listed_probs = lower
         spare = _DISCOUNT * np.bincount(context, minlength=len(shorter)) / totals
         same = np.searchsorted(lower_pairs, shorter[context] * V + token)
-        chances += spare[context] * lower_chances[same]
+        probs += spare[context] * lower_probs[same]
         # The shorter context's favourites are candidates too. Of twins, `unique` keeps the first.
         inherited = np.arange(len(shorter))[:, None] * V + listed[shorter]
         pairs, first = np.unique(np.concatenate([pairs, inherited.ravel()]), return_index=True)
-        chances = np.concatenate([chances, (spare[:, None] * listed_chances[shorter]).ravel()])
-        chances = chances[first]
+        probs = np.concatenate([probs, (spare[:, None] * listed_probs[shorter]).ravel()])
+        probs = probs[first]
         context, token = np.divmod(pairs, V)
-    order = np.argsort(context - chances / 2, kind="stable")  # by context, then the best first
+    order = np.argsort(context - probs / 2, kind="stable")  # by context, then the best first
     best = order[np.searchsorted(context, np.arange(len(shorter)))[:, None] + np.arange(FOLLOWERS)]
-    return pairs, chances, token[best], chances[best]
+    return pairs, probs, token[best], probs[best]

@@ -1,4 +1,4 @@
-"""The chance that a guess is the model's pick, from the matches and the prior together.
+"""The probability that a guess is the model's pick, from the matches and the prior together.
 
 A token that some match votes for is scored by a small logistic model, which keeps learning from
 what the model really says. The prior's other tokens share what is left.
@@ -27,9 +27,9 @@ class Weights(NamedTuple):
     remembered: float  # the share of its votes that came from earlier replies
     remembered_if_short: float  # that over the length: old replies have many short matches
     rivals_remembered: float  # the share of all votes that earlier replies gave to other tokens
-    prior_chance: float = 0.0  # the square root of what the prior gives it
+    prior_prob: float = 0.0  # the square root of what the prior gives it
     prior_rival: float = 0.0  # what the prior gives its best other token
-    prior_if_short: float = 0.0  # `prior_chance` over the length: a long match needs no support
+    prior_if_short: float = 0.0  # `prior_prob` over the length: a long match needs no support
     rival_if_short: float = 0.0
     hit_rate: float = 0.0  # how often, of late, some match had the model's pick
     single: float = 0.0  # the match is one token long
@@ -86,11 +86,11 @@ class Scorer:
         return node.expected or {}, self._prior.after((token,))
 
     def score(self, node: Node, children: dict[int, Node], path: Sequence[int]) -> dict[int, float]:
-        """The chance of each token that may follow `node`, which ends `path`."""
+        """The probability of each token that may follow `node`, which ends `path`."""
         prior = self._prior if node.longest < CONVINCING else None  # a long copy needs no prior
         expected = node.expected = prior.after(path) if prior else {}
-        together, chances = prior and self.uses_prior, {}
-        left = unclaimed = 1.0  # the chance that matches leave over: ours, and the prior's
+        together, probs = prior and self.uses_prior, {}
+        left = unclaimed = 1.0  # the probability that matches leave over: ours, and the prior's
         if children:
             weights = self._together if together else self._alone
             total = sum([length * length for length in node.matches.values()])
@@ -118,13 +118,13 @@ class Scorer:
                     support, rival = given**0.5, second if given == first else first
                     features += (support, rival, support / length, rival / length)
                     features += (self._hit_rate, length == 1)
-                chance = 1 / (1 + exp(-sum(map(mul, weights, features))))
-                child.features, child.probability, chances[token] = features, chance, chance
-                left -= chance
+                prob = 1 / (1 + exp(-sum(map(mul, weights, features))))
+                child.features, child.probability, probs[token] = features, prob, prob
+                left -= prob
         if not together:
-            return chances
+            return probs
         scale = min(self._trust, 1.0) * max(left, 0.02) / max(unclaimed, 0.2)
-        return {token: given * scale for token, given in expected.items()} | chances
+        return {token: given * scale for token, given in expected.items()} | probs
 
     def learn(self, node: Node, token: int) -> None:
         """The model picked `token` after `node`, which has been scored."""

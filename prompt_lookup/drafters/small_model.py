@@ -5,8 +5,7 @@ from time import perf_counter
 
 import numpy as np
 
-from prompt_lookup.decoder import PromptLookupDecoder
-from prompt_lookup.draft import Draft, Drafter, Step
+from prompt_lookup.decoder import Draft, Drafter, PromptLookupDecoder, Step
 from prompt_lookup.errors import InputError
 from prompt_lookup.sampling import Sampler, is_greedy
 from prompt_lookup.target import Target
@@ -56,7 +55,7 @@ class ModelDrafter(Drafter):
 _RESCUE = 0.6  # at first: the share of lookup's misses that the small model gets right
 _DOUBT = 3.0  # that first belief weighs as much as this many recent misses
 _WORTH = 1.5  # tokens won by a right guess: itself, and those that can then follow it
-_SURE = 0.85  # a lookup with this chance is a copy, and is never questioned
+_SURE = 0.85  # a lookup with this probability is a copy, and is never questioned
 _FIXED_PRICE = 0.2  # what a question costs, in tokens, when the draft size is fixed
 _CANDIDATES = 4
 _SHARPNESS = 1.4  # a greedy model takes the likeliest token more often than its probability says
@@ -77,7 +76,9 @@ class Adviser:
         self._timed = timed
         self._tokens = self._seconds = 0.0  # of recent passes
         self._question_seconds = self._row_seconds = 0.0
-        self._rescued = self._missed = 0.0  # recent chance gained by asking, and chance lacking
+        self._rescued = self._missed = (
+            0.0  # recent probability gained by asking, and probability lacking
+        )
         self._read = 0  # the length of the text that it last saw
         self._forgone = 0.0  # tokens lost since then by not asking
         self._spent = 0.0  # seconds, in this pass
@@ -98,7 +99,8 @@ class Adviser:
     def is_worth_asking(self, length: int, reach: float, looked_up: float) -> bool:
         """Whether to ask for the token that follows a text of `length` tokens.
 
-        `reach` is the chance that the reply gets there, and `looked_up` that lookup is then right.
+        `reach` is the probability that the reply gets there, and `looked_up` that lookup is then
+        right.
         """
         rescue = (self._rescued + _DOUBT * _RESCUE) / (self._missed + _DOUBT)
         gain = reach * (1 - looked_up) * rescue * _WORTH if looked_up < _SURE else 0
@@ -118,22 +120,22 @@ class Adviser:
     def ask(
         self, text: Sequence[int], looked_up: dict[int, float], sampler: Sampler | None
     ) -> dict[int, float]:
-        """The chances of the tokens that may follow `text`, by both opinions."""
+        """The probabilities of the tokens that may follow `text`, by both opinions."""
         began = perf_counter()
-        chances = looked_up
+        probs = looked_up
         _imitate(self._decoder, sampler)
         for step in _continue(self._decoder, text, 1):
             logits = step.logits[0]
             odds = np.exp(_SHARPNESS * (logits - logits.max()))
             if not is_greedy(self._decoder.sampler):  # the large model draws the same numbers
                 odds[step.tokens[0]] += odds.sum()
-            for token, chance in looked_up.items():
-                odds[token : token + 1] *= 1 + _AGREEMENT * chance
+            for token, prob in looked_up.items():
+                odds[token : token + 1] *= 1 + _AGREEMENT * prob
             odds *= _CEILING / odds.sum()
             likely = np.flatnonzero(odds > odds.max() / 50)
             best = likely[np.argsort(-odds[likely])[:_CANDIDATES]]
-            chances = dict(zip(best.tolist(), odds[best].tolist(), strict=True))
-        before, after = (max(x.values(), default=0) for x in (looked_up, chances))
+            probs = dict(zip(best.tolist(), odds[best].tolist(), strict=True))
+        before, after = (max(x.values(), default=0) for x in (looked_up, probs))
         self._rescued = _MEMORY * self._rescued + max(after - before, 0)
         self._missed = _MEMORY * self._missed + 1 - before
         seconds = perf_counter() - began
@@ -142,4 +144,4 @@ class Adviser:
             self._question_seconds = _MEMORY * usual + (1 - _MEMORY) * min(seconds, 3 * usual)
         self._read, self._forgone = len(text), 0.0
         self._spent += seconds
-        return chances
+        return probs

@@ -4,29 +4,23 @@ MLX reads a tensor from disk when it is first evaluated, so all of this costs no
 """
 
 import re
-import sys
-from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx.utils import tree_flatten
+from mlx.utils import tree_flatten, tree_map_with_path
 
+from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.errors import InputError, reading
 from prompt_lookup.loading.config import (
     Config,
-    UnknownArchitectureError,
     model_args,
     read_config,
     stop_ids,
 )
-from prompt_lookup.loading.files import read_json, require_weights, weight_files
-from prompt_lookup.loading.hub import locate
-from prompt_lookup.machine import has_gpu
+from prompt_lookup.loading.files import read_json, require_weights
 from prompt_lookup.model import Mistral
-from prompt_lookup.target import Target
-from prompt_lookup.tokenizing.tokenizer import Tokenizer
 
 _NATIVE_NAMES = {
     "tok_embeddings": "embed_tokens",
@@ -98,8 +92,14 @@ def hugging_face_name(path: str) -> str:
 def set_dtype(model: nn.Module, dtype: str | None) -> None:
     if dtype not in (None, "", "float32", "float16", "bfloat16"):
         raise InputError(f"dtype cannot be {dtype!r}; use float32, float16 or bfloat16")
-    if dtype:
-        model.set_dtype(getattr(mx, dtype))
+    if not dtype:
+        return
+    may_cast = getattr(model, "cast_predicate", lambda name: True)  # some tensors must stay exact
+
+    def cast_one(name: str, x: mx.array) -> mx.array:
+        return x.astype(getattr(mx, dtype)) if _is_float(x) and may_cast(name) else x
+
+    model.update(tree_map_with_path(cast_one, model.parameters()))
 
 
 def read_model(folder: Path, dtype: str | None = None) -> tuple[Mistral, Config]:
@@ -140,61 +140,3 @@ def eos_ids(folder: Path, tokenizer: Tokenizer) -> frozenset[int]:
         settings = read_json(path)
         found += stop_ids(settings, path) + stop_ids(settings.get("text_config") or {}, path)
     return frozenset(i for i in found if i >= 0)
-
-
-def load(
-    name: str | Path | None = None, dtype: str | None = None, pure_mlx: bool = False
-) -> tuple[Any, Tokenizer]:
-    """Load a folder or a Hugging Face repo. The arguments are main.py's flags of those names."""
-    folder = locate(name, any_architecture=True)
-    model: Any
-    try:
-        model, _ = read_model(folder, dtype)
-    except UnknownArchitectureError as error:
-        if not find_spec("mlx_lm"):
-            raise
-        from prompt_lookup.adapter import load_with_mlx_lm
-
-        model, tokenizer = load_with_mlx_lm(folder, error.family)
-        set_dtype(model.inner, dtype)
-        weights = model.inner
-    else:
-        tokenizer, weights = Tokenizer(folder), model
-    model.eos_ids |= eos_ids(folder, tokenizer)
-
-    fast_cpu = weights is model and sys.platform == "linux" and not (pure_mlx or has_gpu())
-    label(model, weights, fast_cpu)
-    model.weight_files = frozenset(weight_files(folder) if weights is model else ())
-    if fast_cpu:
-        from prompt_lookup.cpu.leaves import accelerate
-
-        accelerate(model)
-    with reading(f"the weights in {folder}"):
-        mx.eval(weights.parameters())
-    keep_in_memory()
-    return model, tokenizer
-
-
-def label(model: Any, weights: nn.Module, back_end: object) -> None:
-    """Note on the model what its weights are like, before a back end changes them."""
-    tensors = [(x.shape, str(x.dtype)) for x in dict(tree_flatten(weights.parameters())).values()]
-    # What decides the cost of a pass, so that a cost curve is remembered under the right name.
-    model.identity = repr((model.args, tensors, back_end))
-    formats = {dtype.rpartition(".")[2] for _, dtype in tensors if "float" in dtype}
-    formats |= {f"{module.bits} bits" for module in weights.modules() if hasattr(module, "bits")}
-    model.formats = " and ".join(sorted(formats))
-
-
-def keep_in_memory() -> None:
-    """Otherwise macOS may page the weights out between passes."""
-    if has_gpu() and (limit := mx.device_info().get("max_recommended_working_set_size")):
-        mx.set_wired_limit(int(limit))
-
-
-def load_draft_model(name: str, tokenizer: Tokenizer, dtype: str | None, pure_mlx: bool) -> Target:
-    """Load a model to draft for the one that `tokenizer` belongs to."""
-    if Tokenizer(locate(name, weights=False)).vocabulary != tokenizer.vocabulary:
-        raise InputError(
-            f"the draft model {name} has a different vocabulary; use one of the model's family"
-        )
-    return load(name, dtype, pure_mlx)[0]

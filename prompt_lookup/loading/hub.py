@@ -2,8 +2,8 @@
 
 import logging
 import re
+from collections.abc import Callable
 from contextlib import suppress
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +19,12 @@ from prompt_lookup.loading.files import (
     weight_files,
 )
 from prompt_lookup.loading.swap import recover
-from prompt_lookup.machine import has_gpu
-from prompt_lookup.storage.cache_folder import cache_path, fetch, store
+from prompt_lookup.system.cache_folder import cache_path, fetch, store
+from prompt_lookup.system.machine import has_gpu
 
 _SMALL_FILES = (*CONFIG_FILES, *TOKENIZER_FILES, "vocab.json", "merges.txt")
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model*", "tekken.json")
+Fallback = Callable[[Path, UnknownArchitectureError], None] | None  # it raises to refuse
 _log = logging.getLogger(__name__)
 
 
@@ -35,8 +36,12 @@ def default_model() -> str:
     return "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
-def locate(name: str | Path | None, weights: bool = True, any_architecture: bool = False) -> Path:
-    """The folder `name`, or the cached copy of the Hugging Face repo `name`."""
+def locate(name: str | Path | None, weights: bool = True, fallback: Fallback = None) -> Path:
+    """The folder `name`, or the cached copy of the Hugging Face repo `name`.
+
+    A repo that model.py cannot run is refused before its weights are fetched, unless `fallback`
+    accepts it.
+    """
     if name is None:
         name = default_model()
         _log.info(f"Using {name}; --model chooses another.")
@@ -57,7 +62,7 @@ def locate(name: str | Path | None, weights: bool = True, any_architecture: bool
     except errors.HFValidationError as error:
         raise InputError(f"{repo} is no folder, and not a valid repo id: {error}") from error
     if not (folder := _cached(repo, weights)):
-        return _download(repo, weights, any_architecture)
+        return _download(repo, weights, fallback)
     if not _has_small_files(folder):  # a download was cut short, or another tool made it
         try:
             return _fetch_small_files(repo, revision=folder.name)
@@ -99,7 +104,7 @@ def _fetch_small_files(repo: str, **options: Any) -> Path:
     return folder
 
 
-def _download(repo: str, weights: bool, any_architecture: bool) -> Path:
+def _download(repo: str, weights: bool, fallback: Fallback) -> Path:
     folder = _fetch_small_files(repo)
     if not weights:
         return folder
@@ -108,11 +113,9 @@ def _download(repo: str, weights: bool, any_architecture: bool) -> Path:
     try:
         read_config(folder)  # refuse an unsupported model before fetching gigabytes of it
     except UnknownArchitectureError as error:
-        if not (any_architecture and find_spec("mlx_lm")):
+        if not fallback:
             raise
-        from prompt_lookup.adapter import check_architecture
-
-        check_architecture(folder, error.family)
+        fallback(folder, error)
     _log.info(f"Downloading {repo}")
     for pattern in WEIGHT_FILES:
         if weight_files(folder := _fetch(repo, pattern, bars=_log.isEnabledFor(logging.INFO))):

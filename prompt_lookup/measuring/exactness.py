@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from prompt_lookup.decoder import Generation, PromptLookupDecoder, read_prompt
-from prompt_lookup.draft import Draft, Drafter
+from prompt_lookup.decoder import Draft, Drafter, Generation, Pass, PromptLookupDecoder, decode
+from prompt_lookup.engine.request import Request
 from prompt_lookup.measuring.ties import judge, rounding
+from prompt_lookup.runners.caches import plan_checkpoints
 from prompt_lookup.sampling import Sampler
-from prompt_lookup.target import Target, common_prefix, to_numpy
+from prompt_lookup.target import Target, common_prefix
 
 SIZES = (3, 7, 15, 31)  # guesses; MLX chooses other kernels as the rows grow
 _SHAPES = {"chain": list(range(SIZES[-1])), "tree": [i // 2 for i in range(SIZES[-1])]}
@@ -17,30 +18,34 @@ _SHAPES = {"chain": list(range(SIZES[-1])), "tree": [i // 2 for i in range(SIZES
 _WORST_CASE = 4
 
 
-class Bench:
-    """A cache that can be moved to any text, and reads only what it lacks of it."""
+class Probe:
+    """A cache that can be moved to any text, and prefills only what it lacks of it."""
 
     def __init__(self, model: Target) -> None:
         self._model = model
-        self._reply: Generation | None = None
+        self._cache = model.make_cache()
+        self._text: list[int] = []  # what the cache holds, and the token that is fed next
 
-    def before(self, text: Sequence[int]) -> Generation:
-        """A reply whose cache holds all of the text but its last token."""
-        model = self._model
-        reply = self._reply = Generation(model, text, 1, Drafter(), Sampler(), None, self._reply)
-        while unread := len(text) - 1 - reply.cache.offset:
-            read_prompt(model, reply, min(unread, model.prefill_step))
-        return reply
+    def before(self, text: list[int]) -> None:
+        """Have the cache hold all of the text but its last token."""
+        cache, cached = self._cache, text[:-1]
+        cache.truncate(min(common_prefix(self._text, cached), cache.offset))
+        if cache.offset < len(cached):
+            plan_checkpoints(cache, [len(cached)])
+            list(decode(Generation(self._model, cache, cached, 1, Drafter(), Sampler())))
+        self._text = text
 
-    def logits(self, reply: Generation, draft: Draft, kept: Sequence[int] = (0,)) -> np.ndarray:
-        """Run one pass, and keep these rows of it."""
-        logits = to_numpy(self._model(*reply.inputs(draft)))
-        reply.keep(kept)
+    def logits(self, draft: Draft, kept: Sequence[int] = (0,), then: int = -1) -> np.ndarray:
+        """Run one pass, and keep these rows of it. The token `then` is to follow them."""
+        fed = Pass.of_draft(self._text[-1], draft, self._cache)
+        logits = np.asarray(fed.run(self._model))
+        self._cache.keep(kept)
+        self._text = [*self._text[:-1], *(fed.tokens[row] for row in kept), then]
         return logits
 
 
 def check_rows(
-    model: Target, bench: Bench, text: list[int], is_bit_exact: bool
+    model: Target, probe: Probe, text: list[int], is_bit_exact: bool
 ) -> Iterator[dict[str, Any]]:
     """One result for chains and one for trees, which guess the last tokens of `text`."""
     prompt, guesses = text[: -SIZES[-1]], text[-SIZES[-1] :]
@@ -50,19 +55,18 @@ def check_rows(
         for row, parent in enumerate(parents, 1):
             paths.append([*paths[parent], row])
         texts = [prompt + [guesses[row - 1] for row in path[1:]] for path in paths]
-        by_row = {
-            row: bench.logits(bench.before(texts[row]), Draft())[0]
-            for row in sorted(range(len(paths)), key=paths.__getitem__)  # so each feeds one row
-        }
+        by_row = {}
+        for row in sorted(range(len(paths)), key=paths.__getitem__):  # so each feeds one row
+            probe.before(texts[row])
+            by_row[row] = probe.logits(Draft())[0]
         alone = np.array([by_row[row] for row in range(len(paths))])
 
         differences = []
         for n in SIZES:
             # Keep the path to the last row's parent, and then see whether the cache is right too.
-            reply = bench.before(prompt)
-            together = bench.logits(reply, Draft(guesses[:n], parents[:n]), paths[n][:-1])
-            reply.tokens = texts[n]
-            after = bench.logits(reply, Draft())
+            probe.before(prompt)
+            together = probe.logits(Draft(guesses[:n], parents[:n]), paths[n][:-1], texts[n][-1])
+            after = probe.logits(Draft())
             differences += [np.abs(together - alone[: n + 1]), np.abs(after - alone[n])]
         worst = float(np.concatenate(differences).max())
         limit = 0.0 if is_bit_exact else _WORST_CASE * rounding(alone) * float(np.abs(alone).max())
@@ -84,4 +88,4 @@ def check_reply(
         return same
     i, decoder = common_prefix(plain, drafted), PromptLookupDecoder(model, Drafter())
     *_, step = decoder.steps(prompt, i + 1)
-    return same | judge(decoder, step, prompt, drafted, i)
+    return same | judge(Request(prompt), step, drafted, i)

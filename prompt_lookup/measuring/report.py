@@ -4,7 +4,7 @@ Each part takes a share of about three minutes, and so does more rounds on a fas
 """
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from itertools import count, cycle, islice
 from random import Random
@@ -13,19 +13,18 @@ from typing import Any
 
 import numpy as np
 
-from prompt_lookup.decoder import PromptLookup
-from prompt_lookup.draft import Drafter
+from prompt_lookup.chat.tokenizer import Tokenizer
+from prompt_lookup.decoder import Drafter, PromptLookup
 from prompt_lookup.drafters.auto import AutoDrafter
-from prompt_lookup.drafters.budget import Budget
+from prompt_lookup.engine.drafting import Drafting
+from prompt_lookup.engine.request import Request
 from prompt_lookup.errors import InputError
 from prompt_lookup.measuring import costs
-from prompt_lookup.measuring.exactness import SIZES, Bench, check_reply, check_rows
+from prompt_lookup.measuring.exactness import SIZES, Probe, check_reply, check_rows
 from prompt_lookup.measuring.tasks import TASKS
-from prompt_lookup.measuring.timing import Engine, Run, run_ours, speed
-from prompt_lookup.sampling import Sampler
-from prompt_lookup.storage.learnt import load_prior
+from prompt_lookup.measuring.timing import Contender, Run, run_ours, speed
+from prompt_lookup.runners.runner import Runner
 from prompt_lookup.target import Target
-from prompt_lookup.tokenizing.tokenizer import Tokenizer
 
 _LEAST_CONTEXT = 512
 _SHORT, _USUAL = 40, 256  # tokens of context: for the first check, and for the cost of a pass
@@ -35,12 +34,13 @@ _log = logging.getLogger(__name__)
 
 
 def measure(
-    model: Target, tokenizer: Tokenizer, limit: int, is_bit_exact: bool, peers: dict[str, Engine]
+    model: Runner, tokenizer: Tokenizer, limit: int, peers: dict[str, Contender]
 ) -> dict[str, Any]:
     """Replies have up to `limit` tokens. `peers` are timed beside our own drafters."""
     if model.args.max_position_embeddings < _LEAST_CONTEXT:
         raise InputError(f"--report needs a context of {_LEAST_CONTEXT} tokens; use a longer one")
-    encode = tokenizer.encode_chat if tokenizer.has_layout else tokenizer.encode
+    is_bit_exact = model.traits.is_bit_exact
+    encode = tokenizer.encode_chat if tokenizer.has_chat_template else tokenizer.encode
     prompts = {task: encode(text) for task, text in TASKS.items()}
     text = tokenizer.encode("\n\n".join(TASKS.values()))
     rows = list(_check_rows(model, text, is_bit_exact))
@@ -62,19 +62,19 @@ def _rounds(what: str, least: int, most: int, seconds: float) -> Iterator[int]:
 
 
 def _check_rows(model: Target, text: list[int], is_bit_exact: bool) -> Iterator[dict[str, Any]]:
-    bench, n = Bench(model), SIZES[-1]
+    probe, n = Probe(model), SIZES[-1]
     most = min(_LONG, model.args.max_position_embeddings - 2 * n)
     text = list(islice(cycle(text), most + n))
     _log.info("Checking rows at a short context...")
-    yield from check_rows(model, bench, text[: _SHORT + n], is_bit_exact)
+    yield from check_rows(model, probe, text[: _SHORT + n], is_bit_exact)
 
     _log.info("Checking rows at a long context...")
     end = monotonic() + _READING_SECONDS
     for length in [*range(_USUAL, most, _USUAL), most]:
-        bench.before(text[:length])
+        probe.before(text[:length])
         if monotonic() > end:
             break
-    yield from check_rows(model, bench, text[: length + n], is_bit_exact)
+    yield from check_rows(model, probe, text[: length + n], is_bit_exact)
 
 
 def _costs(model: Target) -> dict[str, Any]:
@@ -90,21 +90,22 @@ def _costs(model: Target) -> dict[str, Any]:
     return {"pass_ms": 1000 * float(seconds[0, 0]), "cost_curves": curves}
 
 
-def _engines(model: Target, tokenizer: Tokenizer) -> dict[str, Engine]:
+def _engines(model: Target, tokenizer: Tokenizer) -> dict[str, Contender]:
     """Each reply gets a new drafter, so that none can copy from an earlier round."""
 
-    def run(new_drafter: Callable[[], Drafter], prompt: list[int], limit: int) -> Run:
-        return run_ours(model, new_drafter(), Sampler(), prompt, limit)
+    def run(drafting: Drafting, prompt: list[int], limit: int) -> Run:
+        return run_ours(model, tokenizer, drafting, Request(prompt, limit))
 
-    auto = partial(AutoDrafter, prior=load_prior(tokenizer), budget=Budget())
-    makers: dict[str, Any] = {"plain": Drafter, "lookup": PromptLookup, "auto": auto}
-    return {name: partial(run, make) for name, make in makers.items()}
+    kinds: dict[str, Any] = {"plain": Drafter, "lookup": PromptLookup, "auto": AutoDrafter}
+    return {name: partial(run, Drafting(kind, tokenizer=tokenizer)) for name, kind in kinds.items()}
 
 
 _Runs = dict[tuple[str, str], list[Run]]  # by task and engine, one for each round
 
 
-def _time_replies(engines: dict[str, Engine], prompts: dict[str, list[int]], limit: int) -> _Runs:
+def _time_replies(
+    engines: dict[str, Contender], prompts: dict[str, list[int]], limit: int
+) -> _Runs:
     for engine in engines.values():  # warm up
         engine(min(prompts.values(), key=len), min(limit, 16))
     runs: _Runs = {(task, name): [] for task in prompts for name in engines}

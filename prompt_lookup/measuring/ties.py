@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from prompt_lookup.decoder import PromptLookupDecoder
-from prompt_lookup.draft import Step
+from prompt_lookup.decoder import Step
+from prompt_lookup.engine.request import Request
 
 # How far rounding may move a logit, as a share of the row's largest. Each is a few last places.
 _ROUNDING = {"bfloat16": 2**-6, "float16": 2**-8, "float32": 2**-14}
@@ -20,9 +20,7 @@ def rounding(logits: np.ndarray) -> float:
     return _ROUNDING["float32" if (bits & 0x1FFF).any() else "float16"]
 
 
-def judge(
-    plain: PromptLookupDecoder, step: Step, prompt: Sequence[int], picks: Sequence[int], i: int
-) -> dict[str, Any]:
+def judge(request: Request, step: Step, picks: Sequence[int], i: int) -> dict[str, Any]:
     """Plain decoding's `step` did not give `picks[i]`, which a decoder with drafts picked.
 
     It is a near-tie if an error the size of rounding makes the sampler pick the other token.
@@ -31,9 +29,9 @@ def judge(
         return {"verdict": "bug", "position": i + 1}
     logits, right, other = step.logits[0], step.tokens[0], picks[i]
     nudged, nudge = logits.copy(), rounding(logits) * abs(logits).max() / 2
-    if plain.grammar:  # it may have forbidden any token but these two
+    if request.grammar:  # it may have forbidden any token but these two
         nudged[:] = -float("inf")
     nudged[right], nudged[other] = logits[right] - nudge, logits[other] + nudge
-    flips = plain.sampler(nudged, [*prompt, *picks[:i]]) == other
+    flips = request.sampler(nudged, [*request.prompt_ids, *picks[:i]]) == other
     gap = float(logits[right] - logits[other])
     return {"verdict": "near-tie" if flips else "bug", "position": i + 1, "logit_gap": gap}

@@ -1,19 +1,22 @@
 """One greedy or sampled reply, timed: ours, and mlx-lm's on the same weights."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
-from typing import Any
 
 import mlx.core as mx
 
-from prompt_lookup.decoder import Generation, decode
-from prompt_lookup.draft import Draft, Drafter, Step
+from prompt_lookup.chat.tokenizer import Tokenizer
+from prompt_lookup.decoder import Pass, Step
+from prompt_lookup.engine.drafting import Drafting
+from prompt_lookup.engine.engine import Engine
+from prompt_lookup.engine.reply import Reply
+from prompt_lookup.engine.request import Request
 from prompt_lookup.loading.checkpoint import eos_ids
-from prompt_lookup.sampling import Sampler
-from prompt_lookup.target import Logits, Target
-from prompt_lookup.tokenizing.tokenizer import Tokenizer
+from prompt_lookup.logits import Logits
+from prompt_lookup.runners.runner import Runner
+from prompt_lookup.target import Target
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,7 @@ class Run:
     host_seconds: float = 0.0  # of `decode_seconds`, between the end of a pass and the next
 
 
-Engine = Callable[[list[int], int], Run]  # prompt ids, token limit
+Contender = Callable[[list[int], int], Run]  # prompt ids, token limit
 
 
 def speed(runs: Iterable[Run]) -> float:
@@ -44,45 +47,41 @@ def timed(tokens: Iterable[int], limit: int, stops: frozenset[int]) -> Run:
     return Run(found, times[1] - times[0], times[-1] - times[1])
 
 
-class _Clocked(Generation):
+class _Clocked(Runner):
     """Adds up the time from a pass's logits to the next pass, in which the model has no work."""
 
-    host_seconds = _arrived = 0.0
-    passes = 0
+    host_seconds = 0.0
+    _last: Logits | None = None
 
-    def pick(self, logits: Logits, row: int, kept: list[int]) -> int:
-        if row == 0 and self.passes:
-            self._arrived = perf_counter()
-        return super().pick(logits, row, kept)
-
-    def inputs(self, draft: Draft) -> tuple[list[int], Any, Any, Any]:
-        inputs = super().inputs(draft)
-        if self._arrived:
-            self.host_seconds += perf_counter() - self._arrived
-        self.passes, self._arrived = self.passes + 1, 0.0
-        return inputs
+    def start(self, passes: Sequence[Pass]) -> list[Logits]:
+        if self._last:
+            self.host_seconds += perf_counter() - self._last.arrived_at
+        results = super().start(passes)
+        self._last = results[0] if passes[0].draft else None
+        return results
 
 
 def run_ours(
     model: Target,
-    drafter: Drafter,
-    sampler: Sampler,
-    prompt: list[int],
-    limit: int,
+    tokenizer: Tokenizer,
+    drafting: Drafting,
+    request: Request,
     watch: Callable[[Step], None] = lambda _: None,
 ) -> Run:
-    reply = _Clocked(model, prompt, limit, drafter, sampler)
+    """With an engine of its own, so that it reuses nothing of an earlier reply."""
+    clocked, reply = _Clocked(model), Reply(request)
 
-    def tokens() -> Iterator[int]:
-        for step in decode(model, reply, lambda *_: None):
-            watch(step)
-            yield from step.tokens
+    times = [perf_counter()]
+    for piece in Engine(clocked, tokenizer, drafting).stream(reply):
+        if piece.step:
+            times.append(perf_counter())
+            watch(piece.step)
+    return Run(
+        reply.picks, times[1] - times[0], times[-1] - times[1], reply.passes, clocked.host_seconds
+    )
 
-    run = timed(tokens(), limit, model.eos_ids)
-    return replace(run, passes=reply.passes, host_seconds=reply.host_seconds)
 
-
-def load_mlx_lm(folder: Path, dtype: str | None) -> Engine:
+def load_mlx_lm(folder: Path, dtype: str | None) -> Contender:
     """It has no prompt lookup, so this is plain decoding."""
     from mlx_lm.generate import generate_step
     from mlx_lm.utils import load_model

@@ -18,41 +18,40 @@ from typing import Any
 import uvicorn
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import ClientDisconnect
+from starlette.requests import Request as HttpRequest
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
-from prompt_lookup import Target, Tokenizer
-from prompt_lookup.batching.batch import Batch
+from prompt_lookup.engine.engine import Engine
+from prompt_lookup.server.answer import Answer, never_silent
+from prompt_lookup.server.bodies import Refusal
 from prompt_lookup.server.chat_api import Chat, Completions
 from prompt_lookup.server.messages_api import Messages
-from prompt_lookup.server.requests import Refusal
-from prompt_lookup.server.responses import Answer, never_silent
+from prompt_lookup.server.planner import Planner
 from prompt_lookup.server.responses_api import Responses
-from prompt_lookup.server.tasks import Planner
-from prompt_lookup.server.worker import Ticket, Worker
 
 MAX_BODY = 4_000_000  # bytes
-_RETRY_SECONDS, _USUAL_MAX_TOKENS = 2, 4096
+MOST_WAITING = 16  # requests
+_RETRY_SECONDS = 2
+_NAP = 0.2  # seconds; the main thread must wake to notice a signal that another thread caught
 
 
 @dataclass(frozen=True)
 class Options:
     name: str  # of the model
-    sampling: Mapping[str, Any]  # `Sampler`'s fields, for a request that leaves them out
+    defaults: Mapping[str, Any]  # the settings for a request that leaves them out
     max_tokens: int | None  # if the user has set a limit
     api_key: str | None
     hosts: Collection[str] | None  # names besides loopback's own; None leaves it to the key
 
 
 class _Api:
-    def __init__(
-        self, model: Target, tokenizer: Tokenizer, worker: Worker, settings: Options
-    ) -> None:
-        limit = settings.max_tokens or _USUAL_MAX_TOKENS
-        self._planner = Planner(model, tokenizer, settings.sampling, limit)
-        self._tokenizer, self._worker, self._settings = tokenizer, worker, settings
-        self._context = context = model.args.max_position_embeddings
+    def __init__(self, engine: Engine, settings: Options) -> None:
+        self._engine = engine
+        self._settings = settings
+        self._planner = Planner(engine.model, engine.tokenizer, settings.defaults)
+        self._context = context = engine.model.args.max_position_embeddings
         self._model: dict[str, Any] = {"id": settings.name, "object": "model", "owned_by": "local"}
         self._model |= {"created": int(time.time()), "display_name": settings.name}
         # Clients look for the context's length under several names.
@@ -60,11 +59,11 @@ class _Api:
             ("context_length", "max_model_len", "max_input_tokens"), context
         )
         self._planning = asyncio.Semaphore(2)  # a long prompt takes much memory to encode
-        self._watchers: set[asyncio.Task[None]] = set()
+        self._open: dict[Answer, asyncio.Task[None]] = {}  # each with what watches its client
 
     def app(self) -> Starlette:
         def route(path: str, method: str, handler: Callable[..., Awaitable[Response]]) -> Route:
-            async def guarded(request: Request) -> Response:
+            async def guarded(request: HttpRequest) -> Response:
                 self._check_host(request)
                 self._check_key(request)
                 return await handler(request)
@@ -86,14 +85,14 @@ class _Api:
         app.router.redirect_slashes = False
         return app
 
-    def _check_host(self, request: Request) -> None:
+    def _check_host(self, request: HttpRequest) -> None:
         """A web page can reach loopback too, under a name of its own that resolves there."""
         hosts = self._settings.hosts
         host = re.sub(r":\d+$", "", request.headers.get("host", "")).strip("[]").lower()
         if hosts is not None and host not in {"localhost", "127.0.0.1", "::1", *hosts}:
             raise Refusal("the Host header is not this machine's; use 127.0.0.1", status=403)
 
-    def _check_key(self, request: Request) -> None:
+    def _check_key(self, request: HttpRequest) -> None:
         key = (self._settings.api_key or "").encode(errors="replace")
         scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
         given = [request.headers.get("x-api-key", ""), bearer if scheme.lower() == "bearer" else ""]
@@ -101,22 +100,22 @@ class _Api:
             message = "the API key is missing or wrong; send Authorization: Bearer KEY"
             raise Refusal(message, code="invalid_api_key", status=401)
 
-    async def _health(self, request: Request) -> Response:
+    async def _health(self, request: HttpRequest) -> Response:
         self._check_host(request)
         return _json({"status": "ok"})
 
-    async def _models(self, request: Request) -> Response:
+    async def _models(self, request: HttpRequest) -> Response:
         listed = {"object": "list", "data": [self._model], "has_more": False}
         return _json(self._model if request.path_params else listed)
 
-    async def _count(self, request: Request) -> Response:
+    async def _count(self, request: HttpRequest) -> Response:
         body = await _read_body(request)
         async with self._planning:
             asked = await asyncio.to_thread(Messages, body, self._settings.name)
             count = await asyncio.to_thread(self._planner.count, asked.request)
         return _json({"input_tokens": count})
 
-    async def _complete(self, protocol: Any, request: Request) -> Response:
+    async def _complete(self, protocol: Any, request: HttpRequest) -> Response:
         body = await _read_body(request)
         plan: Any = self._planner.text if protocol is Completions else self._planner.chat
         async with self._planning:
@@ -124,25 +123,34 @@ class _Api:
             asked = exchange.request
             if protocol is Responses:  # its clients send no limit, and retry a reply that is cut
                 asked.max_tokens = asked.max_tokens or self._settings.max_tokens or self._context
-            self._worker.check_room()
+            self._check_room()
             try:
-                ticket = Ticket(await asyncio.to_thread(plan, asked), self._tokenizer)
+                answer = Answer(await asyncio.to_thread(plan, asked))
             except Refusal as refusal:
                 if protocol is Responses and asked.stream and refusal.overflow:
                     return _stream(exchange.failing(refusal))
                 raise
-        self._worker.submit(ticket)
-        self._watchers.add(watcher := asyncio.create_task(self._watch(request, ticket)))
-        watcher.add_done_callback(self._watchers.discard)
+        self._check_room()
+        for reply in answer.replies:
+            self._engine.enqueue(reply)
+        self._open[answer] = asyncio.create_task(self._watch(request, answer))
         if asked.stream:
-            return _stream(never_silent(exchange.stream(Answer(ticket)), exchange.beat))
-        return _json(await exchange.whole(Answer(ticket)))
+            return _stream(never_silent(exchange.stream(answer), exchange.beat))
+        return _json(await exchange.whole(answer))
 
-    async def _watch(self, request: Request, ticket: Ticket) -> None:
+    async def _watch(self, request: HttpRequest, answer: Answer) -> None:
         """ASGI reports a disconnection when the client goes, and also once the response is sent."""
         while (await request.receive())["type"] != "http.disconnect":
             pass
-        self._worker.cancel(ticket)
+        del self._open[answer]
+        for reply in answer.replies:
+            self._engine.cancel(reply)
+        answer.replies[0].on_piece(Refusal("the client has gone", status=499))
+
+    def _check_room(self) -> None:
+        if sum(answer.replies[-1].is_queued for answer in self._open) >= MOST_WAITING:
+            message = f"{MOST_WAITING} requests are waiting already; try again shortly"
+            raise Refusal(message, code="rate_limit_exceeded", status=429)
 
 
 def _json(content: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
@@ -155,7 +163,7 @@ def _stream(lines: AsyncIterator[str]) -> Response:
     return StreamingResponse(lines, media_type="text/event-stream", headers=headers)
 
 
-async def _read_body(request: Request) -> bytes:
+async def _read_body(request: HttpRequest) -> bytes:
     # A page may send a form or plain text anywhere, but JSON only where CORS allows it.
     if request.headers.get("content-type", "").split(";")[0].strip().lower() != "application/json":
         raise Refusal("the body must be JSON; send Content-Type: application/json", status=415)
@@ -170,7 +178,7 @@ async def _read_body(request: Request) -> bytes:
     return bytes(body)
 
 
-async def _failed(request: Request, error: Exception) -> Response:
+async def _failed(request: HttpRequest, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         routes = "POST /v1/chat/completions, /v1/completions, /v1/responses or /v1/messages"
         error = Refusal(f"{error.detail}; use {routes}", status=error.status_code)
@@ -182,17 +190,14 @@ async def _failed(request: Request, error: Exception) -> Response:
 
 
 def serve(
-    model: Target,
-    tokenizer: Tokenizer,
-    batch: Batch,
+    engine: Engine,
     settings: Options,
     listener: socket.socket,
     on_ready: Callable[[], None],
-    on_idle: Callable[[], None] = lambda: None,
+    between_passes: Callable[[], None] = lambda: None,
 ) -> None:
     """Until Ctrl-C."""
-    worker = Worker(batch)
-    app = _Api(model, tokenizer, worker, settings).app()
+    app = _Api(engine, settings).app()
     quiet: dict[str, Any] = {"log_config": None, "log_level": "critical", "access_log": False}
     server = uvicorn.Server(uvicorn.Config(app, ws="none", lifespan="off", **quiet))
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or small chunks would wait
@@ -200,7 +205,12 @@ def serve(
     thread.start()
     try:
         on_ready()
-        worker.run(on_idle)
+        while True:
+            if engine.wait_for_work(_NAP):
+                engine.step()
+            between_passes()
     finally:
+        for reply in engine.replies:
+            reply.fail(Refusal("the server is stopping", status=503))
         server.should_exit = True
         thread.join(timeout=1)

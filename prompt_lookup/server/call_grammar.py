@@ -17,9 +17,9 @@ from typing import Any
 import numpy as np
 
 from prompt_lookup import Grammar, InputError, Target, Tokenizer
-from prompt_lookup.grammar import GrammarState, compile_grammar
+from prompt_lookup.grammars.grammar import GrammarState, compile_grammar
+from prompt_lookup.server.bodies import Function
 from prompt_lookup.server.calls import THOUGHTS, is_text, openers, parameters_of
-from prompt_lookup.server.requests import Function
 
 _MOST_CALLS = 8  # that one reply is made to hold; a small model may never stop by itself
 _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
@@ -138,11 +138,13 @@ class OnceOpened:
         }
 
     def start(self, model: Target) -> "_Watcher":
-        return _Watcher(self, model, _Place(thought_end=b"</think>" if self.is_thinking else b""))
+        return _Watcher(
+            self, model, _Position(thought_end=b"</think>" if self.is_thinking else b"")
+        )
 
 
 @dataclass(frozen=True)
-class _Place:
+class _Position:
     """Where a reply stands after some token."""
 
     tail: bytes = b""  # its last bytes since any marker
@@ -154,9 +156,9 @@ class _Place:
 class _Watcher:
     """The state of `OnceOpened` in one reply. A `path` is some guesses beyond the reply's end."""
 
-    def __init__(self, owner: OnceOpened, model: Target, place: _Place) -> None:
+    def __init__(self, owner: OnceOpened, model: Target, place: _Position) -> None:
         self._owner, self._model = owner, model
-        self._places: dict[tuple[int, ...], _Place] = {(): place}
+        self._places: dict[tuple[int, ...], _Position] = {(): place}
 
     def __deepcopy__(self, memo: object) -> "_Watcher":
         return _Watcher(self._owner, self._model, self._places[()])
@@ -176,15 +178,15 @@ class _Watcher:
         call = self._after(path).call
         return call.forced(()) if call else []
 
-    def _after(self, path: tuple[int, ...]) -> _Place:
+    def _after(self, path: tuple[int, ...]) -> _Position:
         if path not in self._places:
             self._places[path] = self._next(self._after(path[:-1]), path[-1])
         return self._places[path]
 
-    def _next(self, place: _Place, token: int) -> _Place:
+    def _next(self, place: _Position, token: int) -> _Position:
         if place.call:
             call = place.call.after([token])
-            return _Place(has_begun=True, call=None if call.is_complete else call)
+            return _Position(has_begun=True, call=None if call.is_complete else call)
         tokenizer = self._owner.tokenizer
         tail = place.tail + tokenizer.spelling(token)
         if not (place.has_begun or place.thought_end):
@@ -204,5 +206,5 @@ class _Watcher:
                 tail = tail.partition(opener)[2]
                 with suppress(InputError):
                     call = grammar.start(self._model).after_bytes(own + tail)
-                    return _Place(has_begun=True, call=None if call.is_complete else call)
-        return _Place(tail[-_TAIL:], has_begun=True)
+                    return _Position(has_begun=True, call=None if call.is_complete else call)
+        return _Position(tail[-_TAIL:], has_begun=True)

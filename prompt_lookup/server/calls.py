@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from prompt_lookup.schemas import followed
+from prompt_lookup.grammars.schemas import followed
 
 THOUGHTS = {"<think>": "</think>", "[THINK]": "[/THINK]"}
 _IN_JSON = r'\{\s*"name"\s*:\s*"([^"]+)"\s*,\s*"arguments"\s*:\s*(?=\{)'

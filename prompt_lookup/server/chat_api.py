@@ -6,32 +6,22 @@ from itertools import accumulate
 from typing import Any
 from uuid import uuid4
 
-from prompt_lookup.server.events import Arguments, Call, End, Event, Logprobs, Scored, Text, Thought
-from prompt_lookup.server.requests import ChatRequest, Refusal, Request, TextRequest, read_request
-from prompt_lookup.server.responses import Answer, Message, server_sent, whole_messages
+from prompt_lookup.engine.logprobs import Scored
+from prompt_lookup.server.answer import Answer, Choice, server_sent, whole_choices
+from prompt_lookup.server.bodies import Body, ChatBody, Refusal, TextBody, read_body
+from prompt_lookup.server.events import Arguments, Call, End, Event, Logprobs, Text, Thought
 
 Json = dict[str, Any]
-
-
-def scored_tokens(tokens: list[tuple[Scored, list[Scored]]]) -> list[Json]:
-    def shaped(token: Scored) -> Json:
-        return {"token": _name(token), "logprob": token.logprob, "bytes": list(token.spelling)}
-
-    return [shaped(token) | {"top_logprobs": [*map(shaped, top)]} for token, top in tokens]
-
-
-def _name(token: Scored) -> str:
-    return token.spelling.decode(errors="backslashreplace")
 
 
 class Chat:
     """One exchange. The other routes' classes have the same methods."""
 
-    kind: type[Request] = ChatRequest
+    kind: type[Body] = ChatBody
     prefix, whole_name, chunk_name = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, body: bytes, model: str) -> None:
-        self.request: Any = read_request(self.kind, body)
+        self.request: Any = read_body(self.kind, body)
         self._head = {"id": f"{self.prefix}-{uuid4().hex}", "created": int(time.time())}
         self._head["model"] = model
         self._calls = [0] * (self.request.n or 1)
@@ -48,10 +38,10 @@ class Chat:
             {"index": i, **self._said(message), "finish_reason": message.end.reason}
             | {
                 "logprobs": None
-                if answer.task.logprobs is None
+                if answer.plan.request.logprobs is None
                 else self._scores(i, message.logprobs)
             }
-            for i, message in enumerate(await whole_messages(answer))
+            for i, message in enumerate(await whole_choices(answer))
         ]
         return self._head | {
             "object": self.whole_name,
@@ -68,7 +58,7 @@ class Chat:
             return server_sent(head | {"choices": [choice]})
 
         try:
-            for i in range(answer.task.n if self.kind is ChatRequest else 0):
+            for i in range(answer.plan.n if self.kind is ChatBody else 0):
                 yield chunk(i, {"delta": {"role": "assistant", "content": ""}})
             async for i, event in answer.events():
                 if isinstance(event, Logprobs):
@@ -82,7 +72,7 @@ class Chat:
             yield server_sent(refusal.body)
         yield "data: [DONE]\n\n"
 
-    def _said(self, message: Message) -> Json:
+    def _said(self, message: Choice) -> Json:
         def joined(kind: type) -> str:
             return "".join(block.text for block in message.blocks if isinstance(block.start, kind))
 
@@ -106,12 +96,12 @@ class Chat:
             return {"delta": {"tool_calls": [more]}}
         return {"delta": {}}
 
-    def _scores(self, i: int, tokens: list[tuple[Scored, list[Scored]]]) -> Json:
-        return {"content": scored_tokens(tokens), "refusal": None}
+    def _scores(self, i: int, tokens: list[Scored]) -> Json:
+        return {"content": [token.record() for token in tokens], "refusal": None}
 
 
 class Completions(Chat):
-    kind = TextRequest
+    kind = TextBody
     prefix, whole_name, chunk_name = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, body: bytes, model: str) -> None:
@@ -119,20 +109,22 @@ class Completions(Chat):
         prompt = self.request.prompt
         self._offsets = [len(prompt) if isinstance(prompt, str) else 0] * len(self._calls)
 
-    def _said(self, message: Message) -> Json:
+    def _said(self, message: Choice) -> Json:
         return {"text": "".join(block.text for block in message.blocks)}
 
     def _delta(self, i: int, event: Event) -> Json:
         return {"text": event.text if isinstance(event, Text) else ""}
 
-    def _scores(self, i: int, tokens: list[tuple[Scored, list[Scored]]]) -> Json:
+    def _scores(self, i: int, tokens: list[Scored]) -> Json:
         # A character is counted at its first byte, since a token may hold only a part of one.
-        lengths = (sum(byte & 0xC0 != 0x80 for byte in token.spelling) for token, _ in tokens)
+        lengths = (sum(byte & 0xC0 != 0x80 for byte in token.spelling) for token in tokens)
         *offsets, self._offsets[i] = accumulate(lengths, initial=self._offsets[i])
         return {
-            "tokens": [_name(token) for token, _ in tokens],
-            "token_logprobs": [token.logprob for token, _ in tokens],
-            "top_logprobs": [{_name(x): x.logprob for x in [*top, token]} for token, top in tokens],
+            "tokens": [token.name for token in tokens],
+            "token_logprobs": [token.logprob for token in tokens],
+            "top_logprobs": [
+                {x.name: x.logprob for x in [*token.rivals, token]} for token in tokens
+            ],
             "text_offset": offsets,
         }
 
@@ -154,6 +146,7 @@ async def _usage(answer: Answer) -> Json:
         "prompt_tokens_details": {"cached_tokens": answer.cached_tokens},
         "completion_tokens_details": {
             "accepted_prediction_tokens": accepted,
-            "rejected_prediction_tokens": answer.task.n * len(answer.task.prediction) - accepted,
+            "rejected_prediction_tokens": answer.plan.n * len(answer.plan.request.prediction)
+            - accepted,
         },
     }

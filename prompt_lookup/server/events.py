@@ -1,7 +1,8 @@
 """What a reply is made of, whatever the protocol. Each route puts these into its own shapes."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+
+from prompt_lookup.engine.logprobs import Scored
 
 
 @dataclass(frozen=True)
@@ -27,14 +28,9 @@ class Arguments:
     text: str  # a part of a JSON object
 
 
-class Scored(NamedTuple):
-    spelling: bytes
-    logprob: float
-
-
 @dataclass(frozen=True)
 class Logprobs:
-    tokens: list[tuple[Scored, list[Scored]]]  # each token, and the likeliest ones in its place
+    tokens: list[Scored]
 
 
 @dataclass(frozen=True)

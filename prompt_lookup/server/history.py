@@ -1,16 +1,15 @@
 """A chat request's messages and tools, as `Tokenizer.encode_chat` takes them."""
 
-import json
 from typing import Any
 
 from prompt_lookup import InputError
-from prompt_lookup.server.requests import ChatRequest
+from prompt_lookup.server.bodies import ChatBody
 
 Json = dict[str, Any]
 _KEPT = {"name", "reasoning_content", "tool_call_id"}
 
 
-def tools_of(request: ChatRequest) -> list[Json]:
+def tools_of(request: ChatBody) -> list[Json]:
     """With only the fields that all three protocols have, so that they give the same prompt."""
     tools = [] if request.tool_choice == "none" else request.tools or []
     fields = {"name", "description", "parameters"}
@@ -18,7 +17,7 @@ def tools_of(request: ChatRequest) -> list[Json]:
     return [{"type": "function", "function": function} for function in functions]
 
 
-def messages_of(request: ChatRequest) -> tuple[list[Json], str]:
+def messages_of(request: ChatBody) -> tuple[list[Json], str]:
     """The history, and the beginning of the reply if the last message is one to go on from."""
     messages: list[Json] = []
     called: dict[str | None, str] = {}
@@ -31,7 +30,7 @@ def messages_of(request: ChatRequest) -> tuple[list[Json], str]:
             function = call.function.model_dump(include={"name", "arguments"})
             plain["tool_calls"].append({"id": call.id, "type": "function", "function": function})
             called[call.id] = call.function.name
-        if message.role == "tool" and message.tool_call_id in called:  # some layouts repeat it
+        if message.role == "tool" and message.tool_call_id in called:  # some templates repeat it
             plain.setdefault("name", called[message.tool_call_id])
         # A thought, a text and calls are one turn. Apart, they teach a model to stop too early.
         if messages and messages[-1]["role"] == message.role == "assistant":
@@ -60,10 +59,3 @@ def _text_of(content: Any, role: str) -> str:
         else:
             raise InputError(f"a part of type {part.type[:40]} is not text; send only text")
     return "\n\n".join(filter(None, texts))
-
-
-def all_text(messages: list[Json], tools: list[Json], prefix: str) -> str:
-    """Roughly what the model will read, for a quick check of its length."""
-    calls = [message["tool_calls"] for message in messages if message.get("tool_calls")]
-    said = [message["content"] for message in messages]
-    return "\n".join([*said, json.dumps([tools, calls], ensure_ascii=False), prefix])

@@ -6,13 +6,12 @@ from collections.abc import AsyncIterator, Iterator
 from typing import Any
 from uuid import uuid4
 
+from prompt_lookup.server.answer import Answer, Block, Choice, server_sent, whole_choices
+from prompt_lookup.server.bodies import Refusal, shared_fields, translated
 from prompt_lookup.server.events import Arguments, Call, End, Text, Thought
-from prompt_lookup.server.requests import Refusal, translated
-from prompt_lookup.server.responses import Answer, Block, Message, server_sent, whole_messages
 
 Json = dict[str, Any]
 _BILLING = "x-anthropic-billing-header:"  # it differs in each request, which would spoil the cache
-_SAME_NAMES = ("max_tokens", "temperature", "top_p", "top_k", "stream", "thinking", "seed")
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _ERRORS = {
     401: "authentication_error",
@@ -26,12 +25,15 @@ _ERRORS = {
 
 
 def _as_chat(body: Json) -> Json:
-    chat = {key: body[key] for key in (*_SAME_NAMES, "chat_template_kwargs") if key in body}
+    chat = shared_fields(body)
+    if chat.get("logprobs") or chat.get("top_logprobs"):
+        message = "logprobs: a message has no place for them; use /v1/chat/completions"
+        raise Refusal(message, "logprobs", "unsupported_parameter")
     system = [b for b in _blocks(body.get("system")) if not b.get("text", "").startswith(_BILLING)]
     chat["messages"] = [{"role": "system", "content": system}] if system else []
     for message in body["messages"]:
         chat["messages"] += _turns(message["role"], _blocks(message["content"]))
-    chat["stop"] = body.get("stop_sequences")
+    chat["stop"] = body.get("stop_sequences") or chat.get("stop")
     chat["tools"] = [  # a tool with no schema is one that Anthropic would run for us
         {"type": "function", "function": {**tool, "parameters": tool["input_schema"]}}
         for tool in body.get("tools") or ()
@@ -94,7 +96,7 @@ class Messages:
         return _event("ping")
 
     async def whole(self, answer: Answer) -> Json:
-        (message,) = await whole_messages(answer)
+        (message,) = await whole_choices(answer)
         content = [_content(block) for block in message.blocks]
         return (
             self._head | {"content": content, "usage": _usage(answer)} | _why(message.end, answer)
@@ -108,7 +110,7 @@ class Messages:
             "usage": _usage(answer),
         }
         yield _event("message_start", message=self._head | empty)
-        message = Message()
+        message = Choice()
         try:
             async for _, event in answer.events():
                 opens, last = message.opens_block(event), len(message.blocks) - 1
@@ -158,7 +160,7 @@ def _why(end: End, answer: Answer) -> Json:
     if end.reason == "tool_calls":
         reason = "tool_use"
     elif end.reason == "length":
-        is_full = answer.prompt_tokens + answer.written_tokens >= answer.task.context
+        is_full = answer.prompt_tokens + answer.written_tokens >= answer.plan.context
         reason = "model_context_window_exceeded" if is_full else "max_tokens"
     found = end.stop_string if reason == "stop_sequence" else None
     return {"stop_reason": reason, "stop_sequence": found}

@@ -7,16 +7,12 @@ from itertools import count
 from typing import Any
 from uuid import uuid4
 
-from prompt_lookup.server.chat_api import scored_tokens
+from prompt_lookup.server.answer import Answer, Block, Choice, server_sent, whole_choices
+from prompt_lookup.server.bodies import Refusal, shared_fields, translated
 from prompt_lookup.server.events import Arguments, Call, End, Text, Thought
-from prompt_lookup.server.requests import Refusal, translated
-from prompt_lookup.server.responses import Answer, Block, Message, server_sent, whole_messages
 
 Json = dict[str, Any]
 _STATEFUL = ("previous_response_id", "conversation", "background", "prompt")
-_SAME_NAMES = {"temperature", "top_p", "top_k", "min_p", "seed", "stream", "parallel_tool_calls"}
-_SAME_NAMES |= {"frequency_penalty", "presence_penalty", "logit_bias", "top_logprobs"}
-_SAME_NAMES |= {"reasoning", "chat_template_kwargs"}
 _ONE_TEXT = {  # a custom tool takes raw text, which the model writes as this one argument
     "type": "object",
     "properties": {"input": {"type": "string"}},
@@ -93,15 +89,15 @@ class Responses:
         for key in filter(body.get, _STATEFUL):
             message = f"{key} is not supported, since nothing is stored; send the whole input"
             raise Refusal(message, key, "unsupported_parameter")
-        chat = {key: body[key] for key in _SAME_NAMES if key in body}
+        chat = shared_fields(body)
         said = body["input"]
         items = [{"role": "user", "content": said}] if isinstance(said, str) else said
         chat["messages"] = [turn for item in items if (turn := _turn(item))]
         if instructions := body.get("instructions"):
             chat["messages"].insert(0, {"role": "system", "content": instructions})
-        chat["max_tokens"] = body.get("max_output_tokens")
+        chat["max_tokens"] = body.get("max_output_tokens") or chat.get("max_tokens")
         chat["logprobs"] = "message.output_text.logprobs" in (body.get("include") or ())
-        chat["logprobs"] |= bool(body.get("top_logprobs"))
+        chat["logprobs"] |= bool(body.get("top_logprobs") or body.get("logprobs"))
         self._tools = {_flat_name(tool): tool for tool in _tools(body.get("tools") or [])}
         offered, choice = list(self._tools), body.get("tool_choice") or "auto"
         self._head |= {"tools": body.get("tools") or [], "tool_choice": choice}
@@ -128,7 +124,7 @@ class Responses:
         return self._event("in_progress", response=self._begun())
 
     async def whole(self, answer: Answer) -> Json:
-        (message,) = await whole_messages(answer)
+        (message,) = await whole_choices(answer)
         return self._ended(message, answer)
 
     async def failing(self, refusal: Refusal) -> AsyncIterator[str]:
@@ -139,7 +135,7 @@ class Responses:
     async def stream(self, answer: Answer) -> AsyncIterator[str]:
         yield self._event("created", response=self._begun())
         yield self.beat()
-        message = Message()
+        message = Choice()
         try:
             async for _, event in answer.events():
                 opens = message.opens_block(event)
@@ -171,7 +167,7 @@ class Responses:
         error = {"code": refusal.code or "server_error", "message": refusal.message}
         return self._event("failed", response=self._begun() | {"status": "failed", "error": error})
 
-    def _ended(self, message: Message, answer: Answer) -> Json:
+    def _ended(self, message: Choice, answer: Answer) -> Json:
         usage = {
             "input_tokens": answer.prompt_tokens,
             "input_tokens_details": {
@@ -191,7 +187,7 @@ class Responses:
             }
         return response
 
-    def _item(self, message: Message, i: int) -> Json:
+    def _item(self, message: Choice, i: int) -> Json:
         block = message.blocks[i]
         is_cut = message.end.reason == "length" and i == len(message.blocks) - 1
         item = {
@@ -204,7 +200,7 @@ class Responses:
             content = [{"type": "reasoning_text", "text": block.text}]
             return item | {"type": "reasoning", "summary": [], "content": content}
         part: Json = {"type": "output_text", "text": block.text, "annotations": []}
-        part["logprobs"] = scored_tokens(message.logprobs)
+        part["logprobs"] = [token.record() for token in message.logprobs]
         return item | {"type": "message", "role": "assistant", "content": [part]}
 
     def _call(self, call: Call, block: Block, is_cut: bool) -> Json:
@@ -216,7 +212,7 @@ class Responses:
         text = json.loads(block.text).get("input", "") if block.text and not is_cut else ""
         return item | {"type": "custom_tool_call", "input": text}
 
-    def _place(self, message: Message) -> tuple[str, Json]:
+    def _place(self, message: Choice) -> tuple[str, Json]:
         """What events call the last block's text, and the fields that say where that is."""
         i, start = len(message.blocks) - 1, message.blocks[-1].start
         place: Json = {"item_id": f"item_{self._head['id'][5:]}_{i}", "output_index": i}
@@ -227,9 +223,9 @@ class Responses:
             return "reasoning_text", place | {"content_index": 0}
         return "output_text", place | {"content_index": 0, "logprobs": []}
 
-    def _opening(self, message: Message) -> Iterator[str]:
+    def _opening(self, message: Choice) -> Iterator[str]:
         _, place = self._place(message)
-        empty = Message([*message.blocks[:-1], Block(message.blocks[-1].start)])
+        empty = Choice([*message.blocks[:-1], Block(message.blocks[-1].start)])
         item = self._item(empty, place["output_index"]) | {"status": "in_progress"}
         parts = item.get("content", [])
         item |= {"content": []} if parts else {}
@@ -237,7 +233,7 @@ class Responses:
         for part in parts:
             yield self._event("content_part.added", **place, part=part)
 
-    def _closing(self, message: Message) -> Iterator[str]:
+    def _closing(self, message: Choice) -> Iterator[str]:
         name, place = self._place(message)
         item, text = self._item(message, place["output_index"]), message.blocks[-1].text
         if item["type"] == "custom_tool_call":

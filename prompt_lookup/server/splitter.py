@@ -9,18 +9,18 @@ from collections.abc import Iterator
 from prompt_lookup import Piece
 from prompt_lookup.server import calls
 from prompt_lookup.server.events import Arguments, Call, End, Event, Text, Thought
-from prompt_lookup.server.tasks import Task
+from prompt_lookup.server.planner import Plan
 
 _LONGEST_HEAD = 300  # characters after an opener; with no call by then, it was only prose
 
 
 class Splitter:
-    def __init__(self, task: Task, choice: int) -> None:
-        self._task, self._choice, self._style = task, choice, task.call_style
-        self._state = "thought" if task.thinking else "text" if task.is_continued else "start"
+    def __init__(self, plan: Plan, choice: int) -> None:
+        self._plan, self._choice, self._style = plan, choice, plan.call_style
+        self._state = "thought" if plan.thinking else "text" if plan.request.continues else "start"
         self._held = ""  # what has arrived and is not sorted yet
         self._thought_end = "</think>"
-        self._trims = task.thinking  # white space after a marker is only layout
+        self._trims = plan.thinking  # white space after a marker is only layout
         self._n_calls, self._call_text = 0, ""
         self._arguments: calls.JsonArguments | calls.XmlArguments = calls.JsonArguments()
 
@@ -43,7 +43,7 @@ class Splitter:
 
     @property
     def _is_one_too_many(self) -> bool:
-        return self._task.one_call and self._n_calls > 1
+        return self._plan.one_call and self._n_calls > 1
 
     def _in_start(self, final: bool) -> Iterator[Event]:
         """A thought can only begin a reply. Later on, its marker is mere text."""
@@ -75,7 +75,7 @@ class Splitter:
         text = self._held.lstrip()
         if found := calls.HEADS[self._style].match(text):
             self._call_text, self._held, self._state = text, text[found.end() :], "arguments"
-            schema = self._task.schemas.get(found[1]) or {}
+            schema = self._plan.schemas.get(found[1]) or {}
             is_xml = self._style == "xml"
             self._arguments = calls.XmlArguments(schema) if is_xml else calls.JsonArguments()
             self._n_calls += 1
@@ -112,6 +112,6 @@ class Splitter:
         return text[:end], bool(found)
 
     def _call_id(self) -> str:
-        """Mistral's layouts want nine letters or digits."""
-        facts = self._task.prompt_ids, self._choice, self._n_calls
+        """Mistral's templates want nine letters or digits."""
+        facts = self._plan.request.prompt_ids, self._choice, self._n_calls
         return hashlib.sha256(repr(facts).encode()).hexdigest()[:9]

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
+from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.drafters import prior
 from prompt_lookup.drafters.budget import Budget
-from prompt_lookup.machine import hardware, versions
-from prompt_lookup.storage.cache_folder import cache_path, fetch, store
-from prompt_lookup.tokenizing.tokenizer import Tokenizer
+from prompt_lookup.system.cache_folder import cache_path, fetch, store
+from prompt_lookup.system.machine import hardware, versions
 
 SEPARATOR = "\f"  # between the corpus's replies
 _PERIOD = 32  # passes after which a cost curve fades and is saved

@@ -3,6 +3,9 @@
 A text is cut into blocks, and each block is a file. The file's name is a hash of the model and of
 all the tokens up to the block's end. So finding the longest stored prefix is just opening one name
 after another, texts that begin alike share their files, and nothing else can ever match.
+
+A recurrent or sliding cache can resume only at a checkpoint. Each of those is one more file, which
+also holds the tokens since the last whole block, and has its length in its name.
 """
 
 import hashlib
@@ -10,9 +13,10 @@ import logging
 import os
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -20,26 +24,31 @@ import mlx.core as mx
 import numpy as np
 
 from prompt_lookup import __version__
-from prompt_lookup.decoder import Generation, Progress, PromptLookupDecoder
-from prompt_lookup.draft import Drafter, Step
 from prompt_lookup.errors import InputError
-from prompt_lookup.machine import hardware, versions
-from prompt_lookup.model import KVCache
-from prompt_lookup.storage.cache_folder import cache_path, checksum, fetch, store, write_atomically
+from prompt_lookup.runners.runner import Runner
+from prompt_lookup.system.cache_folder import (
+    cache_path,
+    checksum,
+    fetch,
+    remove_leftovers,
+    store,
+    write_atomically,
+)
+from prompt_lookup.system.machine import hardware, versions
+from prompt_lookup.target import Cache
 
 BLOCK = 64  # tokens in a file
-_SHORTEST = 4 * BLOCK  # a shorter text is read too quickly to be worth storing
-_OURS = re.compile(r"[0-9a-f]{48}\.prompt-cache|\.[0-9a-f]{48}\.prompt-cache\.\w+\.partial")
-_DTYPES = mx.float32, mx.float16, mx.bfloat16  # a file's first byte is its type's place here
+_SHORTEST = 4 * BLOCK  # the prefill of a shorter text is too quick to be worth storing
+_OURS = re.compile(r"[0-9a-f]{48}(?:-(\d+))?\.prompt-cache")
 _log = logging.getLogger(__name__)
 
 
-def fingerprint(model: Any) -> bytes:
+def fingerprint(model: Runner) -> bytes:
     """A hash of all that decides the bits of a cache: weights, settings, back end and machine."""
     machine = hardware() | {"threads": None}
     numerics = [os.environ.get(name) for name in ("NUMBA_CPU_FEATURES", "MLX_ENABLE_TF32")]
-    weights = [_digest(path) for path in sorted(model.weight_files)]
-    facts = __version__, weights, model.identity, machine, versions(), numerics
+    weights = [_digest(path) for path in sorted(model.traits.weight_files)]
+    facts = __version__, weights, model.traits.identity, machine, versions(), numerics
     return hashlib.sha256(repr(facts).encode()).digest()
 
 
@@ -57,66 +66,96 @@ def _digest(path: Path) -> bytes:
 
 
 class PromptStore:
-    def __init__(self, folder: Path, limit: int, model: Any) -> None:
+    def __init__(self, folder: Path, limit: int, model: Runner) -> None:
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(
                 f"cannot make the folder {folder} ({error.strerror}); give --prompt-cache another"
             ) from error
-        self._folder, self._limit, self._model = folder, limit, fingerprint(model)
-        args = model.args
-        self._shape = len(args.windows), 2, BLOCK, args.num_key_value_heads, args.head_dim
-        self._writer = ThreadPoolExecutor(1)  # Python waits for it before it exits
+        self._folder = folder
+        self._limit = limit
+        self._model = model
+        self._fingerprint = fingerprint(model)
+        self._writer = ThreadPoolExecutor(1)
         self._queued: set[Path] = set()
+        remove_leftovers(folder, _OURS.pattern)
 
-    def _paths(self, tokens: Sequence[int]) -> Iterator[Path]:
-        """One for each whole block."""
-        hasher = hashlib.sha256(self._model)
+    def close(self) -> None:
+        """Wait until all is written."""
+        self._writer.shutdown()
+
+    def _blocks(self, tokens: Sequence[int]) -> list[Path]:
+        """One file for each whole block."""
+        hasher, paths = hashlib.sha256(self._fingerprint), []
         for end in range(BLOCK, len(tokens) + 1, BLOCK):
             hasher.update(np.array(tokens[end - BLOCK : end], "<i8").tobytes())
-            yield self._folder / f"{hasher.hexdigest()[:48]}.prompt-cache"
+            paths.append(self._folder / f"{hasher.hexdigest()[:48]}.prompt-cache")
+        return paths
 
-    def restore(self, reply: Generation) -> None:
-        """Extend the reply's cache by as much of its prompt as is stored."""
-        cache, paths = reply.cache, list(self._paths(reply.tokens[:-1]))
-        cache.reserve(reply.prompt_length)
-        for block in range(cache.offset // BLOCK, len(paths)):
-            if not (data := fetch(paths[block])):
-                with suppress(OSError):  # if it is damaged, make way for a good one
-                    paths[block].unlink()
-                return
-            dtype, known = _DTYPES[data[0]], cache.offset - block * BLOCK
-            rows: Any = np.frombuffer(bytearray(data), f"f{dtype.size}", offset=4)
-            rows = rows.reshape(self._shape)[:, :, known:]
-            if isinstance(cache, KVCache):
-                rows = mx.array(rows.view(f"u{dtype.size}")).view(dtype)
-            reply.cache_is_sound = False
-            for layer in range(self._shape[0]):
-                cache.update(layer, rows[layer, 0], rows[layer, 1])
-            reply.keep(range(BLOCK - known))
+    def _checkpoint(self, tokens: Sequence[int]) -> Path:
+        digest = hashlib.sha256(self._fingerprint + np.array(tokens, "<i8").tobytes()).hexdigest()
+        return self._folder / f"{digest[:48]}-{len(tokens)}.prompt-cache"
 
-    def save(self, reply: Generation) -> None:
-        """Copy out the blocks that are not stored yet. Another thread then writes them."""
-        if not reply.cache_is_sound or reply.cache.offset < _SHORTEST:
+    def better_than(self, held: Cache, prompt: list[int]) -> Cache:
+        """A cache with the longest stored prefix of the prompt, unless `held` has as much."""
+        tokens = prompt[:-1]
+        blocks = self._blocks(tokens)
+        length = BLOCK * next((i for i, p in enumerate(blocks) if not p.exists()), len(blocks))
+        if has_checkpoints := hasattr(held, "checkpoints"):
+            length = self._last_checkpoint(tokens[: length + BLOCK - 1])
+        if length <= held.offset:
+            return held
+
+        cache: Any = self._model.make_cache()
+        cache.reserve(len(prompt))
+        for path in blocks[: length // BLOCK]:
+            if not (found := _read(path)):
+                return cache if cache.offset > held.offset and not has_checkpoints else held
+            cache.restore(found[0], BLOCK)
+        if has_checkpoints:
+            if not (found := _read(self._checkpoint(tokens[:length]))):
+                return held
+            cache.restore(found[0], length % BLOCK)
+            cache.restore_checkpoint(found[1])
+        return cache
+
+    def _last_checkpoint(self, tokens: Sequence[int]) -> int:
+        names: list[str] = []
+        with suppress(OSError):
+            names = os.listdir(self._folder)
+        lengths = {int(found[1] or 0) for name in names if (found := _OURS.fullmatch(name))}
+        for n in sorted(lengths, reverse=True):
+            if 0 < n <= len(tokens) and self._checkpoint(tokens[:n]).exists():
+                return n
+        return 0
+
+    def save(self, cache: Any, tokens: Sequence[int]) -> None:
+        """Copy out the files that are not stored yet. Another thread then writes them."""
+        if cache.offset < _SHORTEST:
             return
-        size = len(self._block(reply.cache, 0)) + 4
-        paths = list(self._paths(reply.tokens[: reply.cache.offset]))[: self._limit // size]
-        missing = {
-            path: self._block(reply.cache, block)
-            for block, path in enumerate(paths)
-            if path not in self._queued and not path.exists()
-        }
+        places = [n for n in getattr(cache, "checkpoints", ()) if n >= _SHORTEST]
+        length = max(places, default=0) if hasattr(cache, "checkpoints") else cache.offset
+        # Each file's path, the end of its tokens, and whether it is a checkpoint.
+        files = [(p, i * BLOCK, False) for i, p in enumerate(self._blocks(tokens[:length]), 1)]
+        files += [(self._checkpoint(tokens[:n]), n, True) for n in places]
+
+        paths, missing, room = [], {}, self._limit
+        for path, end, is_checkpoint in sorted(files, key=lambda file: file[1:]):
+            try:
+                room -= path.stat().st_size
+            except OSError:
+                if path not in self._queued:
+                    start = end - (end % BLOCK if is_checkpoint else BLOCK)
+                    state = cache.export_checkpoint(end) if is_checkpoint else []
+                    missing[path] = _packed(cache.export(start, end) if start < end else [], state)
+                    room -= len(missing[path]) + 4
+            if room < 0:
+                missing.pop(path, None)
+                break
+            paths.append(path)
         self._queued |= missing.keys()
         self._writer.submit(self._write, paths, missing)
-
-    def _block(self, cache: Any, block: int) -> bytes:
-        span = slice(block * BLOCK, (block + 1) * BLOCK)
-        if not isinstance(cache, KVCache):
-            return bytes(4) + cache.rows(span).tobytes()
-        rows = mx.stack([x[0, :, span].swapaxes(0, 1) for layer in cache.stored for x in layer])
-        as_bytes = np.array(rows.view(mx.uint8)).tobytes()  # NumPy has no bfloat16
-        return bytes([_DTYPES.index(rows.dtype), 0, 0, 0]) + as_bytes
 
     def _write(self, paths: list[Path], missing: dict[Path, bytes]) -> None:
         try:
@@ -151,23 +190,21 @@ class PromptStore:
                 excess -= size
 
 
-class StoringDecoder(PromptLookupDecoder):
-    """A decoder that looks in a store before each reply, and adds to it afterwards."""
+def _packed(*groups: list[mx.array]) -> bytes:
+    """Lists of arrays, as a file of safetensors."""
+    named = {f"{i}.{j}": x for i, group in enumerate(groups) for j, x in enumerate(group)}
+    mx.eval(named)
+    mx.save_safetensors(file := BytesIO(), named)
+    return file.getvalue()
 
-    def __init__(self, plain: PromptLookupDecoder, prompts: PromptStore) -> None:
-        super().__init__(plain.model, plain.drafter, plain.sampler, plain.grammar)
-        self._prompts = prompts
 
-    def steps(
-        self, prompt: Sequence[int], max_tokens: int = 256, progress: Progress = lambda *_: None
-    ) -> Iterator[Step]:
-        began = time.perf_counter()
-        # This stands in for an earlier reply that has read the stored prefix.
-        self._last = Generation(self.model, prompt, 1, Drafter(), self.sampler, None, self._last)
-        self._prompts.restore(self._last)
-        restoring = time.perf_counter() - began
-        try:
-            for i, step in enumerate(super().steps(prompt, max_tokens, progress)):
-                yield step if i else step.timed(step.seconds + restoring)
-        finally:
-            self._prompts.save(self._last)
+def _read(path: Path) -> list[list[mx.array]] | None:
+    """The two lists that were packed. A damaged file is removed, to make way for a good one."""
+    if not (data := fetch(path)):
+        with suppress(OSError):
+            path.unlink()
+        return None
+    file: Any = BytesIO(data)
+    named: Any = mx.load(file, format="safetensors")
+    sizes = [sum(name.startswith(f"{i}.") for name in named) for i in range(2)]
+    return [[named[f"{i}.{j}"] for j in range(size)] for i, size in enumerate(sizes)]

@@ -15,6 +15,7 @@ Format version 1 is a NumPy .npz archive, without pickles, whose own checksums r
 import fcntl
 import hashlib
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from io import BytesIO
@@ -24,11 +25,11 @@ from zipfile import ZipFile, is_zipfile
 
 import numpy as np
 
+from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.drafters.followers import ANY, LISTED, MOST_CONTEXTS, Context, Entry
 from prompt_lookup.drafters.memory import MOST_TOKENS, Memory
 from prompt_lookup.errors import InputError, reading
-from prompt_lookup.storage.cache_folder import write_atomically
-from prompt_lookup.tokenizing.tokenizer import Tokenizer
+from prompt_lookup.system.cache_folder import remove_leftovers, write_atomically
 
 _FORMAT, _VERSION, _PAD = "mlx-prompt-lookup memory", 1, -1
 _MOST_BYTES = 8_000_000  # a full memory takes 4.4 MB
@@ -70,6 +71,7 @@ class Remembered(Memory):
         new["replies"] = np.array(self.replies.tokens[max(saved_tokens - self.dropped, 0) :], "i4")
         label = {"format": _FORMAT, "version": _VERSION, "vocabulary": self._vocabulary}
         with self._writing(), _locked(self._target.parent):
+            remove_leftovers(self._target.parent, re.escape(self._target.name))
             merged = _merged(self._read(), new)
             np.savez(packed := BytesIO(), allow_pickle=False, **label, **merged)  # type: ignore[arg-type]
             write_atomically(self._target, packed.getvalue(), durable=True)
@@ -125,7 +127,7 @@ def _unpacked(path: Path) -> _Arrays:
 
 
 def _check(stored: _Arrays) -> None:
-    n, replies, chances = len(stored["rows"]), stored["replies"], stored["chances"]
+    n, replies, probs = len(stored["rows"]), stored["replies"], stored["chances"]
     shapes = {"replies": (replies.size,), "contexts": (n, 3), "rows": (n,)}
     shapes["followers"] = n, LISTED
     is_sound = (
@@ -133,8 +135,8 @@ def _check(stored: _Arrays) -> None:
         and all((stored[name] >= ANY).all() for name in shapes)
         and (stored["rows"] > 0).all()
         and (replies[-1:] == _PAD).all()
-        and chances.shape == (n, LISTED)
-        and ((chances >= 0) & (chances <= 1.001)).all()
+        and probs.shape == (n, LISTED)
+        and ((probs >= 0) & (probs <= 1.001)).all()
     )
     if not is_sound:
         raise ValueError("it is damaged")
@@ -145,19 +147,19 @@ def _arrays(entries: dict[Context, Entry]) -> _Arrays:
         whole = [[*row, *[pad] * (width - len(row))] for row in rows]
         return np.array(whole, dtype).reshape(len(rows), width)
 
-    listed = [entry.chances for entry in entries.values()]
+    listed = [entry.probs for entry in entries.values()]
     return {
         "contexts": padded(list(entries), 3, _PAD, "i4"),
         "rows": np.array([entry.rows for entry in entries.values()], "i4"),
         "followers": padded(listed, LISTED, _PAD, "i4"),
-        "chances": padded([chances.values() for chances in listed], LISTED, 0, "f4"),
+        "chances": padded([probs.values() for probs in listed], LISTED, 0, "f4"),
     }
 
 
 def _entries(stored: _Arrays) -> Iterator[tuple[Context, Entry]]:
     columns = (stored[name].tolist() for name in ("contexts", "rows", "followers", "chances"))
-    for context, rows, followers, chances in zip(*columns, strict=True):
-        listed = dict(zip(followers, chances, strict=True))
+    for context, rows, followers, probs in zip(*columns, strict=True):
+        listed = dict(zip(followers, probs, strict=True))
         listed.pop(_PAD, None)
         yield tuple(token for token in context if token != _PAD), Entry(rows, _LONG_AGO, listed)
 

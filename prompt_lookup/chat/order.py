@@ -1,0 +1,106 @@
+"""Clients send messages in any order, and many templates take only one. This bridges that.
+
+Each keeps every word, and treats a message the same whatever comes after it. So the prompt for a
+longer conversation begins with that of the shorter one, and its cache can be used again.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from prompt_lookup.chat.messages import Message
+
+# What stands in for a turn that a strict template demands and the client did not send.
+_FILLERS = {"user": "Go on.", "assistant": "Understood."}
+_TOOLS = """You can call these functions:
+{}
+
+To call one, reply in this form, and then stop:
+<tool_call>
+{{"name": "the function's name", "arguments": {{"a parameter": "its value"}}}}
+</tool_call>
+The result comes back between <tool_response> and </tool_response>."""
+
+
+def joined(first: Message, second: Message) -> Message:
+    """Two messages as one, with a blank line between them."""
+    parts = [*first.parts, "\n\n", *second.parts] if first.text and second.text else None
+    merged: list[str | int] = []
+    for part in parts or [*first.parts, *second.parts]:
+        if merged and isinstance(part, str) and isinstance(merged[-1], str):
+            merged[-1] += part
+        else:
+            merged.append(part)
+    thoughts = (m.extras.get("reasoning_content") for m in (first, second))
+    both = {"tool_calls": first.calls + second.calls}
+    extras = first.extras | both | {"reasoning_content": "\n\n".join(filter(None, thoughts))}
+    return Message(first.role, merged, {key: value for key, value in extras.items() if value})
+
+
+def with_neighbours_joined(messages: list[Message], *roles: str) -> list[Message]:
+    result: list[Message] = []
+    for message in messages:
+        if result and result[-1].role == message.role and message.role in roles:
+            result[-1] = joined(result[-1], message)
+        else:
+            result.append(message)
+    return result
+
+
+def with_late_system_as_user(messages: list[Message], even_first: bool = False) -> list[Message]:
+    """A system message in mid-conversation stays in its place, as if the user had said it."""
+    start = next((i for i, m in enumerate(messages) if m.role != "system"), 0)
+    return [
+        Message("user", m.parts) if m.role == "system" and (even_first or i >= start) else m
+        for i, m in enumerate(messages)
+    ]
+
+
+def in_strict_turns(messages: list[Message]) -> list[Message]:
+    """One system message, and then the user and the assistant in turn, with calls in between."""
+    said: list[Message] = []
+    for message in with_late_system_as_user(messages):
+        if message.role == "tool" and not (said and (said[-1].calls or said[-1].role == "tool")):
+            said.append(_result_as_text(message))  # it answers no call
+        elif any(message.parts) or message.calls or message.role == "tool":
+            said.append(message)
+    result, due = [], "user"
+    for message in with_neighbours_joined(said, "system", "user", "assistant"):
+        if message.role in _FILLERS and message.role != due:
+            result.append(Message(due, [_FILLERS[due]]))
+            due = message.role
+        if message.role in _FILLERS and not message.calls:
+            due = "assistant" if due == "user" else "user"
+        result.append(message)
+    return result + [Message("user", [_FILLERS["user"]])] * (due == "user")
+
+
+def with_tools_as_text(
+    messages: list[Message], tools: Sequence[Mapping[str, Any]]
+) -> list[Message]:
+    """For a template that knows no tools: describe them, and spell out the calls and results."""
+    result: list[Message] = []
+    for i, message in enumerate(messages):
+        if message.role == "tool" and i and messages[i - 1].role == "tool":
+            result[-1] = joined(result[-1], _result_as_text(message))
+        elif message.role == "tool":
+            result.append(_result_as_text(message))
+        else:
+            calls = (f"<tool_call>\n{_dump(c['function'])}\n</tool_call>" for c in message.calls)
+            rest = {key: value for key, value in message.extras.items() if key != "tool_calls"}
+            spelt = Message(message.role, ["\n".join(calls)])
+            result.append(joined(Message(message.role, message.parts, rest), spelt))
+    if tools:
+        listed = "\n".join(_dump(tool["function"]) for tool in tools)
+        described = Message("system", [_TOOLS.format(listed)])
+        has_system = result[0].role == "system"
+        result[:has_system] = [joined(result[0], described) if has_system else described]
+    return result
+
+
+def _result_as_text(message: Message) -> Message:
+    return Message("user", [f"<tool_response>\n{message.text}\n</tool_response>"])
+
+
+def _dump(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,191 @@
+"""Text to ids and back, and a conversation in the template that its model was trained on.
+
+Control tokens come only from the template. Whatever a message says, it is encoded as text.
+"""
+
+import hashlib
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from prompt_lookup.chat import order, vocabulary
+from prompt_lookup.chat.codecs import SentencePiece, TokenizerJSON
+from prompt_lookup.chat.instruct import KNOWN_VERSIONS, Instruct
+from prompt_lookup.chat.messages import Conversation, read_messages
+from prompt_lookup.chat.template import Template, read_templates
+from prompt_lookup.errors import ContextFullError, InputError, reading
+from prompt_lookup.loading.files import matching, read_json
+
+_STRETCH = 50_000  # characters of a long text that are encoded at once, which bounds the memory
+
+
+class Tokenizer:
+    def __init__(self, path: Path) -> None:
+        """`path` is a model's folder, or a SentencePiece file by itself."""
+        self._codec: SentencePiece | TokenizerJSON
+        with reading(f"the tokenizer in {path}"):
+            settings = vocabulary.read_settings(path)
+            named, sources = vocabulary.named_tokens(settings), read_templates(path, settings)
+            self._template = template = Template(sources, named) if "default" in sources else None
+            family = read_json(path / "config.json").get("model_type", "mistral")
+            files = matching(path, "tokenizer.model", "tokenizer.model.v*") or [path]
+            pieces = vocabulary.read_pieces(files[0] if files[0].is_file() else None)
+            if path.is_file() and not pieces:
+                raise InputError(f"{path} is not a SentencePiece model; name its folder")
+
+            # A fine-tune with a template or words of its own needs its template and added tokens.
+            plain = template.is_plain_instruct() if template else True
+            added = vocabulary.added_tokens(path, settings).items()
+            beyond = {i: token for i, token in added if pieces and i >= pieces.size}
+            ours = plain and all(token.special for token in beyond.values())
+            if pieces and ours and (template or "stral" in family or "[INST]" in pieces.vocabulary):
+                self._codec = pieces
+                pieces.controls |= {i: token.content for i, token in beyond.items()}
+            else:
+                self._codec = TokenizerJSON(vocabulary.build(path, settings, pieces, family))
+            self.vocabulary = {name: i for i, name in self._codec.controls.items()}
+            self.vocabulary |= self._codec.vocabulary
+            mistral = self._codec is pieces or self.vocabulary.get("[INST]") == 3
+            tekken = read_json(path / "tekken.json") if mistral else {}
+            self._version = self._mistral_version(tekken, files) if mistral else 0
+
+        self._instruct = None
+        if mistral and plain:
+            if self._version not in KNOWN_VERSIONS:
+                raise InputError(
+                    f"Mistral's tokenizer v{self._version} has a template that we do not know; "
+                    "update this package, or use a copy of the model that has a chat template"
+                )
+            self._instruct = Instruct(
+                self._codec, self._version, tekken.get("model_settings_builder") or {}
+            )
+        self._adds_bos = settings.get("add_bos_token") is not False or bool(
+            matching(path, "tokenizer.json")  # then transformers ignores that setting
+        )
+        self.eos_id = self.vocabulary.get(
+            named.get("eos_token", "</s>" if pieces or mistral else "")
+        )
+        self.has_chat_template = bool(self._instruct or template)
+
+    def _mistral_version(self, tekken: Mapping[str, Any], files: list[Path]) -> int:
+        """Which of Mistral's templates to use. If no file states it, the tokens show which."""
+        known, template = self.vocabulary, self._template
+        text = template.source + template.tool_source if template else " ".join(known)
+        if "[INST]" not in known:
+            return 1
+        if stated := tekken.get("config", {}).get("version"):
+            return int(stated.lstrip("v"))
+        if "[ARGS]" in text:
+            return 11 if template and "[CALL_ID]" in text else 13
+        # An older tekken may list this token too, but its template does not use it.
+        if "[SYSTEM_PROMPT]" in known and ("<0x0A>" in known or "SYSTEM_PROMPT" in text):
+            return 7
+        # Mistral 7B v0.3 was trained on v3's template, though its tokenizer.model is v2's file.
+        return 2 if all(file.suffix == ".v2" for file in files) else 3
+
+    def encode(self, text: str, bos: bool = True) -> list[int]:
+        """Plain text, after the BOS token if the model uses one."""
+        if isinstance(self._codec, TokenizerJSON) and not self._instruct:
+            return self._codec.encode(text, bos)
+        return [self.vocabulary["<s>"]] * (bos and self._adds_bos) + self._codec.encode(text)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Control tokens, and ids that only pad the model's vocabulary, have no text."""
+        return self._codec.decode([int(i) for i in ids if 0 <= i < self._codec.size])
+
+    def control_name(self, token: int) -> str | None:
+        """Such as "[THINK]". An ordinary token has none."""
+        return self._codec.controls.get(token)
+
+    def encode_chat(
+        self,
+        turns: Conversation,
+        system: str | None = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] = (),
+        prefix: str = "",
+        options: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """`turns` is one message; or the user's and the assistant's in alternation; or a list of
+        {"role", "content"}. `prefix` begins the model's turn for it. `options` are variables for
+        the chat template, such as `enable_thinking`."""
+        messages = read_messages(turns, system, self._codec.controls)
+        if not self.tool_style and (tools or any(m.calls or m.role == "tool" for m in messages)):
+            messages, tools = order.with_tools_as_text(messages, tools), ()
+        if self._instruct:
+            return self._instruct.encode(messages, tools, prefix, options or {})
+        if self._template and isinstance(self._codec, TokenizerJSON):
+            return self._template.encode(self._codec, messages, tools, prefix, options or {})
+        raise InputError("the model has no chat template; use --raw, or a chat model")
+
+    @property
+    def tool_style(self) -> str | None:
+        """How the model writes a call: "list", "id-args" or "args" for Mistral; "tagged"; "xml"."""
+        source = self._template.tool_source if self._template else ""
+        if self._version > 1 and (self._instruct or "[TOOL_CALLS]" in source):
+            return "list" if self._version < 11 else "id-args" if self._version < 13 else "args"
+        if "<tool_call>" not in source or "<arg_key>" in source:
+            return None
+        return "xml" if "<function=" in source else "tagged"
+
+    @property
+    def call_style(self) -> str:
+        """The same; but a model with no way of its own is taught "tagged" in its system prompt."""
+        return self.tool_style or "tagged"
+
+    def encode_infill(self, prefix: str, suffix: str) -> tuple[list[int], list[str]]:
+        """A prompt for the text between two others, and the markers that may end that text."""
+        known = self.vocabulary
+        if "[PREFIX]" in known and "[SUFFIX]" in known:
+            # SentencePiece implies a space before a text. A first character takes that instead.
+            after = self.encode("☺" + suffix, bos=False)[2:]
+            before = self.encode(prefix, bos=False)
+            return [known["<s>"], known["[SUFFIX]"], *after, known["[PREFIX]"], *before], []
+        for form in ("<|{}|>", "<{}>"):
+            names = [form.format(f"fim_{part}") for part in ("prefix", "suffix", "middle")]
+            if all(name in known for name in names):
+                ends = [form.format(x) for x in ("fim_pad", "file_sep", "endoftext", "repo_name")]
+                # These may be ordinary tokens, so cut any that the text spells, to keep it text.
+                cut = "|".join(f"(?<=<)(?={re.escape(name[1:])})" for name in names + ends)
+                ids = []
+                for name, text in zip(names, (prefix, suffix, ""), strict=True):
+                    parts = (self.encode(part, bos=False) for part in re.split(cut, text))
+                    ids += [known[name], *(token for part in parts for token in part)]
+                return ids, [name for name in names + ends if name in known]
+        raise InputError("this model has no tokens to fill in the middle; leave it out")
+
+    def spelling(self, token: int) -> bytes:
+        """A token's bytes, or a control token's name."""
+        return self.token_bytes.get(token) or (self.control_name(token) or "").encode()
+
+    def stretches(self, text: str) -> Iterator[list[int]]:
+        """A long text's ids, a part at a time. Near a join they may differ from `encode`'s."""
+        start = 0
+        while start < len(text):
+            end = start + _STRETCH
+            if end < len(text):
+                end = text.rfind("\n", start, end) + 1 or end
+            yield self.encode(text[start:end], bos=False)
+            start = end
+
+    def check_length(self, text: str, context: int) -> None:
+        """Refuse a text that is far past the context, without encoding all of it."""
+        total = 0
+        for ids in self.stretches(text) if len(text) > _STRETCH else ():
+            total += len(ids) - 8  # a join adds a few tokens at the most
+            if total >= context:
+                raise ContextFullError(f"over {total:,}", context)
+
+    @cached_property
+    def token_bytes(self) -> dict[int, bytes]:
+        """What each ordinary token spells."""
+        return {i: b for i, b in self._codec.token_bytes().items() if not self.control_name(i)}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash that is the same for two tokenizers only if they encode text alike."""
+        sample = self.encode(" It's 12345,  camelCase\n\n\tdéjà 私 (x);\n", bos=False)
+        words = "\0".join(sorted(self.vocabulary, key=self.vocabulary.__getitem__))
+        return hashlib.sha256(f"{words}{sample}{self.eos_id}".encode()).hexdigest()

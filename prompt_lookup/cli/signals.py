@@ -1,0 +1,58 @@
+"""Ctrl-C, and the signals that end a command. Each of them leaves finished work intact.
+
+All arrive as KeyboardInterrupt. A chat goes on after Ctrl-C, but not after the others.
+"""
+
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+ALL = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT
+
+
+class _State:
+    ending: int | None = None  # a signal other than Ctrl-C has come
+    pending = False  # a signal has come, and waits for `check`
+    may_wait: Callable[[], bool] | None = None
+
+
+_state = _State()
+
+
+def _on_signal(number: int, frame: object) -> None:
+    if number != signal.SIGINT:
+        _state.ending = number
+    if _state.pending or not (_state.may_wait and _state.may_wait()):
+        raise KeyboardInterrupt
+    _state.pending = True
+
+
+@contextmanager
+def handled_by(handler: Callable[..., None] | signal.Handlers = _on_signal) -> Iterator[None]:
+    """A signal that is ignored, as under nohup, stays so."""
+    _state.ending = None
+    with ExitStack() as stack:
+        for number in ALL:
+            if signal.getsignal(number) != signal.SIG_IGN:
+                stack.callback(signal.signal, number, signal.signal(number, handler))
+        yield
+
+
+@contextmanager
+def deferred(may_wait: Callable[[], bool] = lambda: True) -> Iterator[None]:
+    """Within this, a first signal takes effect only at `check`. A second does so at once."""
+    outer, _state.may_wait = _state.may_wait, may_wait
+    try:
+        yield
+    finally:
+        _state.may_wait, _state.pending = outer, False
+
+
+def check() -> None:
+    if _state.pending or _state.ending:
+        raise KeyboardInterrupt
+
+
+def ending_status() -> int | None:
+    """As a shell reports the signal, if one other than Ctrl-C has come."""
+    return _state.ending and 128 + _state.ending

@@ -1,0 +1,47 @@
+"""What the model is asked. We also begin its reply, with the fence that opens a block of code."""
+
+import re
+from dataclasses import dataclass
+
+from prompt_lookup.editing.lines import indent_of
+from prompt_lookup.editing.parts import Part
+
+# Small models follow the order best when it comes after the text.
+_ORDER = "Rewrite this {} with one change: {}\nKeep everything else exactly as it is."
+_LONGEST_HEADER = 200  # characters
+
+
+@dataclass(frozen=True)
+class Wording:
+    message: str
+    fence: str
+    opening: str  # the start of the reply
+    stop: tuple[str, ...]  # once the model has written this, we need not wait for its remarks
+
+
+def wording_for(part: Part, instruction: str) -> Wording:
+    document, text = part.document, "\n".join(part.lines)
+    # The fence is longer than any in the text, or than any that prose is likely to gain.
+    longest = max(map(len, re.findall("`{3,}", text)), default=3 if document.is_prose else 2)
+    fence = "`" * (longest + 1)
+    opening = f"{fence}{document.language}\n"
+    what = "file" if part.is_whole else "text" if document.is_prose else "code"
+    order = _ORDER.format(what, instruction.strip())
+    message = f"{_whereabouts(part)}{opening}{text}\n{fence}\n\n{order}"
+    # A plain fence may also open a block inside the file, unless the file has just ended.
+    ending = "\n" if len(fence) > 3 else "\n".join(part.lines[-2:])[-200:] + "\n"
+    return Wording(message, fence, opening, (f"{ending}{fence}\n",))
+
+
+def _whereabouts(part: Part) -> str:
+    """The file's name, and the lines that open the blocks around the part, such as its class."""
+    if part.is_whole:
+        return ""
+    headers: list[str] = []
+    depth = len(indent_of(part.lines[0])) if part.lines else 0
+    for line in reversed(part.document.lines[: part.span.start]):
+        if len(indent_of(line)) < depth and line.strip()[:1].isalpha():
+            headers.insert(0, f"`{line.strip()[:_LONGEST_HEADER]}`")
+            depth = len(indent_of(line))
+    inside = f", inside {' and '.join(headers)}" if headers else ""
+    return f"This is from {part.document.path.name}{inside}:\n"

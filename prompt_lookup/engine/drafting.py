@@ -1,0 +1,79 @@
+"""The one place that builds drafters, and that holds what they share."""
+
+from collections.abc import Callable, Mapping, Sequence
+from copy import copy
+from typing import Any
+
+from prompt_lookup.chat.tokenizer import Tokenizer
+from prompt_lookup.decoder import Drafter, PromptLookup
+from prompt_lookup.drafters.auto import AutoDrafter
+from prompt_lookup.drafters.budget import Budget
+from prompt_lookup.drafters.index import IndexedDrafter, Overlay
+from prompt_lookup.drafters.memory import Memory
+from prompt_lookup.drafters.small_model import ModelDrafter
+from prompt_lookup.storage.learnt import RememberedBudget, load_prior
+from prompt_lookup.target import Target
+
+# These keep their sources in one index, `sources`, which many drafters can read.
+_INDEXING = (PromptLookup.add_source, IndexedDrafter.add_source)
+
+
+class Drafting:
+    def __init__(
+        self,
+        kind: Callable[..., Drafter] = AutoDrafter,
+        options: Mapping[str, Any] | None = None,
+        *,
+        tokenizer: Tokenizer | None = None,
+        memory: Memory | None = None,
+        draft_model: Target | None = None,
+        sources: Sequence[Sequence[int]] = (),
+        identity: str = "",
+    ) -> None:
+        """Each drafter is `kind(**options)`, with `sources` to copy from.
+
+        `auto` gets the prior if there is a `tokenizer` to encode it with. With a `memory`, it draws
+        on earlier replies. With a model's `identity`, its cost curves are kept between runs.
+        """
+        self._kind = kind
+        self._identity = identity
+        self._sources = sources
+        self._index: Any = None  # of the sources, once one drafter has made it
+        self.options: dict[str, Any] = {}
+        if kind is AutoDrafter:
+            self.options["prior"] = load_prior(tokenizer) if tokenizer else None
+            self.options |= {"budget": self.budget(), "memory": memory, "draft_model": draft_model}
+        elif kind is ModelDrafter:
+            self.options["model"] = draft_model
+        self.options |= options or {}
+
+    def budget(self, replies: int = 1) -> Budget:
+        """A cost curve for the passes that this many replies share."""
+        if not self._identity:
+            return Budget()
+        return RememberedBudget(self._identity if replies == 1 else (self._identity, replies))
+
+    def new(self, prediction: Sequence[int] = ()) -> Drafter:
+        """A `prediction` is a source for this drafter alone, and must reach no other."""
+        drafter: Any = self._kind(**self.options)
+        shares_index = self._sources and type(drafter).add_source in _INDEXING
+        if not (shares_index and self._index):
+            for source in self._sources:
+                drafter.add_source(source)
+        if shares_index:
+            self._index = self._index or drafter.sources
+            drafter.sources = _extensible(self._index) if prediction else self._index
+        if prediction:
+            drafter.add_source(prediction)
+            if hasattr(drafter, "keep_to_itself"):
+                drafter.keep_to_itself()
+        return drafter
+
+
+def _extensible(index: Any) -> Any:
+    """An index that reads this one, and keeps to itself whatever is added."""
+    twin = copy(index)
+    twin.tokens = list(index.tokens)
+    twin.places = Overlay(index.places)
+    twin.narrowed = {}
+    return twin

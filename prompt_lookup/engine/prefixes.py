@@ -1,0 +1,113 @@
+"""The caches of finished replies, so that a later prompt need not prefill a shared prefix again."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from prompt_lookup.decoder import Drafter, Generation
+from prompt_lookup.runners.caches import copy_of_prefix, nearest, plan_checkpoints
+from prompt_lookup.storage.prompts import PromptStore
+from prompt_lookup.target import Cache, Target, common_prefix
+
+_MOST_KEPT = 8
+_SMALL_PART = 8  # one part in this many of a text is too little to be worth copying its cache
+_LONG_PREFIX = 256  # but a prefix of this many tokens always is
+_SIDE_REQUEST = 4  # a text this many times shorter than another does not evict that one
+
+
+def is_worth_a_copy(shared: int, length: int) -> bool:
+    return shared >= _LONG_PREFIX or shared * _SMALL_PART >= length
+
+
+@dataclass(eq=False)
+class _Kept:
+    cache: Cache
+    tokens: list[int]  # as far as the model has seen them
+    prompt_length: int
+    drafter: Drafter | None  # with its index of the text, if a later reply may use it
+    priority: int
+
+
+class Prefixes:
+    def __init__(self, limit: int | None = None, disk: PromptStore | None = None) -> None:
+        """`limit` is in bytes. With none, each reply takes over the cache of the one before."""
+        self.limit = limit
+        self._disk = disk
+        self._kept: list[_Kept] = []
+        self._base = 0  # of the priorities
+
+    @property
+    def nbytes(self) -> int:
+        return sum(kept.cache.nbytes for kept in self._kept)
+
+    def take(
+        self, model: Target, prompt: list[int], running: Sequence[Generation] = ()
+    ) -> tuple[Cache, Drafter | None]:
+        """A cache that holds as much of the prompt as any does, but never its last token.
+
+        If the prompt continues an earlier conversation, that one's drafter comes with it.
+        """
+        cache, drafter = self._from_memory(model, prompt, running)
+        if self._disk:
+            cache = self._disk.better_than(cache, prompt)
+        # Where two prompts have parted, a third is likely to.
+        texts = [kept.tokens for kept in self._kept] + [other.tokens for other in running]
+        parting = max((common_prefix(text, prompt) for text in texts), default=0)
+        if parting >= cache.offset + _LONG_PREFIX:
+            plan_checkpoints(cache, [parting])
+        return cache, drafter
+
+    def _from_memory(
+        self, model: Target, prompt: list[int], running: Sequence[Generation]
+    ) -> tuple[Cache, Drafter | None]:
+        def usable(other: Generation | _Kept) -> int:
+            return nearest(other.cache, common_prefix(other.tokens, prompt[:-1]))
+
+        def usable_by_copy(other: Generation) -> int:
+            n = usable(other) if other.cache_is_sound else 0
+            return n if is_worth_a_copy(n, len(other.tokens)) else 0
+
+        # Of equal prefixes, prefer the shorter prompt: ours is likelier to be its next turn.
+        kept = max(self._kept, key=lambda kept: (usable(kept), -kept.prompt_length), default=None)
+        length = usable(kept) if kept else 0
+        other = max(running, key=usable_by_copy, default=None)
+        if other and usable_by_copy(other) > length:
+            return copy_of_prefix(other.cache, model, usable(other), len(prompt)), None
+        if not kept or not (length or self.limit is None):
+            return model.make_cache(), None
+
+        # A prompt that branches off gets a copy, so that the other conversation can still go on.
+        shared = common_prefix(kept.tokens, prompt)
+        has_room = 2 * kept.cache.nbytes <= (self.limit or 0)
+        goes_on = shared >= min(kept.prompt_length, len(kept.tokens))
+        loses_little = shared >= len(kept.tokens) * (1 - 1 / _SMALL_PART)
+        if goes_on or self.limit is None or (loses_little and not has_room):
+            self._kept.remove(kept)
+            kept.cache.truncate(min(shared, len(prompt) - 1, kept.cache.offset))
+            return kept.cache, kept.drafter
+        if has_room and is_worth_a_copy(length, len(kept.tokens)):
+            return copy_of_prefix(kept.cache, model, length, len(prompt)), None
+        return model.make_cache(), None
+
+    def put_back(self, ended: Generation, drafter: Drafter | None) -> None:
+        """Keep a reply's cache, and evict others until all fit.
+
+        A cache's priority is its length plus a base, and the lowest is evicted first. Each eviction
+        raises the base, so even a long cache goes once it has been unused for long enough.
+        """
+        if not ended.cache_is_sound:
+            return
+        if self._disk:
+            self._disk.save(ended.cache, ended.tokens)
+        tokens = ended.tokens[: ended.cache.offset] if ended.in_prefill else ended.tokens
+        newest = _Kept(ended.cache, tokens, ended.prompt_length, drafter, self._base + len(tokens))
+        self._kept.append(newest)
+        while len(self._kept) > 1 and self._is_over_its_limit():
+            loser = min(self._kept[:-1], key=lambda other: other.priority)
+            is_aside = len(tokens) * _SIDE_REQUEST < loser.priority - self._base
+            if is_aside and len(self._kept) == 2 and self.limit is not None:
+                loser = newest
+            self._kept.remove(loser)
+            self._base = max(self._base, min(loser.priority, newest.priority))
+
+    def _is_over_its_limit(self) -> bool:
+        return self.limit is None or len(self._kept) > _MOST_KEPT or self.nbytes > self.limit

@@ -1,0 +1,87 @@
+"""What the caller holds of one reply: its text so far, what that cost, and any error."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from prompt_lookup.engine.logprobs import Scored
+from prompt_lookup.engine.request import Request
+from prompt_lookup.engine.text import Piece
+
+_IN_JSON = ("text", "tokens", "passes", "drafted", "accepted", "prefill_seconds", "decode_seconds")
+
+
+@dataclass(eq=False)
+class Reply:
+    request: Request
+    # These are called on the engine's thread. The first also gets the error that ends a reply.
+    on_piece: Callable[[Piece | Exception], None] = lambda piece: None
+    on_prefill: Callable[[int, int], None] = lambda done, total: None
+
+    is_queued: bool = True
+    cancelled: bool = False  # any thread may set this
+    error: Exception | None = None
+    finish_reason: str = "interrupted"  # until the last piece says otherwise
+    stop_string: str | None = None  # the one that ended the reply
+
+    text: str = ""
+    parts: list[str | int] = field(default_factory=list)  # as a chat's history takes the text
+    tokens: list[int] = field(default_factory=list)
+    picks: list[int] = field(default_factory=list)  # `tokens`, and the EOS if there was one
+    logprobs: list[Scored] = field(default_factory=list)
+
+    cached_tokens: int = 0  # of the prompt, which needed no prefill
+    passes: int = 0  # after the prompt's
+    drafted: int = 0
+    accepted: int = 0
+    prefill_seconds: float = 0.0
+    decode_seconds: float = 0.0
+    compare: dict[str, Any] | None = None  # what `--compare` found
+
+    def add(self, piece: Piece) -> None:
+        if step := piece.step:
+            picks = step.tokens[: len(piece.tokens) + piece.ends_in_eos]
+            if self.picks:
+                self.passes += 1
+                self.drafted += len(step.draft.tokens)
+                self.accepted += len(picks) - 1
+                self.decode_seconds += step.seconds
+            else:
+                self.prefill_seconds = step.seconds
+            self.picks += picks
+        self.text += piece.text
+        self.parts += piece.parts
+        self.tokens += piece.tokens
+        self.logprobs += piece.logprobs
+        self.stop_string = piece.stop_string
+        self.finish_reason = piece.finish_reason or self.finish_reason
+        self.on_piece(piece)
+
+    def fail(self, error: Exception) -> None:
+        self.error = error
+        self.on_piece(error)
+
+    @property
+    def prompt_ids(self) -> list[int]:
+        return list(self.request.prompt_ids)
+
+    @property
+    def interrupted(self) -> bool:
+        return self.finish_reason == "interrupted"
+
+    @property
+    def is_over(self) -> bool:
+        return bool(self.error) or not self.interrupted
+
+    @property
+    def speed(self) -> float:
+        """Tokens in a second, after the prompt's pass and with the EOS."""
+        return (self.passes + self.accepted) / self.decode_seconds
+
+    def record(self) -> dict[str, Any]:
+        """The keys of `--json` and `--batch`."""
+        keys = "prompt_ids", *_IN_JSON, "finish_reason", "compare"
+        record = {key: getattr(self, key) for key in keys}
+        if self.request.logprobs is not None:
+            record["logprobs"] = [token.record() for token in self.logprobs]
+        return record

@@ -1,0 +1,90 @@
+"""All that decides one reply. It checks itself, so every front end takes the same values."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from numbers import Integral
+from typing import Any
+
+from prompt_lookup.errors import SettingError
+from prompt_lookup.ranges import BIAS, LOGPROBS, PENALTIES, SAMPLING, Range
+from prompt_lookup.sampling import Adjusted, Constraint, Sampler
+from prompt_lookup.target import Target, checked_prompt
+
+# What a user may set, under these names, by a flag, in a line of a batch or in an HTTP request.
+SETTINGS = (*SAMPLING, *PENALTIES, "logit_bias", "logprobs", "max_tokens", "stop")
+_NEVER = -1e9  # a bias that no logit makes up for
+_SEEDS = 2**63
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt_ids: Sequence[int]
+    max_tokens: int = 256
+    sampler: Sampler = field(default_factory=Sampler)
+    stop: Sequence[str] = ()
+    grammar: Constraint | None = None
+    logprobs: int | None = None  # if set, each token is scored, with this many rivals
+    continues: bool = False  # keep a space that begins the reply
+    # These two only save time.
+    prediction: Sequence[int] = ()  # text to copy from, for this request alone
+    checkpoints: Sequence[int] = ()  # lengths of the prefixes that later prompts may share
+
+    def __post_init__(self) -> None:
+        Range(int, 1).check("max_tokens", self.max_tokens)
+        if self.logprobs is not None:
+            LOGPROBS.check("logprobs", self.logprobs)
+        stop = [self.stop] if isinstance(self.stop, str) else self.stop
+        if not (isinstance(stop, list | tuple) and all(isinstance(text, str) for text in stop)):
+            raise SettingError("stop", "stop is not text; give a string, or a list of strings")
+        if "" in stop:
+            raise SettingError("stop", "a stop string is empty; give it some text")
+        object.__setattr__(self, "stop", tuple(stop))
+
+    @classmethod
+    def of(
+        cls,
+        model: Target,
+        prompt_ids: Sequence[int],
+        settings: Mapping[str, Any],
+        banned: Sequence[int] = (),
+        **fields: Any,
+    ) -> "Request":
+        """From the user's `SETTINGS`, where None is the default. No `banned` token is picked."""
+        ids = checked_prompt(prompt_ids, model)
+        stated = {name: settings[name] for name in SETTINGS if settings.get(name) is not None}
+        stated.setdefault("seed", secrets.randbelow(10**6))
+        if isinstance(stated.get("logprobs"), bool):
+            stated["logprobs"] = 0 if stated["logprobs"] else None
+
+        sampler = Sampler(**{name: stated.pop(name) for name in SAMPLING if name in stated})
+        penalties: dict[str, Any] = {name: stated.pop(name, 0) for name in PENALTIES}
+        for name, allowed in PENALTIES.items():
+            allowed.check(name, penalties[name])
+        bias = dict.fromkeys(banned, _NEVER)
+        bias |= _read_bias(stated.pop("logit_bias", {}), model.args.vocab_size)
+        if bias or any(penalties.values()):
+            adjustments = {**penalties, "prompt_length": len(ids), "bias": tuple(bias.items())}
+            sampler = Adjusted(**asdict(sampler), **adjustments)
+        return cls(ids, sampler=sampler, **stated, **fields)
+
+    def reseeded(self, step: int) -> "Request":
+        """The same request, with a seed that is `step` higher."""
+        seed = (self.sampler.seed + step) % _SEEDS
+        return replace(self, sampler=replace(self.sampler, seed=seed))
+
+
+def _read_bias(given: Any, vocab_size: int) -> dict[int, float]:
+    """The keys of JSON are text, so an id may be either text or a number."""
+    wrong = SettingError(
+        "logit_bias", f"logit_bias must give some of the model's own ids, each with {BIAS}"
+    )
+    if not isinstance(given, Mapping):
+        raise wrong
+    bias = {}
+    for key, amount in given.items():
+        token = int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 10 else key
+        if not (isinstance(token, Integral) and 0 <= int(token) < vocab_size and amount in BIAS):
+            raise wrong
+        bias[int(token)] = amount
+    return bias

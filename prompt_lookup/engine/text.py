@@ -1,0 +1,151 @@
+"""A reply as text, piece by piece, cut at the first stop string."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import NamedTuple
+
+from prompt_lookup.chat.tokenizer import Tokenizer
+from prompt_lookup.decoder import PromptLookupDecoder, Step
+from prompt_lookup.engine.logprobs import Scored
+from prompt_lookup.errors import InputError
+from prompt_lookup.sampling import Constraint
+
+
+class Span(NamedTuple):
+    text: str
+    guessed: bool  # it came from a draft
+    control: int | None = None  # the id, if `text` is the name of a control token
+
+
+@dataclass(frozen=True)
+class Piece:
+    """What one pass adds to a reply. Text may lag behind the tokens, until it is certain."""
+
+    spans: list[Span]
+    tokens: list[int]  # without an EOS
+    finish_reason: str | None = None  # on the last piece: "stop" or "length"
+    step: Step | None = field(default=None, repr=False)  # none for a last piece with no pass
+    ends_in_eos: bool = False
+    stop_string: str | None = None  # the one that ended the reply
+    logprobs: Sequence[Scored] = ()  # of `tokens`, if the request asked for them
+
+    @property
+    def text(self) -> str:
+        return "".join(span.text for span in self.spans)
+
+    @property
+    def parts(self) -> list[str | int]:
+        """The text, with each control token as its id. `encode_chat` takes it back so."""
+        return [span.text if span.control is None else span.control for span in self.spans]
+
+
+def stream_text(
+    decoder: PromptLookupDecoder,
+    tokenizer: Tokenizer,
+    prompt_ids: Sequence[int],
+    max_tokens: int = 256,
+    stop: str | Sequence[str] = (),
+    *,
+    continues: bool = False,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> Iterator[Piece]:
+    """Yield a piece for each pass. No character is split, and no stop string is given out.
+
+    Some tokenizers drop the space that begins a text. `continues` keeps it, for a reply that
+    carries on where its prompt ends.
+    """
+    text = TextOfReply(tokenizer, decoder.model.eos_ids, stop, continues, decoder.grammar)
+    for step in decoder.steps(prompt_ids, max_tokens, progress):
+        yield (piece := text.add(step))
+        if piece.finish_reason:
+            return
+    yield text.finish()
+
+
+class TextOfReply:
+    """Turns each pass of one reply into a piece."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        eos_ids: Collection[int],
+        stop: str | Sequence[str],
+        continues: bool,
+        grammar: Constraint | None,
+    ) -> None:
+        stops = [stop] if isinstance(stop, str) else list(stop or ())
+        if "" in stops:
+            raise InputError("a stop string is empty; give it some text")
+        self._stream, self._eos_ids = _TextStream(tokenizer, stops, continues), eos_ids
+        # JSON that a stop string has cut is not complete, so it must not be reported as finished.
+        self._reason_at_stop = "length" if getattr(grammar, "is_json", False) else "stop"
+
+    def add(self, step: Step) -> Piece:
+        spans: list[Span] = []
+        for i, token in enumerate(step.tokens):
+            if token in self._eos_ids:
+                return self._last(spans + self._stream.finish(), step.tokens[:i], step, True)
+            spans += self._stream.add(token, guessed=i < len(step.tokens) - 1)
+            if self._stream.stopped:
+                return self._last(spans, step.tokens[: i + 1], step, False)
+        return Piece(spans, list(step.tokens), None, step)
+
+    def finish(self) -> Piece:
+        """The last piece of a reply that has run out of room."""
+        return self._last(self._stream.finish(), [], None, False)
+
+    def _last(self, spans: list[Span], tokens: list[int], step: Step | None, eos: bool) -> Piece:
+        found = self._stream.stopped
+        reason = self._reason_at_stop if found else "stop" if eos else "length"
+        return Piece(spans, tokens, reason, step, eos, found)
+
+
+class _TextStream:
+    """Takes ids one at a time, and gives out text once it can no longer change."""
+
+    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], continues: bool) -> None:
+        self.stopped: str | None = None  # the stop string that has been found
+        self._tokenizer, self._stops = tokenizer, stops
+        # A token decoded alone would lose its leading space, so the one before goes with it.
+        self._context = tokenizer.encode("a", bos=False) if continues else []
+        self._waiting: list[int] = []  # tokens whose text ends in half a character
+        self._held: list[Span] = []  # single characters and control tokens that may begin a stop
+
+    def add(self, token: int, guessed: bool) -> list[Span]:
+        if name := self._tokenizer.control_name(token):
+            self._decode(guessed, final=True)
+            self._held.append(Span(name, guessed, token))
+        else:
+            self._waiting.append(token)
+            self._decode(guessed, final=False)
+        return self._release(final=False)
+
+    def finish(self) -> list[Span]:
+        self._decode(False, final=True)
+        return self._release(final=True)
+
+    def _decode(self, guessed: bool, final: bool) -> None:
+        decode = self._tokenizer.decode
+        new = decode(self._context + self._waiting)[len(decode(self._context)) :]
+        if self._waiting and (final or (new and not new.endswith("\ufffd"))):
+            self._held += [Span(character, guessed) for character in new]
+            self._context, self._waiting = self._waiting, []
+
+    def _release(self, final: bool) -> list[Span]:
+        text = "".join(span.text for span in self._held)
+        ends = [text.index(stop) for stop in self._stops if stop in text]
+        self.stopped = min((s for s in self._stops if s in text), key=text.index, default=None)
+        if not ends and not final:  # hold back what may turn out to begin a stop string
+            ends = [i for i in range(len(text)) for s in self._stops if s.startswith(text[i:])]
+        room, ready = min(ends, default=len(text)), []
+        while self._held and len(self._held[0].text) <= room:
+            ready.append(self._held.pop(0))
+            room -= len(ready[-1].text)
+        if self.stopped and room:  # the stop string begins inside a control token's name
+            ready.append(Span(self._held[0].text[:room], self._held[0].guessed))
+
+        spans: list[Span] = []
+        for (guessed, control), run in groupby(ready, lambda span: span[1:]):
+            spans += [Span("".join(s.text for s in run), guessed)] if control is None else run
+        return spans

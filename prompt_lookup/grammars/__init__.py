@@ -1,0 +1,1 @@
+"""Hold a reply to a JSON schema or a grammar."""

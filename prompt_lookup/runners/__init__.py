@@ -1,0 +1,1 @@
+"""A loaded model, on any back end. runner.py is the interface, and load.py chooses the back end."""

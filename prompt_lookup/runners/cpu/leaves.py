@@ -1,0 +1,76 @@
+"""Swap a Mistral's leaves for our own kernels, as nn.quantize swaps layers.
+
+MLX's CPU kernels make N rows cost N times one, so no draft could pay. The forward pass stays in
+model.py, and carries float32 NumPy arrays from end to end. A row's logits depend on nothing but
+the text before it: tiles.py and attention.py say how they keep to that.
+
+Each leaf is a `partial` of a compiled function, since a pass makes some four hundred calls.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+from prompt_lookup.logits import to_numpy
+from prompt_lookup.model import Mistral, SwiGLU
+from prompt_lookup.rope import RoPE
+from prompt_lookup.runners.cpu import attention, rows
+from prompt_lookup.runners.cpu.matrix import Matrix, aligned, panel_bytes
+from prompt_lookup.runners.cpu.threads import start_pool
+
+_FILLERS = 2  # threads that lay out matrices while the next is read
+
+
+class _Rotator:
+    def __init__(self, rope: RoPE, pool: int) -> None:
+        self._rope, self._turn = rope, partial(rows.by_rows, pool, rows.rotate.address)
+
+    def at(self, positions: np.ndarray) -> Callable[..., Any]:
+        rope, turn = self._rope, self._turn
+        angles = positions[:, None] * rope.frequencies
+        table = np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
+        scale = rope.query_scale(positions)[:, 0] * rope.head_dim**-0.5  # attention's scale too
+        for_queries, for_keys = (table * scale).astype(np.float32), table.astype(np.float32)
+        return lambda queries, keys: (turn(for_queries, queries), turn(for_keys, keys))
+
+
+def accelerate(model: Mistral, threads: int | None = None) -> None:
+    """Change the model in place. Weights leave MLX a few at a time, so none is held twice."""
+    pool, dtype = start_pool(threads), model.norm.weight.dtype
+    matrices = [x for x in model.modules() if "weight" in x and x.weight.ndim == 2]
+    # One block for all, because NumPy asks the system for huge pages when a block is large.
+    memory = aligned(sum(panel_bytes(leaf, dtype) for leaf in matrices))
+    filling: deque[Future[None]] = deque()
+
+    def swap(name: str, leaf: Any) -> Any:
+        nonlocal memory
+        if isinstance(leaf, RoPE):
+            return _Rotator(leaf, pool)
+        if isinstance(leaf, SwiGLU):
+            return partial(rows.by_rows, pool, rows.swiglu.address)
+        if isinstance(leaf, nn.RMSNorm):
+            operand = np.append(to_numpy(leaf.weight), np.float32(leaf.eps))[None]
+            return partial(rows.by_rows, pool, rows.rms_norm.address, operand)
+        size = panel_bytes(leaf, dtype)
+        matrix, memory = Matrix(leaf, dtype, memory[:size], pool), memory[size:]
+        filling.append(fillers.submit(matrix.fill))
+        if len(filling) > _FILLERS:
+            filling.popleft().result()
+        return matrix if name == "embed_tokens" else matrix.linear()
+
+    with ThreadPoolExecutor(_FILLERS) as fillers:
+        for parent in model.modules():
+            for name, child in list(parent.items()):
+                if isinstance(child, nn.Module) and len(child.modules()) == 1:
+                    setattr(parent, name, swap(name, child))
+        for future in filling:
+            future.result()
+    mx.clear_cache()
+    model.cache_type = partial(attention.PanelCache, pool)
+    model.prefill_step = 128  # the rows of a pass then stay in the CPU's cache

@@ -1,0 +1,133 @@
+"""A layer's weights, moved out of MLX into the panels that tiles.py reads."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NoReturn
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+from prompt_lookup.errors import reading
+from prompt_lookup.logits import to_numpy
+from prompt_lookup.runners.cpu.products import describe, product
+from prompt_lookup.runners.cpu.tiles import HAS_FAST_PAIRS, PAIRS, PANEL, Format
+
+
+def aligned(size: int) -> np.ndarray:
+    """Zeroed bytes that begin a cache line, so that no load straddles two."""
+    block = np.zeros(size + 64, np.uint8)
+    return block[-block.ctypes.data % 64 :][:size]
+
+
+def _plan(layer: nn.Module, dtype: mx.Dtype) -> tuple[Format, int, int]:
+    """Its format, its outputs, and the steps of a panel."""
+    outputs, depth = layer.weight.shape
+    if "scales" not in layer:
+        if HAS_FAST_PAIRS and layer.weight.dtype == mx.bfloat16 and depth % 2 == 0:
+            return Format(PAIRS), outputs, depth // 2
+        return Format(_name(layer.weight.dtype)), outputs, depth
+    if layer.mode == "affine" and layer.bits in (4, 8):
+        form = Format(_name(layer.scales.dtype), layer.bits, layer.group_size)
+        return form, outputs, layer.scales.shape[1]
+    return Format(_name(dtype)), outputs, depth * 32 // layer.bits  # rarer formats expand
+
+
+def _name(dtype: mx.Dtype) -> str:
+    return {mx.bfloat16: "bfloat16", mx.float16: "float16"}.get(dtype, "float32")
+
+
+def panel_bytes(layer: nn.Module, dtype: mx.Dtype) -> int:
+    form, outputs, steps = _plan(layer, dtype)
+    return -(-outputs // PANEL) * steps * form.step_bytes
+
+
+def _raw(x: mx.array) -> np.ndarray:
+    x = x.view(mx.uint16 if x.dtype.size == 2 else mx.uint32)
+    with reading("the weights"):
+        mx.eval(x)
+    return np.asarray(x)
+
+
+class _Product(partial):
+    """A call of the product kernel, which knows the weights only by their address.
+
+    So this keeps their memory alive, and a copy of the model shares it. Weights never change.
+    """
+
+    memory: np.ndarray
+
+    def __deepcopy__(self, memo: object) -> "_Product":
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a model on the CPU path cannot be pickled; load it in each process")
+
+
+class Matrix:
+    def __init__(self, layer: nn.Module, dtype: mx.Dtype, memory: np.ndarray, pool: int) -> None:
+        """It takes the layer's weights away. `fill` then writes them to `memory`."""
+        form, outputs, steps = _plan(layer, dtype)
+        self._form, kind = form, mx.bfloat16 if form.dtype == PAIRS else getattr(mx, form.dtype)
+        weight = layer.pop("weight")
+        if form.bits:
+            tensors = [weight, layer.pop("scales").astype(kind), layer.pop("biases").astype(kind)]
+        elif "scales" in layer:
+            stored = weight, layer.pop("scales"), layer.pop("biases", None)
+            tensors = [
+                mx.dequantize(*stored, layer.group_size, layer.bits, layer.mode).astype(kind)
+            ]
+        else:
+            tensors = [weight.astype(kind)]
+
+        # Views of the memory, one for each tensor: (panels, outputs in a panel, steps, values).
+        self._views: list[np.ndarray] = []
+        self._sources: list[np.ndarray] = []
+        rest = memory.reshape(-1, steps, form.step_bytes)
+        for tensor in tensors:
+            source = _raw(tensor).reshape(outputs, steps, -1)
+            source = source.view(np.uint32) if form.dtype == PAIRS else source
+            width = PANEL * source[0, 0].nbytes
+            view = rest[..., :width].view(source.dtype).reshape(len(rest), steps, -1, PANEL)
+            view, rest = view.transpose(0, 3, 1, 2), rest[..., width:]
+            self._views.append(view)
+            self._sources.append(source)
+
+        self._bias = to_numpy(layer.bias) if "bias" in layer else None
+        self.as_linear = _Product(product, describe(pool, form, memory, outputs))
+        self.as_linear.memory = memory
+
+    def __deepcopy__(self, memo: object) -> "Matrix":
+        return self
+
+    def fill(self) -> None:
+        """This needs only NumPy, so any thread may do it."""
+        for view, source in zip(self._views, self._sources, strict=True):
+            whole, left = divmod(len(source), PANEL)
+            view[:whole] = source[: whole * PANEL].reshape(whole, *view.shape[1:])
+            view[whole:, :left] = source[whole * PANEL :]
+        self._sources.clear()
+
+    def linear(self) -> Callable[[np.ndarray], np.ndarray]:
+        """What stands in for the linear layer."""
+        multiply, bias = self.as_linear, self._bias
+        return multiply if bias is None else lambda x: multiply(x) + bias
+
+    def __call__(self, tokens: mx.array) -> np.ndarray:
+        """Rows of the matrix, as an embedding gives them."""
+        panels, lanes = np.divmod(np.array(tokens), PANEL)
+        x, *grouping = (view[panels, lanes] for view in self._views)
+        if bits := self._form.bits:
+            fields = x[..., None] >> np.arange(0, 32, bits, np.uint32) & (2**bits - 1)
+            scales, biases = map(self._floats, grouping)
+            x = fields.reshape(*x.shape[:2], -1).astype(np.float32) * scales + biases
+        else:
+            x = self._floats(x)
+        return np.ascontiguousarray(x.reshape(len(tokens), -1))
+
+    def _floats(self, raw: np.ndarray) -> np.ndarray:
+        if self._form.dtype in ("bfloat16", PAIRS):
+            return (np.ascontiguousarray(raw).view(np.uint16).astype(np.uint32) << 16).view(
+                np.float32
+            )
+        return raw.view(self._form.dtype).astype(np.float32)

@@ -1,0 +1,283 @@
+"""The innermost loop of every product, written as vector instructions.
+
+A matrix is stored in panels. A panel holds `PANEL` outputs, two vectors' worth, with the depth
+running along memory. A tile multiplies one panel by a few rows: each weight is loaded once and
+feeds every row, and nothing is summed across lanes. So each output is one chain of multiply-adds
+in the order of the depth, and its bits depend neither on the other rows nor on the threads.
+
+A quantized panel is a series of groups: MLX's 32-bit words for each output, then their scales and
+their biases. Its input rows are cut into the same groups, each followed by two floats: the scale
+of its values, and their sum.
+"""
+
+import platform
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any, NamedTuple
+
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from prompt_lookup.runners.cpu.compiled import FEATURES
+from prompt_lookup.runners.cpu.primitives import F32, I8, I16, I32, I64, call
+
+ARM = platform.machine() in ("aarch64", "arm64")
+LANES = 16 if "avx512bw" in FEATURES else 8 if "avx2" in FEATURES else 4
+PANEL = 2 * LANES
+_MANY_REGISTERS = LANES == 16 or ARM  # 32, and not 16
+_FLOATS, _INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
+_SHORTS = ir.VectorType(I16, 2 * LANES)
+_VNNI = ("avx512vnni" if LANES == 16 else "avxvnni") in FEATURES and LANES > 4
+# Other x86 CPUs sum products in pairs, in 16 bits. Those of four words fit: 16 * 15 * 127 < 2**15.
+_SUMS_IN_SHORTS, _WORDS_IN_SHORTS = LANES > 4 and not _VNNI, 4
+
+# AMD's bfloat16 dot product does twice the work of a float32 one. Intel's is reported to gain
+# nothing. Only AMD's CPUs have SSE4A.
+HAS_FAST_PAIRS = LANES == 16 and {"avx512bf16", "sse4a"} <= FEATURES
+PAIRS = "bfloat16x2"  # bfloat16 weights, with each output's next two depths side by side
+
+
+class _BFloat16(ir.Type):
+    def __str__(self) -> str:
+        return "bfloat"
+
+
+_PAIRS = ir.VectorType(_BFloat16(), 2 * LANES)
+
+
+class Format(NamedTuple):
+    dtype: str  # of the weights, or of their scales
+    bits: int = 0  # if quantized
+    group: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.dtype}_{self.bits}_{self.group}"
+
+    @property
+    def itemsize(self) -> int:
+        return 4 if self.dtype in ("float32", PAIRS) else 2
+
+    @property
+    def rounds(self) -> bool:
+        """Whether inputs are rounded to 8 bits, for the CPU's integer dot products.
+
+        That error is small only beside the error of 4 bits, and float32 asks for none.
+        """
+        return self.bits == 4 and self.dtype != "float32"
+
+    @property
+    def tile_rows(self) -> int:
+        """As many as have their sums in registers."""
+        return 8 if _MANY_REGISTERS else 4 if self.bits else 6
+
+    @property
+    def step_bytes(self) -> int:
+        """Of a panel, for one step of the loop: one depth, one pair of depths, or one group."""
+        return PANEL * (self.group * self.bits // 8 + (2 if self.bits else 1) * self.itemsize)
+
+
+class _Emitter:
+    """Writes the instructions of one tile of `n` rows. Addresses and strides are in bytes."""
+
+    def __init__(self, builder: Any, form: Format, n: int, args: Any) -> None:
+        self.b, self.form = builder, form
+        w, x, x_stride, y, y_stride, self.steps, ahead, self.ahead_stride, self.resume = args
+        self.w, x, y, self.ahead = (builder.inttoptr(p, I8.as_pointer()) for p in (w, x, y, ahead))
+        self.x = [self.at(x, I64(r), x_stride) for r in range(n)]
+        self.y = [self.at(y, I64(r), y_stride) for r in range(n)]
+
+    def emit(self) -> None:
+        b, sums = self.b, self.zeros(_FLOATS)
+        if self.form == Format("float32"):  # attention continues a sum from one tile to the next
+            with b.if_then(b.icmp_signed("!=", self.resume, I64(0))):
+                for y, pair in zip(self.y, sums, strict=True):
+                    for total, old in zip(pair, self.halves(y, _FLOATS), strict=True):
+                        b.store(old, total)
+        with cgutils.for_range(b, self.steps) as loop:
+            w = self.at(self.w, loop.index, self.form.step_bytes)
+            ahead = self.at(self.ahead, loop.index, self.ahead_stride)
+            (self.group if self.form.bits else self.depth)(sums, w, ahead, loop.index)
+        for y, pair in zip(self.y, sums, strict=True):
+            totals = [b.load(total) for total in pair]
+            if self.form == Format("bfloat16"):  # its halves are the even and the odd outputs
+                order = [i // 2 + i % 2 * LANES for i in range(PANEL)]
+                totals = [
+                    b.shuffle_vector(*totals, _INTS(order[i : i + LANES])) for i in (0, LANES)
+                ]
+            for half, total in enumerate(totals):
+                b.store(total, b.bitcast(self.at(y, I64(half), 4 * LANES), _FLOATS.as_pointer()), 4)
+
+    def depth(self, sums: Any, w: Any, ahead: Any, k: Any) -> None:
+        b = self.b
+        if self.form.dtype == PAIRS:
+            # A lone tile reads one plain stream, which these CPUs fetch faster without our hints.
+            is_one_of_several = b.icmp_signed("<", self.ahead_stride, I64(self.form.step_bytes))
+            with b.if_then(is_one_of_several):
+                self.prefetch(ahead, self.form.step_bytes)
+            self.pair_of_depths(sums, w, k)
+            return
+        self.prefetch(ahead, self.form.step_bytes)
+        if self.form.dtype == "bfloat16":  # the top half of a float32, so two unpack in two steps
+            pairs = self.load(w, _INTS)
+            words = b.shl(pairs, _INTS([16] * LANES)), b.and_(pairs, _INTS([-65536] * LANES))
+            weights = [b.bitcast(word, _FLOATS) for word in words]
+        else:
+            weights = self.widened(w)
+        for x, pair in zip(self.x, sums, strict=True):
+            self.add_products(pair, weights, self.spread(self.at(x, k, 4), F32))
+
+    def pair_of_depths(self, sums: Any, w: Any, k: Any) -> None:
+        """The inputs have been rounded to bfloat16 too, so that one instruction takes two."""
+        b, name = self.b, "llvm.x86.avx512bf16.dpbf16ps.512"
+        weights = [b.bitcast(half, _PAIRS) for half in self.halves(w, _INTS)]
+        for x, pair in zip(self.x, sums, strict=True):
+            values = b.bitcast(self.spread(self.at(x, k, 4), I32), _PAIRS)
+            for total, weight in zip(pair, weights, strict=True):
+                b.store(call(b, name, _FLOATS, b.load(total), weight, values), total)
+
+    def group(self, sums: Any, w: Any, ahead: Any, g: Any) -> None:
+        b, form = self.b, self.form
+        size, fields = (1 if form.rounds else 4), 32 // form.bits
+        n_words, xs = form.group // fields, [self.at(x, g, form.group * size + 8) for x in self.x]
+        dots = self.zeros(_INTS if form.rounds else _FLOATS)
+
+        def add_words(totals: Any, first: Any, count: int) -> None:
+            with cgutils.for_range(b, I64(count)) as loop:
+                i, ahead_stride = b.add(first, loop.index), b.sdiv(self.ahead_stride, I64(n_words))
+                self.prefetch(self.at(ahead, i, ahead_stride), 4 * PANEL)
+                words = self.halves(self.at(w, i, 4 * PANEL), _INTS)
+                inputs = [self.at(x, i, fields * size) for x in xs]
+                (self.integer_word if form.rounds else self.float_word)(totals, words, inputs)
+
+        if form.rounds and _SUMS_IN_SHORTS:
+            with cgutils.for_range(b, I64(n_words // _WORDS_IN_SHORTS)) as loop:
+                shorts = self.zeros(_SHORTS)
+                add_words(shorts, b.mul(loop.index, I64(_WORDS_IN_SHORTS)), _WORDS_IN_SHORTS)
+                name = "llvm.x86.avx512.pmaddw.d.512" if LANES == 16 else "llvm.x86.avx2.pmadd.wd"
+                for dot, short in zip(chain(*dots), chain(*shorts), strict=True):
+                    wide = call(b, name, _INTS, b.load(short), _SHORTS([1] * PANEL))
+                    b.store(b.add(b.load(dot), wide), dot)
+        else:
+            add_words(dots, I64(0), n_words)
+        w = self.at(w, I64(n_words), 4 * PANEL)
+        scales, biases = self.widened(w), self.widened(self.at(w, I64(PANEL), form.itemsize))
+        for x, pair, dot in zip(xs, sums, dots, strict=True):
+            x = self.at(x, I64(form.group), size)
+            if form.rounds:
+                exact = [b.sitofp(b.load(half), _FLOATS) for half in dot]
+                scaled = [b.fmul(*both) for both in zip(exact, scales, strict=True)]
+                self.add_products(pair, scaled, self.spread(x, F32))
+            else:
+                for total, half, scale in zip(pair, dot, scales, strict=True):
+                    self.add_products([total], [b.load(half)], scale)
+            self.add_products(pair, biases, self.spread(self.at(x, I64(1), 4), F32))
+
+    def float_word(self, dots: Any, words: list[Any], inputs: list[Any]) -> None:
+        bits = self.form.bits
+        for field in range(32 // bits):
+            weights = [self.field(word, field * bits, 2**bits - 1) for word in words]
+            weights = [self.b.sitofp(weight, _FLOATS) for weight in weights]
+            for x, pair in zip(inputs, dots, strict=True):
+                self.add_products(pair, weights, self.spread(self.at(x, I64(field), 4), F32))
+
+    def integer_word(self, dots: Any, words: list[Any], inputs: list[Any]) -> None:
+        """A word's low nibbles are its even depths. The inputs are stored in that order too."""
+        nibbles = [[self.field(word, shift, 0x0F0F0F0F) for shift in (0, 4)] for word in words]
+        for x, pair in zip(inputs, dots, strict=True):
+            values = [self.spread(self.at(x, I64(i), 4), I32) for i in (0, 1)]
+            for dot, weights in zip(pair, nibbles, strict=True):
+                self.b.store(self.dot(self.b.load(dot), zip(weights, values, strict=True)), dot)
+
+    def dot(self, total: Any, operands: Iterator[tuple[Any, Any]]) -> Any:
+        """Add, exactly and in each lane, the products of four small bytes and four signed."""
+        b, octets = self.b, ir.VectorType(I8, 4 * LANES)
+        pairs = [[b.bitcast(x, octets) for x in pair] for pair in operands]
+        if _VNNI:
+            kind = octets if binding.llvm_version_info[0] >= 22 else _INTS
+            for pair in pairs:
+                name = f"llvm.x86.avx512.vpdpbusd.{32 * LANES}"
+                total = call(b, name, _INTS, total, *(b.bitcast(x, kind) for x in pair))
+        elif _SUMS_IN_SHORTS:
+            name = "avx512.pmaddubs.w.512" if LANES == 16 else "avx2.pmadd.ub.sw"
+            total = b.add(total, b.add(*(call(b, f"llvm.x86.{name}", _SHORTS, *p) for p in pairs)))
+        elif "dotprod" in FEATURES:
+            for pair in pairs:
+                total = call(b, "llvm.aarch64.neon.sdot.v4i32.v16i8", _INTS, total, *pair)
+        else:
+            shorts = ir.VectorType(I16, 4 * LANES)
+            both = b.add(*(b.mul(*(b.sext(x, shorts) for x in pair)) for pair in pairs))
+            for i in range(4):
+                part = b.shuffle_vector(both, both, _INTS(list(range(i, 4 * LANES, 4))))
+                total = b.add(total, b.sext(part, _INTS))
+        return total
+
+    def widened(self, at: Any) -> list[Any]:
+        """One value for each output of the panel, as float32."""
+        b, dtype = self.b, self.form.dtype
+        if dtype == "float32":
+            return self.halves(at, _FLOATS)
+        if dtype == "float16" and (ARM or "f16c" in FEATURES and LANES > 4):
+            return [
+                b.fpext(x, _FLOATS) for x in self.halves(at, ir.VectorType(ir.HalfType(), LANES))
+            ]
+        words = [b.sext(x, _INTS) for x in self.halves(at, ir.VectorType(I16, LANES))]
+        if dtype == "bfloat16":
+            return [b.bitcast(b.shl(x, _INTS([16] * LANES)), _FLOATS) for x in words]
+        # Move the exponent and the fraction into place, and then correct the exponent's bias.
+        words = [b.and_(b.shl(x, _INTS([13] * LANES)), _INTS([0x8FFFE000] * LANES)) for x in words]
+        return [b.fmul(b.bitcast(x, _FLOATS), _FLOATS([2.0**112] * LANES)) for x in words]
+
+    def add_products(self, totals: list[Any], weights: list[Any], value: Any) -> None:
+        for total, weight in zip(totals, weights, strict=True):
+            name = f"llvm.fmuladd.v{LANES}f32"
+            self.b.store(call(self.b, name, _FLOATS, weight, value, self.b.load(total)), total)
+
+    def field(self, words: Any, shift: int, mask: int) -> Any:
+        return self.b.and_(self.b.lshr(words, _INTS([shift] * LANES)), _INTS([mask] * LANES))
+
+    def zeros(self, kind: Any) -> list[list[Any]]:
+        """Two variables for each row."""
+        return [[cgutils.alloca_once_value(self.b, kind(None)) for _ in range(2)] for _ in self.x]
+
+    def at(self, base: Any, index: Any, stride: Any) -> Any:
+        stride = I64(stride) if isinstance(stride, int) else stride
+        return self.b.gep(base, [self.b.mul(index, stride)])
+
+    def load(self, at: Any, kind: Any) -> Any:
+        return self.b.load(self.b.bitcast(at, kind.as_pointer()), align=2)
+
+    def halves(self, at: Any, kind: Any) -> list[Any]:
+        size = LANES * (4 if kind in (_FLOATS, _INTS) else 2)
+        return [self.load(self.at(at, I64(half), size), kind) for half in range(2)]
+
+    def spread(self, at: Any, kind: Any) -> Any:
+        """One value, in every lane."""
+        vector = ir.VectorType(kind, LANES)(None)
+        first = self.b.insert_element(vector, self.load(at, kind), I32(0))
+        return self.b.shuffle_vector(first, vector, _INTS(None))
+
+    def prefetch(self, at: Any, size: int) -> None:
+        for line in range(-(-size // 64)):
+            line_at = self.at(at, I64(line), 64)
+            call(self.b, "llvm.prefetch.p0", ir.VoidType(), line_at, I32(0), I32(3), I32(1))
+
+
+@intrinsic(prefer_literal=True)
+def tile(_: Any, name: Any, n: Any, args: Any) -> Any:
+    """`n` rows times a panel in the format `name`. `args` is a tuple of nine integers:
+
+    the panel; the first input and its stride; the first output and its stride; the steps; where
+    to prefetch, and how far that moves in a step; and whether to add to the output.
+    """
+    dtype, bits, group = name.literal_value.split("_")
+    form = Format(dtype, int(bits), int(group))
+
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> None:
+        numbers = cgutils.unpack_tuple(builder, values[2])
+        for rows in range(1, form.tile_rows + 1):  # a body for each count, with the rows unrolled
+            with builder.if_then(builder.icmp_signed("==", values[1], I64(rows))):
+                _Emitter(builder, form, rows, numbers).emit()
+
+    return types.void(name, types.int64, types.UniTuple(types.int64, 9)), generate

@@ -1,0 +1,72 @@
+"""Load a model. This is the only place that chooses its back end."""
+
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import mlx.core as mx
+
+from prompt_lookup.chat.tokenizer import Tokenizer
+from prompt_lookup.errors import InputError, reading
+from prompt_lookup.loading.checkpoint import eos_ids, read_model
+from prompt_lookup.loading.config import UnknownArchitectureError
+from prompt_lookup.loading.files import weight_files
+from prompt_lookup.loading.hub import locate
+from prompt_lookup.runners.caches import PortableKVCache
+from prompt_lookup.runners.runner import Runner
+from prompt_lookup.runners.weights import describe, keep_in_memory, mlx_device
+from prompt_lookup.system.machine import has_gpu
+
+
+def load(
+    name: str | Path | None = None, dtype: str | None = None, pure_mlx: bool = False
+) -> tuple[Runner, Tokenizer]:
+    """Load a folder or a Hugging Face repo. The arguments are main.py's flags of those names."""
+    folder = locate_any(name)
+    try:
+        model, _ = read_model(folder, dtype)
+    except UnknownArchitectureError as error:
+        _leave_to_mlx_lm(folder, error)
+        from prompt_lookup.runners.mlx_lm.loading import load_with_mlx_lm
+
+        return load_with_mlx_lm(folder, error.family, dtype)
+
+    tokenizer = Tokenizer(folder)
+    model.eos_ids = eos_ids(folder, tokenizer)
+    files = frozenset(weight_files(folder))
+    if sys.platform == "linux" and not (pure_mlx or has_gpu()):
+        from prompt_lookup.runners.cpu.leaves import accelerate
+
+        back_end = "our CPU kernels"
+        traits = describe(model, model.args, back_end, weight_files=files, is_bit_exact=True)
+        accelerate(model)
+    else:
+        traits = describe(model, model.args, mlx_device(), weight_files=files, works_ahead=True)
+        model.cache_type = PortableKVCache
+    with reading(f"the weights in {folder}"):
+        mx.eval(model.parameters())
+    keep_in_memory()
+    return Runner(model, traits), tokenizer
+
+
+def locate_any(name: str | Path | None) -> Path:
+    """The folder of a model that any back end can run."""
+    return locate(name, fallback=_leave_to_mlx_lm)
+
+
+def _leave_to_mlx_lm(folder: Path, error: UnknownArchitectureError) -> None:
+    """Refuse, unless mlx-lm is installed and knows the architecture."""
+    if not find_spec("mlx_lm"):
+        raise error
+    from prompt_lookup.runners.mlx_lm.loading import check_architecture
+
+    check_architecture(folder, error.family)
+
+
+def load_draft_model(name: str, tokenizer: Tokenizer, dtype: str | None, pure_mlx: bool) -> Runner:
+    """Load a model to draft for the one that `tokenizer` belongs to."""
+    if Tokenizer(locate(name, weights=False)).vocabulary != tokenizer.vocabulary:
+        raise InputError(
+            f"the draft model {name} has a different vocabulary; use one of the model's family"
+        )
+    return load(name, dtype, pure_mlx)[0]

@@ -1,0 +1,90 @@
+"""From a folder, or from what `mlx_lm.load` returned, to a runner."""
+
+import json
+import logging
+from collections.abc import Mapping
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import mlx.core as mx
+
+from prompt_lookup.chat.tokenizer import Tokenizer
+from prompt_lookup.errors import InputError, reading, require
+from prompt_lookup.loading.checkpoint import eos_ids, set_dtype
+from prompt_lookup.loading.files import matching, read_json, require_weights, weight_files
+from prompt_lookup.runners.runner import Runner
+from prompt_lookup.runners.weights import describe, keep_in_memory, mlx_device
+from prompt_lookup.system.machine import has_gpu
+
+require("a model of mlx-lm's", "mlx-lm", "mlx_lm")
+
+from mlx_lm import utils  # noqa: E402
+
+from prompt_lookup.runners.mlx_lm.adapter import Adapter  # noqa: E402
+
+_log = logging.getLogger(__name__)
+
+
+def from_mlx_lm(model: Any, tokenizer: Any) -> tuple[Runner, Tokenizer]:
+    """Wrap what `mlx_lm.load` returned, as what our `load` returns."""
+    source = getattr(tokenizer, "name_or_path", "")  # the folder, whose config has the context
+    config = read_json(Path(source, "config.json")) if source else {}
+    return wrap(model, stop_ids(tokenizer), config), our_tokenizer(model, tokenizer)
+
+
+def wrap(model: Any, stops: frozenset[int], config: Mapping[str, Any], files: Any = ()) -> Runner:
+    model.eval()  # an adapter's dropout would make every pass differ
+    mx.eval(model.parameters())
+    keep_in_memory()
+    adapter = Adapter(model, stops, config)
+    back_end = f"{mlx_device()}, with mlx-lm's model"
+    traits = describe(
+        model, adapter.args, back_end, weight_files=frozenset(files), works_ahead=True
+    )
+    return Runner(adapter, traits)
+
+
+def stop_ids(tokenizer: Any) -> frozenset[int]:
+    stops = {*(getattr(tokenizer, "eos_token_ids", None) or ()), tokenizer.eos_token_id}
+    return frozenset(i for i in stops if i is not None)
+
+
+def our_tokenizer(model: Any, tokenizer: Any) -> Tokenizer:
+    with TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        family = {"model_type": getattr(model, "model_type", "")}  # or it is taken for Mistral
+        Path(folder, "config.json").write_text(json.dumps(family))
+        return Tokenizer(Path(folder))
+
+
+def check_architecture(folder: Path, family: object) -> None:
+    if read_json(folder / "config.json").get("model_file"):
+        raise InputError(
+            f"the architecture {family!r} needs code from the model's repository, which is never "
+            "run; use another model"
+        )
+    name = utils.MODEL_REMAPPING.get(str(family), str(family))
+    if not (name.replace("-", "_").isidentifier() and find_spec(f"mlx_lm.models.{name}")):
+        raise InputError(
+            f"unsupported architecture {family!r}, here and in mlx-lm; update mlx-lm, or use "
+            "another model"
+        )
+
+
+def load_with_mlx_lm(folder: Path, family: object, dtype: str | None) -> tuple[Runner, Tokenizer]:
+    require_weights(folder)
+    with reading(f"{folder} with mlx-lm, as the architecture {family!r}"):
+        model, config = utils.load_model(folder, lazy=True, trust_remote_code=False)
+        set_dtype(model, dtype)
+        stops: frozenset[int] = frozenset()
+        if matching(folder, "tokenizer.json", "tokenizer.model", "tekken.json"):
+            tokenizer = Tokenizer(folder)
+        else:  # transformers can build one from older files
+            theirs = utils.load_tokenizer(folder, {"trust_remote_code": False})
+            tokenizer, stops = our_tokenizer(model, theirs), stop_ids(theirs)
+        runner = wrap(model, stops | eos_ids(folder, tokenizer), config, weight_files(folder))
+    if not has_gpu():
+        _log.info(f"mlx-lm runs this {family} model on MLX's kernels, which are slow with no GPU.")
+    return runner, tokenizer

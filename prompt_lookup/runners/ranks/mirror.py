@@ -1,0 +1,140 @@
+"""Rank 0 decodes as usual, with a model that has the other ranks do whatever it does itself.
+
+A message holds a pass's inputs, and all that has been done to the caches since the last pass. So
+`keep`, `truncate` and a fork cost no exchange of their own.
+"""
+
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from itertools import count
+from math import inf
+from time import monotonic
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from prompt_lookup.model import Mistral
+from prompt_lookup.runners.ranks.link import Link
+from prompt_lookup.runners.shared_cache import SharedCache, parts_of
+
+_Change = tuple[str, int, Any]  # what was done, to the cache of which number, and with what
+
+
+class _TimedShare:
+    """Runs passes on this rank's share, and knows how long one may take."""
+
+    def __init__(self, share: Mistral, link: Link) -> None:
+        self._share, self._link = share, link
+        self._row_seconds = 0.0  # the slowest so far
+
+    def run(self, tokens: Sequence[int], *inputs: Any) -> mx.array:
+        began = monotonic()
+        allowed = 3 * len(tokens) * self._row_seconds if self._row_seconds else inf
+        with self._link.in_step(allowed):
+            mx.eval(logits := self._share(tokens, *inputs))
+        self._row_seconds = max(self._row_seconds, (monotonic() - began) / len(tokens))
+        return logits
+
+
+class MirroredCache:
+    """Rank 0's part of a cache. Each change is noted, for the others to make to their parts."""
+
+    _numbers = count()
+
+    def __init__(self, own: Any, changes: deque[_Change], copy_of: Any = None) -> None:
+        self._own, self._changes, self.number = own, changes, next(self._numbers)
+        self.mask, self.attend = own.mask, own.attend
+        changes.append(("make", self.number, copy_of))
+        weakref.finalize(self, changes.append, ("drop", self.number, None))
+
+    def __deepcopy__(self, _: Any) -> "MirroredCache":
+        return self.prefix(self.offset, self.offset)
+
+    def prefix(self, length: int, room: int) -> "MirroredCache":
+        return MirroredCache(
+            self._own.prefix(length, room), self._changes, (self.number, length, room)
+        )
+
+    @property
+    def offset(self) -> int:
+        return self._own.offset
+
+    @property
+    def nbytes(self) -> int:
+        return self._own.nbytes
+
+    def reserve(self, length: int) -> None:
+        self._change("reserve", length)
+
+    def keep(self, rows: Sequence[int]) -> None:
+        self._change("keep", list(rows))
+
+    def truncate(self, length: int) -> None:
+        self._change("truncate", length)
+
+    def _change(self, method: str, argument: Any) -> None:
+        getattr(self._own, method)(argument)
+        self._changes.append((method, self.number, argument))
+
+
+class Leader:
+    """The `Target` of rank 0."""
+
+    takes_drafts = takes_trees = shares_passes = True
+
+    def __init__(self, share: Any, link: Link) -> None:
+        self.args, self.eos_ids, self.prefill_step = share.args, share.eos_ids, share.prefill_step
+        self._share, self._link, self._runner = share, link, _TimedShare(share, link)
+        self._changes: deque[_Change] = deque()
+
+    def make_cache(self) -> MirroredCache:
+        return MirroredCache(self._share.make_cache(), self._changes)
+
+    def __call__(
+        self,
+        tokens: Sequence[int],
+        cache: Any,
+        positions: np.ndarray | None = None,
+        mask: np.ndarray | None = None,
+        last_only: bool = False,
+    ) -> mx.array:
+        parts = parts_of(cache)
+        with self._link.in_step():
+            self._link.send(
+                {
+                    "changes": [self._changes.popleft() for _ in range(len(self._changes))],
+                    "tokens": list(tokens),
+                    "caches": [each.number for each, _ in parts],
+                    "sizes": cache.sizes if len(parts) > 1 else None,
+                    "positions": None if positions is None else positions.tolist(),
+                    "mask": None if mask is None else np.packbits(mask).tobytes().hex(),
+                }
+            )
+            return self._runner.run(tokens, cache, positions, mask, last_only)
+
+
+def follow(share: Mistral, link: Link) -> int:
+    """Do as rank 0 says, until it gives the status to exit with."""
+    runner = _TimedShare(share, link)
+    caches: dict[int, Any] = {}
+    while "exit" not in (message := link.receive()):
+        for what, number, argument in message["changes"]:
+            if what == "make":
+                source, *sizes = argument or [None]
+                caches[number] = caches[source].prefix(*sizes) if sizes else share.make_cache()
+            elif what == "drop":
+                del caches[number]
+            else:
+                getattr(caches[number], what)(argument)
+
+        tokens, positions, mask = message["tokens"], message["positions"], message["mask"]
+        used, n = [caches[number] for number in message["caches"]], len(tokens)
+        if mask is not None:
+            bits = np.unpackbits(np.frombuffer(bytes.fromhex(mask), np.uint8), count=n * n)
+            mask = bits.reshape(n, n).astype(bool)
+        positions = None if positions is None else np.array(positions)
+        cache = SharedCache(used, message["sizes"]) if message["sizes"] else used[0]
+        runner.run(tokens, cache, positions, mask, True)  # only rank 0 needs every row's logits
+    return message["exit"]

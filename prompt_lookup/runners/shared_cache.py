@@ -1,0 +1,41 @@
+"""One forward pass for the rows of several replies, laid end to end.
+
+Only attention needs to know whose a row is, and the model leaves attention to its cache. So a
+batch is just one more cache, which hands each reply's rows to that reply's own cache.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+
+class SharedCache:
+    offset = 0  # it is never used, because every row comes with its position
+
+    def __init__(self, caches: Sequence[Any], sizes: Sequence[int]) -> None:
+        """The first `sizes[0]` rows of the pass belong to the first cache, and so on."""
+        self.caches, self.sizes = caches, sizes
+        self.rows = [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
+
+    def mask(self, positions: np.ndarray, visible: np.ndarray, window: int | None) -> list[Any]:
+        return [
+            cache.mask(positions[rows], visible[rows, rows], window)
+            for cache, rows in zip(self.caches, self.rows, strict=True)
+        ]
+
+    def attend(self, layer: int, queries: Any, keys: Any, values: Any, masks: list[Any]) -> Any:
+        outputs = [
+            cache.attend(layer, queries[rows], keys[rows], values[rows], mask)
+            for cache, rows, mask in zip(self.caches, self.rows, masks, strict=True)
+        ]
+        return mx.concatenate(outputs) if isinstance(queries, mx.array) else np.concatenate(outputs)
+
+
+def parts_of(cache: Any) -> list[tuple[Any, slice]]:
+    """Each reply's cache in a pass, with its rows. A reply that runs alone has all the rows."""
+    if hasattr(cache, "caches"):
+        return list(zip(cache.caches, cache.rows, strict=True))
+    return [(cache, slice(None))]

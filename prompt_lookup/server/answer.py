@@ -1,0 +1,178 @@
+"""The events of a request's replies, and what they used. The routes' own shapes are elsewhere."""
+
+import asyncio
+import json
+import logging
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from difflib import SequenceMatcher
+from functools import partial
+from typing import Any
+
+from prompt_lookup.engine.reply import Reply
+from prompt_lookup.engine.text import Piece
+from prompt_lookup.errors import InputError
+from prompt_lookup.server.bodies import Refusal
+from prompt_lookup.server.events import Arguments, Call, End, Event, Logprobs, Text, Thought
+from prompt_lookup.server.planner import Plan
+from prompt_lookup.server.splitter import Splitter
+
+HEARTBEAT = 2.0  # seconds of silence after which a stream shows that it is alive
+_MOST_COMPARED = 10**6  # pairs of tokens; difflib is too slow beyond that
+_log = logging.getLogger(__name__)
+
+
+class Answer:
+    """The replies to one HTTP request, on their way from the engine's thread to the event loop."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.replies = [  # each of several has the next seed
+            Reply(plan.request.reseeded(i), partial(self._receive, i)) for i in range(plan.n)
+        ]
+        self.thought_tokens = 0  # in the passes that ended inside a thought
+        self._loop = asyncio.get_running_loop()
+        self._received: asyncio.Queue[tuple[int, Piece] | Refusal] = asyncio.Queue()
+
+    def _receive(self, i: int, event: Piece | Exception) -> None:
+        """The engine calls this, and never waits for the client."""
+        received: tuple[int, Piece] | Refusal
+        if isinstance(event, Piece):  # its step is dropped, because that holds the pass's logits
+            received = i, replace(event, step=None)
+        elif isinstance(event, Refusal):
+            received = event
+        elif isinstance(event, InputError):
+            received = Refusal(str(event))
+        else:
+            _log.error(f"error: a request failed with {type(event).__name__}")
+            received = Refusal(f"the request failed ({type(event).__name__}: {event})", status=500)
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._received.put_nowait, received)
+
+    async def events(self) -> AsyncIterator[tuple[int, Event]]:
+        """Each with the number of its reply, since a request may ask for several."""
+        splitters = [Splitter(self.plan, i) for i in range(self.plan.n)]
+        running = self.plan.n
+        while running:
+            if isinstance(received := await self._received.get(), Refusal):
+                raise received
+            i, piece = received
+            running -= piece.finish_reason is not None
+            if piece.logprobs:
+                yield i, Logprobs(list(piece.logprobs))
+            for event in splitters[i].add(piece):
+                yield i, event
+            self.thought_tokens += len(piece.tokens) * splitters[i].is_thinking
+
+    @property
+    def prompt_tokens(self) -> int:
+        return len(self.plan.request.prompt_ids)
+
+    @property
+    def cached_tokens(self) -> int:
+        return self.replies[0].cached_tokens
+
+    @property
+    def written_tokens(self) -> int:
+        return sum(len(reply.tokens) for reply in self.replies)
+
+    async def accepted_prediction(self) -> int:
+        prediction = list(self.plan.request.prediction)
+        each = [asyncio.to_thread(_in_common, prediction, x.tokens) for x in self.replies]
+        return sum(await asyncio.gather(*each))
+
+
+@dataclass
+class Block:
+    """A run of events of one kind: a thought, a text, or a call with its arguments."""
+
+    start: Thought | Text | Call
+    text: str = ""
+
+
+@dataclass
+class Choice:
+    """One reply, put together from its events."""
+
+    blocks: list[Block] = field(default_factory=list)
+    logprobs: list[Any] = field(default_factory=list)
+    end: End = End("stop")
+
+    def opens_block(self, event: Event) -> bool:
+        goes_on = self.blocks and type(self.blocks[-1].start) is type(event)
+        return isinstance(event, Call) or (isinstance(event, Thought | Text) and not goes_on)
+
+    def add(self, event: Event) -> None:
+        if isinstance(event, Thought | Text | Call) and self.opens_block(event):
+            self.blocks.append(Block(event))
+        if isinstance(event, Thought | Text | Arguments):
+            self.blocks[-1].text += event.text
+        elif isinstance(event, Logprobs):
+            self.logprobs += event.tokens
+        elif isinstance(event, End):
+            self.end = event
+
+
+async def whole_choices(answer: Answer) -> list[Choice]:
+    """A call that was cut short comes back as text, so that no client tries to run it."""
+    messages = [Choice() for _ in range(answer.plan.n)]
+    async for i, event in answer.events():
+        if isinstance(event, End) and event.unfinished:
+            messages[i].blocks.pop()
+            messages[i].add(Text(event.unfinished))
+        messages[i].add(event)
+    return messages
+
+
+def server_sent(data: dict[str, Any], named: bool = False) -> str:
+    name = f"event: {data['type']}\n" if named else ""
+    return f"{name}data: {json.dumps(data)}\n\n"
+
+
+async def never_silent(lines: AsyncIterator[str], beat: Callable[[], str]) -> AsyncIterator[str]:
+    """Clients give up on a quiet stream, so send `beat()` whenever the next line is late."""
+    while True:
+        coming = asyncio.ensure_future(anext(lines, None))
+        try:
+            while not coming.done():
+                await asyncio.wait([coming], timeout=HEARTBEAT)
+                if not coming.done():
+                    yield beat()
+        finally:
+            coming.cancel()
+        if (line := coming.result()) is None:
+            return
+        yield line
+
+
+def _in_common(prediction: list[int], reply: list[int]) -> int:
+    """The prediction's tokens that appear in the reply, in order. One alone is a coincidence."""
+    if len(prediction) * len(reply) <= _MOST_COMPARED:
+        blocks = SequenceMatcher(None, prediction, reply, autojunk=False).get_matching_blocks()
+        runs = [block.size for block in blocks]
+    else:
+        runs = _common_runs(prediction, reply)
+    return sum(size for size in runs if size >= min(2, len(prediction)))
+
+
+def _common_runs(a: list[int], b: list[int]) -> list[int]:
+    """The unbroken runs of a longest common subsequence, by the bit-parallel method of Crochemore.
+
+    Bit i of rows[j] is 0 if a[i] lengthens the best subsequence in common with b[:j].
+    """
+    places: dict[int, int] = {}
+    for i, token in enumerate(a):
+        places[token] = places.get(token, 0) | 1 << i
+    rows = [ones := (1 << len(a)) - 1]
+    for token in b:
+        matches = rows[-1] & places.get(token, 0)
+        rows.append((rows[-1] + matches | rows[-1] - matches) & ones)
+    i, j, runs = len(a), len(b), [0]
+    while i and j:
+        if a[i - 1] == b[j - 1]:
+            i, j, runs[-1] = i - 1, j - 1, runs[-1] + 1
+        else:
+            i, j = (i - 1, j) if rows[j] >> (i - 1) & 1 else (i, j - 1)
+            runs.append(0)
+    return runs

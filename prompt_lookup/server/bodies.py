@@ -1,0 +1,205 @@
+"""What a request may say. A field that we would have to ignore to its sender's cost is refused."""
+
+import json
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic_core import from_json
+
+# Fields that would change the answer, OpenAI's and other servers', with the values that do not.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "audio": (),
+    "best_of": (1,),
+    "echo": (False,),
+    "function_call": ("none", "auto"),
+    "functions": ([],),
+    "grammar": ("",),
+    "guided_choice": (),
+    "guided_json": (),
+    "guided_regex": (),
+    "ignore_eos": (False,),
+    "min_tokens": (0,),
+    "mirostat": (0,),
+    "modalities": (["text"],),
+    "moderation": (),
+    "repeat_penalty": (1,),
+    "stop_token_ids": ([],),
+    "suffix": ("",),
+    "typical_p": (1,),
+    "verbosity": ("medium",),
+    "web_search_options": (),
+}
+
+
+class Refusal(Exception):
+    """An error for the client. `body` is OpenAI's shape of it."""
+
+    overflow: tuple[int, int] | None = None  # the tokens of a prompt that is too long, and the most
+
+    def __init__(
+        self, message: str, param: str | None = None, code: str | None = None, status: int = 400
+    ) -> None:
+        kinds = {401: "authentication_error", 429: "rate_limit_error"}
+        kind = "server_error" if status >= 500 else kinds.get(status, "invalid_request_error")
+        self.message, self.code, self.status = message, code, status
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+_Item = TypeVar("_Item")
+# Without fail_fast, a long list of wrong items would make as many errors, and take gigabytes.
+_List = Annotated[list[_Item], Field(fail_fast=True)]
+MOST_CHOICES = 16
+
+
+class _Object(BaseModel):
+    model_config = ConfigDict(strict=True, extra="allow")
+
+
+class _TextPart(_Object):
+    type: Literal["text"]
+    text: str
+
+
+class _ContentPart(_Object):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+
+class _Called(_Object):
+    name: str
+    arguments: str | dict[str, Any] = "{}"
+
+
+class _ToolCall(_Object):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: _Called
+
+
+class _Turn(_Object):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: _List[_ContentPart] | str | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: _List[_ToolCall] | None = None
+    tool_call_id: str | None = None
+
+
+class Function(_Object):
+    name: str = Field(pattern=r"^[\w.:-]{1,128}$")
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class _Tool(_Object):
+    type: Literal["function"]
+    function: Function
+
+
+class _Schema(_Object):
+    value: dict[str, Any] = Field({}, alias="schema")
+
+
+class _ResponseFormat(_Object):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _Schema | None = None
+
+
+class _Prediction(_Object):
+    type: Literal["content"]
+    content: _List[_TextPart] | str
+
+
+class _StreamOptions(_Object):
+    include_usage: bool | None = None
+
+
+class Body(_Object):
+    model: str | None = None  # never looked at: there is one model, and it is loaded already
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=-1, lt=2**31)
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    seed: int | None = None
+    stop: _List[str] | str | None = None
+    n: int | None = Field(None, ge=1, le=MOST_CHOICES)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    logit_bias: dict[str, Any] | None = None
+    logprobs: bool | int | None = None
+    top_logprobs: int | None = Field(None, ge=0, le=20)
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+    response_format: _ResponseFormat | None = None
+    prediction: _Prediction | None = None
+
+
+class ChatBody(Body):
+    messages: _List[_Turn] = Field(min_length=1)
+    tools: _List[_Tool] | None = None
+    tool_choice: _Tool | Literal["none", "auto", "required"] | None = None
+    parallel_tool_calls: bool | None = None
+    continue_final_message: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    # Clients have all these ways to say how much the model should think.
+    reasoning_effort: str | None = None
+    reasoning: dict[str, Any] | None = None
+    thinking: dict[str, Any] | bool | None = None
+    enable_thinking: bool | None = None
+
+
+class TextBody(Body):
+    prompt: str | _List[int] | _List[str] | _List[_List[int]]
+    suffix: str | None = None
+
+
+_Kind = TypeVar("_Kind", bound=Body)
+
+
+def read_body(kind: type[_Kind], body: bytes) -> _Kind:
+    try:
+        request = kind.model_validate_json(body)  # it also refuses deep nesting
+    except ValidationError as error:
+        # Of a union's complaints, the one that got furthest is the most telling.
+        first = max(error.errors(), key=lambda problem: len(problem["loc"]))
+        path = [str(x) for x in first["loc"] if str(x).isdigit() or _is_field(str(x))]
+        place = ".".join(path) or "the body"
+        raise Refusal(f"{place}: {first['msg']}", path[0] if path else None) from None
+    extras = request.model_extra or {}
+    wrong = [k for k, same in _UNSUPPORTED.items() if extras.get(k) not in (None, *same)]
+    wrong += ["tools"] * bool(extras.get("tools"))
+    if wrong:
+        message = f"{wrong[0]} is not supported with that value; leave it out"
+        raise Refusal(message, wrong[0], "unsupported_parameter")
+    return request
+
+
+def shared_fields(body: dict[str, Any]) -> dict[str, Any]:
+    """Whatever a chat takes or refuses means the same on another protocol's route."""
+    own = {"messages", "tools", "tool_choice", "stream_options", "model"}
+    names = {*ChatBody.model_fields, *_UNSUPPORTED} - own
+    return {name: value for name, value in body.items() if name in names}
+
+
+def translated(body: bytes, as_chat: Callable[[Any], dict[str, Any]]) -> ChatBody:
+    """Read another protocol's request, by way of a function that restates it as a chat's."""
+    try:
+        chat = json.dumps(as_chat(from_json(body, allow_inf_nan=False)))
+    except KeyError as error:
+        raise Refusal(f"the request lacks {error}, or that is no known value; mend it") from None
+    except (ValueError, TypeError, AttributeError) as error:
+        raise Refusal(f"the request is malformed ({str(error)[:200]}); mend it") from None
+    request = read_body(ChatBody, chat.encode())
+    if (request.n or 1) > 1:
+        raise Refusal("n: this route gives one reply; leave it out", "n", "unsupported_parameter")
+    return request
+
+
+def _is_field(step: str) -> bool:
+    """Pydantic's paths also name the member of a union that it tried."""
+    return step.isidentifier() and step.islower() and step not in ("str", "int", "bool")

@@ -1,0 +1,237 @@
+"""From the body of an HTTP request to a `Request`. Whatever can be refused is refused here."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from prompt_lookup.chat.tokenizer import Tokenizer
+from prompt_lookup.engine.prompts import Prompt, all_text, chat_prompt, check_length
+from prompt_lookup.engine.request import SETTINGS, Request
+from prompt_lookup.errors import ContextFullError, InputError, SettingError
+from prompt_lookup.grammars.grammar import Grammar
+from prompt_lookup.server import history
+from prompt_lookup.server.bodies import Body, ChatBody, Refusal, TextBody
+from prompt_lookup.server.call_grammar import OnceOpened, call_rules
+from prompt_lookup.server.calls import THOUGHTS
+from prompt_lookup.target import Target
+
+_MOST_STOPS, _LONGEST_STOP, _MOST_TOOLS = 16, 256, 1000
+
+
+@dataclass
+class Plan:
+    """A request, and what the server must know to read its replies."""
+
+    request: Request
+    context: int
+    n: int = 1  # how many replies
+    call_style: str = ""  # if the reply may call tools
+    schemas: dict[str, Any] = field(default_factory=dict)  # those tools' parameters, by name
+    one_call: bool = False
+    thinking: bool = False  # the chat template has opened the model's thoughts for it
+
+
+@contextmanager
+def _blaming(param: str) -> Iterator[None]:
+    try:
+        yield
+    except ContextFullError as error:
+        refusal = Refusal(f"{param}: {error}", param, "context_length_exceeded")
+        refusal.overflow = int(re.sub(r"\D", "", error.args[0])), error.args[1] - 1
+        raise refusal from None
+    except SettingError as error:
+        raise Refusal(str(error), error.setting) from None
+    except InputError as error:
+        raise Refusal(f"{param}: {error}", param) from None
+    except (UnicodeError, RecursionError) as error:
+        raise Refusal(
+            f"{param}: it cannot be read ({type(error).__name__}); simplify it", param
+        ) from None
+
+
+class Planner:
+    def __init__(self, model: Target, tokenizer: Tokenizer, defaults: Mapping[str, Any]) -> None:
+        """`defaults` are the settings for a request that leaves them out."""
+        self._model = model
+        self._tokenizer = tokenizer
+        self._defaults = defaults
+        self._context = model.args.max_position_embeddings
+
+    def count(self, request: ChatBody) -> int:
+        """The tokens of the prompt. For one far past the context, that is a close estimate."""
+        with _blaming("messages"):
+            try:
+                return len(self._encode(request)[0].ids)
+            except ContextFullError:
+                messages, prefix = history.messages_of(request)
+                text = all_text([messages, history.tools_of(request), prefix])
+                return len(messages) + sum(map(len, self._tokenizer.stretches(text)))
+
+    def _encode(self, request: ChatBody) -> tuple[Prompt, bool]:
+        """The prompt, and whether it ends in the middle of the reply."""
+        messages, prefix = history.messages_of(request)
+        options = _template_options(request)
+        parts: Any = {"tools": history.tools_of(request), "prefix": prefix, "options": options}
+        prompt = chat_prompt(self._model, self._tokenizer, messages, **parts)
+        ids = prompt.ids
+        # A grammar leaves no room for thoughts, so there we end them too.
+        may_think = options.get("enable_thinking") is not False and not _is_held_throughout(request)
+        if self._ends_in_a_thought(ids) and not (may_think or prefix):
+            end = self._tokenizer.vocabulary.get("</think>")
+            ids += self._tokenizer.encode("</think>", bos=False) if end is None else [end]
+        return prompt, bool(prefix)
+
+    def _ends_in_a_thought(self, ids: list[int]) -> bool:
+        return b"".join(map(self._tokenizer.spelling, ids[-6:])).rstrip().endswith(b"<think>")
+
+    def chat(self, request: ChatBody) -> Plan:
+        tokenizer, choice = self._tokenizer, request.tool_choice
+        with _blaming("messages"):
+            prompt, is_continued = self._encode(request)
+            if is_continued and _is_held_throughout(request):
+                raise InputError("a schema cannot go on from the assistant's text; drop that turn")
+            banned = []  # some templates have no switch, so the model must not open a thought
+            if _template_options(request).get("enable_thinking") is False:
+                banned = [tokenizer.vocabulary[x] for x in THOUGHTS if x in tokenizer.vocabulary]
+            plan = self._plan(request, prompt, banned, is_continued)
+        plan.thinking = self._ends_in_a_thought(prompt.ids)
+
+        named = None if choice is None or isinstance(choice, str) else choice.function.name
+        offered = [] if choice == "none" else request.tools or []
+        functions = [tool.function for tool in offered if named in (None, tool.function.name)]
+        required = bool(named) or choice == "required"
+        if required and not functions:
+            raise Refusal("tool_choice asks for a tool that is not in tools; add it", "tool_choice")
+        if len(functions) > _MOST_TOOLS:
+            raise Refusal(f"tools: there are over {_MOST_TOOLS}; send fewer", "tools")
+        if not functions:
+            return plan
+        plan.call_style = tokenizer.call_style
+        plan.schemas = {function.name: function.parameters for function in functions}
+        plan.one_call = bool(named) or request.parallel_tool_calls is False
+        with _blaming("tools"):
+            rules = call_rules(tokenizer, functions, plan.one_call, lax=not required)
+            if required or plan.request.grammar:
+                answer = (
+                    "" if required else f" | answer\nanswer: {Grammar.json_rule(_schema(request))}"
+                )
+                grammar = Grammar(tokenizer, lark=f"start: calls{answer}\n{rules}")
+                # No stop string applies, since it could only cut a call short.
+                plan.request = replace(plan.request, grammar=grammar, stop=())
+            else:
+                watcher = OnceOpened(tokenizer, rules, plan.thinking)
+                plan.request = replace(plan.request, grammar=watcher)
+        return plan
+
+    def text(self, request: TextBody) -> Plan:
+        prompt: Any = request.prompt
+        if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int):
+            if len(prompt) > 1:
+                raise Refusal("prompt: several at once are not supported; send one", "prompt")
+            prompt = prompt[0]
+        with _blaming("prompt"):
+            if not (prompt or request.suffix):
+                raise InputError("it is empty; give it some text")
+            if isinstance(prompt, str):
+                check_length(self._model, self._tokenizer, prompt, request.suffix)
+        ends: list[str] = []
+        if request.suffix:
+            with _blaming("suffix"):
+                if not isinstance(prompt, str):
+                    raise InputError("it cannot go with ids; send the prompt as text")
+                prompt, ends = self._tokenizer.encode_infill(prompt, request.suffix)
+        with _blaming("prompt"):
+            prompt = self._tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
+            if not all(0 <= token < self._model.args.vocab_size for token in prompt):
+                raise InputError("it has ids that the model lacks; send text")
+            plan = self._plan(request, Prompt(prompt), [], continues=True)
+        plan.request = replace(plan.request, stop=[*plan.request.stop, *ends])
+        return plan
+
+    def _plan(self, body: Body, prompt: Prompt, banned: list[int], continues: bool) -> Plan:
+        request = Request.of(
+            self._model,
+            prompt.ids,
+            {**self._defaults, **_settings(body)},
+            banned,
+            continues=continues,
+            checkpoints=prompt.checkpoints,
+            prediction=self._prediction(body),
+        )
+        with _blaming("response_format"):
+            if (schema := _schema(body)) is not None:
+                request = replace(request, grammar=Grammar(self._tokenizer, schema))
+        return Plan(request, self._context, body.n or 1)
+
+    def _prediction(self, body: Body) -> list[int]:
+        parts = body.prediction.content if body.prediction else ""
+        text = parts if isinstance(parts, str) else "".join(part.text for part in parts)
+        prediction: list[int] = []
+        for ids in self._tokenizer.stretches(text):
+            prediction += ids
+            if len(prediction) >= self._context:
+                message = "prediction: it is longer than the model's context; shorten it"
+                raise Refusal(message, "prediction", "context_length_exceeded")
+        return prediction
+
+
+def _settings(body: Body) -> dict[str, Any]:
+    """Those that it states, under our names."""
+    stop = [body.stop] if isinstance(body.stop, str) else body.stop or []
+    if len(stop) > _MOST_STOPS or any(len(text) > _LONGEST_STOP for text in stop):
+        most = f"{_MOST_STOPS} strings of {_LONGEST_STOP} characters"
+        raise Refusal(f"stop: it takes at most {most}; send fewer or shorter ones", "stop")
+    settings = body.model_dump(include=set(SETTINGS) & set(Body.model_fields)) | {
+        "temp": body.temperature,
+        "max_tokens": body.max_completion_tokens or body.max_tokens,
+        "seed": body.seed and body.seed % 2**63,
+        "top_k": body.top_k and max(body.top_k, 0),  # other servers take -1 for none
+        "stop": [text for text in stop if text],
+        "logprobs": _logprobs(body),
+    }
+    return {name: value for name, value in settings.items() if value is not None}
+
+
+def _logprobs(body: Body) -> int | None:
+    """A chat asks with `true` and `top_logprobs`, and a completion with a number."""
+    if body.logprobs is None or body.logprobs is False:
+        if body.top_logprobs:
+            raise Refusal("top_logprobs needs logprobs; set that to true", "top_logprobs")
+        return None
+    return body.top_logprobs or 0 if body.logprobs is True else body.logprobs
+
+
+def _template_options(request: ChatBody) -> dict[str, Any]:
+    """What a chat template may read, with each way of asking for thought under the usual names."""
+    options = dict(request.chat_template_kwargs or {})
+    reasoning, thinking = request.reasoning or {}, request.thinking
+    if effort := request.reasoning_effort or reasoning.get("effort"):
+        options["reasoning_effort"] = effort
+    wishes = [options.get("enable_thinking"), options.get("thinking"), request.enable_thinking]
+    wishes += [thinking.get("type") != "disabled" if isinstance(thinking, dict) else thinking]
+    wishes += [
+        reasoning.get("enabled"),
+        False if options.get("reasoning_effort") == "none" else None,
+    ]
+    if stated := [wish for wish in wishes if isinstance(wish, bool)]:
+        options["enable_thinking"] = options["thinking"] = all(stated)
+    return options
+
+
+def _is_held_throughout(request: ChatBody) -> bool:
+    """Whether a grammar decides the reply from its first token on."""
+    has_format = request.response_format and request.response_format.type != "text"
+    return bool(has_format) or request.tool_choice not in (None, "auto", "none")
+
+
+def _schema(request: Body) -> Any:
+    wanted = request.response_format
+    if not wanted or wanted.type == "text":
+        return None
+    if wanted.type == "json_object":
+        return {"type": "object"}
+    if not wanted.json_schema:
+        raise InputError("its json_schema is missing; give one with a schema")
+    return wanted.json_schema.value

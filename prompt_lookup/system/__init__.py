@@ -1,0 +1,1 @@
+"""What this machine is, and the folder where we keep disposable files."""

@@ -1,1 +1,0 @@
-"""Text to token ids and back, and a conversation in the layout that its model was trained on."""
