@@ -110,7 +110,7 @@ def _run() -> None:
 
     source, target = locate(args.hf_path), args.mlx_path
     read_config(source)
-    eos_ids(source, Tokenizer(source))  # refuse now what loading the result would refuse
+    eos_ids(source, Tokenizer(source).eos_id)  # refuse now what loading the result would refuse
     with replacing(target) as folder:
         _write_model(source, folder, args)
         for path in matching(source, *TOKENIZER_FILES):

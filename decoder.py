@@ -188,8 +188,9 @@ class Pass:
 
     def run(self, model: Target) -> Logits:
         """The logits of each row; but in prefill, only those of the last."""
-        last_only = self.draft is None
-        values = model(self.tokens, self.cache, self.positions, self.mask, last_only)
+        if self.draft is None:
+            return Logits(model(self.tokens, self.cache, last_only=True))
+        values = model(self.tokens, self.cache, self.positions, self.mask)
         return Logits(values, self.n_likeliest)
 
 

@@ -215,11 +215,13 @@ class Mistral(nn.Module):
             mask = np.tri(len(tokens), dtype=bool)
         windows = self.args.windows
         rotate = self.rope.at(positions)
+        no_rope = self.args.layers_without_rope
+        unturned = self.rope.at(0 * positions) if no_rope else rotate  # position 0 turns nothing
         masks = {window: cache.mask(positions, mask, window) for window in set(windows)}
 
         x = self.embed_tokens(mx.array(list(tokens)))
         for i, (layer, window) in enumerate(zip(self.layers, windows, strict=True)):
-            x = layer(x, rotate, masks[window], cache)
+            x = layer(x, unturned if i in no_rope else rotate, masks[window], cache)
             if i % LAYERS_QUEUED == 0:
                 mx.async_eval(x)
         x = self.norm(x[-1:] if last_only else x)

@@ -17,7 +17,12 @@ def write_gguf(folder: Path, dtype: str | None, path: Path, with_tokenizer: bool
     model, config = read_model(folder, dtype)
     args, stored = model.args, config.get("quantization") or {"bits": 4}
     extras = args.qkv_bias or args.qk_norm or any(args.windows) or args.rope.rope_type != "default"
-    if extras or stored["bits"] not in (4, 8) or stored.get("mode", "affine") != "affine":
+    if (
+        extras
+        or args.layers_without_rope
+        or stored["bits"] not in (4, 8)
+        or stored.get("mode", "affine") != "affine"
+    ):
         raise ValueError("only a plain Mistral or Llama, whole or in 4 or 8 bits, can be written")
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_context_length(args.max_position_embeddings)

@@ -20,3 +20,4 @@ class ModelArgs:
     tie_word_embeddings: bool = False
     qkv_bias: bool = False  # Qwen2.5
     qk_norm: bool = False  # Qwen3
+    layers_without_rope: tuple[int, ...] = ()  # SmolLM3

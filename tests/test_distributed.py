@@ -108,7 +108,7 @@ from prompt_lookup.runners.ranks.link import Link
 from prompt_lookup.runners.ranks.shards import load_share
 link = Link(exit)
 with link.held():
-    share, _ = load_share(link, {str(save(model, tmp_path / "model"))!r}, None)
+    share, *_ = load_share(link, {str(save(model, tmp_path / "model"))!r}, None)
     print(mx.get_active_memory(), mx.get_peak_memory(), flush=True)
     __import__("os")._exit(0)"""
     for rank in launch(["-c", code], ["-c", code]):

@@ -56,6 +56,7 @@ FAMILIES = {
         {"sliding_window": 8, "use_sliding_window": True, "max_window_layers": 1, "head_dim": 16},
     ),
     "qwen3": ("qwen3", {}),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2, "head_dim": 16}),
 }
 
 

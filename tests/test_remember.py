@@ -97,7 +97,7 @@ def test_a_file_of_format_1_opens(tmp_path):
         contexts=np.array([[5, -1, -1], [5, -2, -1]], "i4"),
         rows=np.array([3, 1], "i4"),
         followers=np.array([[7, 8] + [-1] * 6] * 2, "i4"),
-        probs=np.array([[0.5, 0.25] + [0] * 6] * 2, "f4"),
+        chances=np.array([[0.5, 0.25] + [0] * 6] * 2, "f4"),
     )
     memory = load_memory(Tokenizer(V1), path)
     found = {key: (entry.rows, entry.probs) for key, entry in memory.followers.entries.items()}

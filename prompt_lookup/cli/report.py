@@ -31,6 +31,7 @@ def run(args: Settings, given: Inputs, engine: Engine) -> int:
         "versions": machine.versions("mlx-lm"),
         "model": _describe(args, model),
         "back_end": model.traits.back_end,
+        "features": model.features,
     }
     limit = args.max_tokens or _LIMIT
     report |= measure(model, engine.tokenizer, limit, _peers(args))
@@ -81,6 +82,8 @@ def _print_setup(report: dict[str, Any]) -> None:
     print(f"- Versions: {', '.join(f'{k} {v}' for k, v in report['versions'].items())}")
     print(f"- Model: {name}, {weights}; {', '.join(f'`{k}` {v}' for k, v in model.items())}")
     print(f"- Back end: {report['back_end']}")
+    each = (f"{name} {'yes' if has else 'no'}" for name, has in report["features"].items())
+    print(f"- This model gets: {', '.join(each).replace('_', ' ')}")
 
 
 def _print_checks(report: dict[str, Any]) -> None:

@@ -62,7 +62,7 @@ def engine(
 def _prompt_store(settings: Settings, model: Runner) -> PromptStore | None:
     if not settings.prompt_cache:
         return None
-    if not (model.traits.weight_files and hasattr(model.make_cache(), "export")):
+    if not model.features["prompt_cache"]:
         note_later("This model's cache cannot be stored, so --prompt-cache has no effect.")
         return None
     size = PROMPT_CACHE_GB if settings.prompt_cache_size is None else settings.prompt_cache_size

@@ -195,7 +195,7 @@ class AutoDrafter(IndexedDrafter):
                 if self._n_draft is None and self._budget.choose(hoped) <= depth:
                     break  # the answer would not be worth a row
                 text = [*self.tokens, *path[len(self._tail) :]]
-                probs = advice[path] = adviser.ask(text, probs, self.pass_limits.sampler)
+                probs = advice[path] = adviser.ask(text, depth, probs, self.pass_limits.sampler)
             if not probs:
                 break
             token = max(probs, key=probs.__getitem__)

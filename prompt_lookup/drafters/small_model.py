@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from time import perf_counter
+from typing import Any, cast
 
 import numpy as np
 
@@ -11,8 +12,36 @@ from prompt_lookup.sampling import Sampler, is_greedy
 from prompt_lookup.target import Target
 
 
-def _continue(decoder: PromptLookupDecoder, text: Sequence[int], n: int) -> list[Step]:
-    """Up to `n` plain steps. The decoder rewinds its own cache to where `text` differs."""
+class _Rewindable:
+    """The draft model. It tells a cache that forgets how far back it may have to go."""
+
+    def __init__(self, model: Target) -> None:
+        self.model = model
+        self.certain = 0  # the length of the text that is no guess
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "model" or name.startswith("__"):  # as while it is being copied
+            raise AttributeError(name)
+        return getattr(self.model, name)
+
+    def __call__(self, tokens: Sequence[int], cache: Any, *rest: Any, **named: Any) -> Any:
+        if hasattr(cache, "hold"):
+            cache.hold(self.certain - 1)
+        return self.model(tokens, cache, *rest, **named)
+
+
+def _new_decoder(model: Target, sampler: Sampler | None) -> PromptLookupDecoder:
+    return PromptLookupDecoder(cast(Target, _Rewindable(model)), Drafter(), sampler)
+
+
+def _continue(
+    decoder: PromptLookupDecoder, text: Sequence[int], n: int, n_guessed: int = 0
+) -> list[Step]:
+    """Up to `n` plain steps. The decoder rewinds its own cache to where `text` differs.
+
+    The last `n_guessed` tokens of the text are themselves guesses.
+    """
+    cast(_Rewindable, decoder.model).certain = len(text) - n_guessed
     # Models that share a tokenizer may still pad their vocabularies to different sizes.
     last = decoder.model.args.vocab_size - 1
     text = text if max(text) <= last else [min(token, last) for token in text]
@@ -41,7 +70,7 @@ class ModelDrafter(Drafter):
         self, model: Target, n_draft: int | None = None, sampler: Sampler | None = None
     ) -> None:
         self._n_draft = 3 if n_draft is None else n_draft
-        self._decoder = PromptLookupDecoder(model, Drafter(), sampler)
+        self._decoder = _new_decoder(model, sampler)
 
     def propose(self) -> Draft:
         _imitate(self._decoder, self.pass_limits.sampler)
@@ -72,7 +101,7 @@ class Adviser:
     """
 
     def __init__(self, model: Target, sampler: Sampler | None, timed: bool) -> None:
-        self._decoder = PromptLookupDecoder(model, Drafter(), sampler)
+        self._decoder = _new_decoder(model, sampler)
         self._timed = timed
         self._tokens = self._seconds = 0.0  # of recent passes
         self._question_seconds = self._row_seconds = 0.0
@@ -118,13 +147,13 @@ class Adviser:
         return self._forgone >= rate * self._row_seconds * (length - self._read - _NOT_BEHIND)
 
     def ask(
-        self, text: Sequence[int], looked_up: dict[int, float], sampler: Sampler | None
+        self, text: Sequence[int], depth: int, looked_up: dict[int, float], sampler: Sampler | None
     ) -> dict[int, float]:
-        """The probabilities of the tokens that may follow `text`, by both opinions."""
+        """The probabilities of the tokens that may follow `text`, which ends in `depth` guesses."""
         began = perf_counter()
         probs = looked_up
         _imitate(self._decoder, sampler)
-        for step in _continue(self._decoder, text, 1):
+        for step in _continue(self._decoder, text, 1, depth):
             logits = step.logits[0]
             odds = np.exp(_SHARPNESS * (logits - logits.max()))
             if not is_greedy(self._decoder.sampler):  # the large model draws the same numbers

@@ -7,6 +7,7 @@ from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.errors import ContextFullError, reading
 from prompt_lookup.target import Target, common_prefix
 
+_ANOTHER_TURN = {"role": "user", "content": "\N{SNOWMAN}"}
 _SHORTEST_SHARED = 64  # tokens; a shorter system prompt is not worth a checkpoint
 
 
@@ -39,15 +40,18 @@ def chat_prompt(
     if not getattr(model, "needs_checkpoints", False):
         return Prompt(ids)
 
+    def shared_with(other: list[Any]) -> int:
+        return common_prefix(
+            ids, tokenizer.encode_chat(other, system, tools=tools, options=options)
+        )
+
     # Another conversation with the same system prompt and tools shows where those end.
-    opening = []
-    for turn in () if isinstance(turns, str) else turns:
-        if not (isinstance(turn, Mapping) and turn["role"] == "system"):
-            break
-        opening.append(turn)
-    other = [*opening, {"role": "user", "content": "\N{SNOWMAN}"}]
-    shared = common_prefix(ids, tokenizer.encode_chat(other, system, tools=tools, options=options))
-    return Prompt(ids, (shared,) if shared >= _SHORTEST_SHARED else ())
+    roles = [] if isinstance(turns, str) else [*map(_role, turns)]
+    opening = next((i for i, role in enumerate(roles) if role != "system"), 0)
+    places = [shared_with([*turns[:opening], _ANOTHER_TURN])]
+    if "tool" in roles[-1:]:  # the user's next turn may drop all thoughts since their last one
+        places.append(shared_with([*turns, {"role": "assistant", "content": "."}, _ANOTHER_TURN]))
+    return Prompt(ids, tuple(n for n in places if _SHORTEST_SHARED <= n < len(ids)))
 
 
 def check_length(model: Target, tokenizer: Tokenizer, *fields: Any) -> None:

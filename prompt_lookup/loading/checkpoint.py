@@ -11,7 +11,6 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_map_with_path
 
-from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.errors import InputError, reading
 from prompt_lookup.loading.config import (
     Config,
@@ -133,9 +132,9 @@ def read_model(folder: Path, dtype: str | None = None) -> tuple[Mistral, Config]
     return model, config
 
 
-def eos_ids(folder: Path, tokenizer: Tokenizer) -> frozenset[int]:
+def eos_ids(folder: Path, tokenizer_s_eos: int | None) -> frozenset[int]:
     """The sources often disagree, and a model that misses its stop runs into the next turn."""
-    found = [] if tokenizer.eos_id is None else [tokenizer.eos_id]
+    found = [] if tokenizer_s_eos is None else [tokenizer_s_eos]
     for path in (folder / "config.json", folder / "generation_config.json"):
         settings = read_json(path)
         found += stop_ids(settings, path) + stop_ids(settings.get("text_config") or {}, path)

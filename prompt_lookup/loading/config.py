@@ -12,7 +12,7 @@ from prompt_lookup.rope import RoPEArgs
 
 Config = dict[str, Any]
 
-_FAMILIES = ("mistral", "ministral", "ministral3", "llama", "qwen2", "qwen3")
+_FAMILIES = ("mistral", "ministral", "ministral3", "llama", "qwen2", "qwen3", "smollm3")
 _NATIVE_KEYS = {
     "dim": "hidden_size",
     "hidden_dim": "intermediate_size",
@@ -31,6 +31,7 @@ _RANGES = {  # for these keys wherever they stand: at the top, or among the RoPE
     "attention_factor": _POSITIVE,
     "num_hidden_layers": Range(int, 1, 10_000),
     "max_window_layers": Range(int, 0),
+    "no_rope_layer_interval": _SIZE,
     "max_position_embeddings": Range(int, 2),
     "original_max_position_embeddings": Range(float, 1),
     "rms_norm_eps": Range(float, 0, 1),
@@ -41,6 +42,7 @@ _TYPES = {
     **dict.fromkeys(("rope_scaling", "rope_parameters", "quantization_config"), dict),
     "quantization": dict,
     "layer_types": list,
+    "no_rope_layers": list,
 }
 _MINISTRAL3_ROPE = {  # what transformers assumes where the config has none
     "rope_type": "yarn",
@@ -54,14 +56,19 @@ _MINISTRAL3_ROPE = {  # what transformers assumes where the config has none
 
 
 class UnknownArchitectureError(InputError):
-    def __init__(self, family: object) -> None:
-        super().__init__(family)
+    """model.py cannot run the family, or cannot run it with this `setting`. mlx-lm may."""
+
+    def __init__(self, family: object, setting: str = "", what: str = "") -> None:
+        super().__init__(family, setting, what)
         self.family = family
+        self.setting = setting
+        self.what = what or f"architecture {family!r}"
 
     def __str__(self) -> str:
+        others = "another model" if self.setting else ", ".join(_FAMILIES)
         return (
-            f"unsupported architecture {self.family!r}; use {', '.join(_FAMILIES)}, or "
-            "`pip install mlx-lm` and give the model to --model as it is"
+            f"unsupported {self.what}; use {others}, or `pip install mlx-lm` and give the model to "
+            "--model as it is"
         )
 
 
@@ -144,10 +151,10 @@ def stop_ids(settings: Config, path: Path) -> list[int]:
 
 
 def _ignores_window(config: Config) -> bool:
-    """As transformers does, for Llama and for a Qwen that does not ask for one."""
+    """As transformers does, for Llama, and for a Qwen or SmolLM3 that does not ask for one."""
     family = config.get("model_type")
-    qwen = family in ("qwen2", "qwen3")
-    return family == "llama" or (qwen and not config.get("use_sliding_window"))
+    must_ask = family in ("qwen2", "qwen3", "smollm3")
+    return family == "llama" or (must_ask and not config.get("use_sliding_window"))
 
 
 def _from_native(params: Config) -> Config:
@@ -191,7 +198,7 @@ def _refuse_unsupported(config: Config) -> None:
     }
     for key, value in plain.items():
         if (stated := rope.get(key, config.get(key))) not in (None, value, "swish"):
-            raise InputError(f"unsupported setting {key}={stated!r}; use another model")
+            raise UnknownArchitectureError(config["model_type"], key, f"setting {key}={stated!r}")
     if any(isinstance(value, dict) for value in rope.values()):
         raise InputError("unsupported rope_parameters for each kind of layer; use another model")
     packing = (config.get("quantization_config") or {}) | (config.get("quantization") or {})
@@ -212,7 +219,9 @@ def _spell_out(config: Config) -> Config:
     config.setdefault("max_position_embeddings", 32768)
     config.setdefault("rms_norm_eps", 1e-5 if family == "ministral3" else 1e-6)
 
-    window = config.get("sliding_window", None if family == "ministral3" else 4096)
+    if family == "smollm3":
+        _spell_out_smollm3(config)
+    window = config.get("sliding_window", None if family in ("ministral3", "smollm3") else 4096)
     window = config["sliding_window"] = None if _ignores_window(config) else window
     first_sliding = config.get("max_window_layers", 28) if family.startswith("qwen") else 0
     config["layer_types"] = config.get("layer_types") or [
@@ -225,7 +234,7 @@ def _spell_out(config: Config) -> Config:
     rope = dict(config.get("rope_scaling") or config.get("rope_parameters") or usual)
     kind = rope.setdefault("rope_type", rope.get("type", "default"))
     if kind not in ("default", "llama3", "yarn"):
-        raise InputError(f"unsupported RoPE type {kind!r}; use a model with none, llama3 or yarn")
+        raise UnknownArchitectureError(family, "rope_scaling", f"RoPE type {kind!r}")
     config["rope_theta"] = rope["rope_theta"] = rope.get("rope_theta") or config.get(
         "rope_theta", 1e4
     )
@@ -240,6 +249,17 @@ def _spell_out(config: Config) -> Config:
     return config
 
 
+def _spell_out_smollm3(config: Config) -> None:
+    """Despite its name, `no_rope_layers` has 1 for a layer with RoPE, and 0 for one without."""
+    every = config.get("no_rope_layer_interval", 4)
+    usual = [int((i + 1) % every != 0) for i in range(config["num_hidden_layers"])]
+    has_rope = config.setdefault("no_rope_layers", usual)
+    config.setdefault("rope_theta", 2e6)
+    slides = config.get("use_sliding_window") and config.get("sliding_window")
+    kinds = ["sliding_attention" if slides and not x else "full_attention" for x in has_rope]
+    config.setdefault("layer_types", kinds)
+
+
 def model_args(config: Config) -> ModelArgs:
     stated = config["rope_parameters"]
     names = [field.name for field in fields(RoPEArgs)]
@@ -248,6 +268,7 @@ def model_args(config: Config) -> ModelArgs:
     context = config["max_position_embeddings"]
     if rope.rope_type == "yarn":  # Qwen's recipe adds the scaling and leaves the length alone
         context = max(context, int(rope.factor * rope.original_max_position_embeddings))
+    has_rope = config["no_rope_layers"] if config["model_type"] == "smollm3" else ()
     return ModelArgs(
         hidden_size=config["hidden_size"],
         intermediate_size=config["intermediate_size"],
@@ -265,4 +286,5 @@ def model_args(config: Config) -> ModelArgs:
         tie_word_embeddings=bool(config.get("tie_word_embeddings")),
         qkv_bias=config["model_type"] == "qwen2",
         qk_norm=config["model_type"] == "qwen3",
+        layers_without_rope=tuple(i for i, x in enumerate(has_rope) if not x),
     )

@@ -86,7 +86,7 @@ def load_mlx_lm(folder: Path, dtype: str | None) -> Contender:
     from mlx_lm.generate import generate_step
     from mlx_lm.utils import load_model
 
-    model, stops = load_model(folder)[0], eos_ids(folder, Tokenizer(folder))
+    model, stops = load_model(folder)[0], eos_ids(folder, Tokenizer(folder).eos_id)
     if dtype:
         model.set_dtype(getattr(mx, dtype))
 

@@ -8,6 +8,7 @@ A recurrent or sliding layer forgets, so it can go back only to a checkpoint. Su
 
 nearest(length)             where `truncate(length)` would land
 plan_checkpoints(places)    save a checkpoint when the text reaches each of these lengths
+hold(length)                be able to go back to the end of any pass from this length on
 checkpoints                 the lengths at which it has one
 export_checkpoint(length)   its arrays
 restore_checkpoint(arrays)  take those up, once `restore` has reached that length

@@ -32,7 +32,7 @@ def load(
         return load_with_mlx_lm(folder, error.family, dtype)
 
     tokenizer = Tokenizer(folder)
-    model.eos_ids = eos_ids(folder, tokenizer)
+    model.eos_ids = eos_ids(folder, tokenizer.eos_id)
     files = frozenset(weight_files(folder))
     if sys.platform == "linux" and not (pure_mlx or has_gpu()):
         from prompt_lookup.runners.cpu.leaves import accelerate
@@ -60,7 +60,7 @@ def _leave_to_mlx_lm(folder: Path, error: UnknownArchitectureError) -> None:
         raise error
     from prompt_lookup.runners.mlx_lm.loading import check_architecture
 
-    check_architecture(folder, error.family)
+    check_architecture(folder, error)
 
 
 def load_draft_model(name: str, tokenizer: Tokenizer, dtype: str | None, pure_mlx: bool) -> Runner:

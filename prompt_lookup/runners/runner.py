@@ -47,18 +47,21 @@ class Runner:
             raise AttributeError(name)
         return getattr(self.target, name)
 
+    @property
+    def features(self) -> dict[str, bool]:
+        """What the engine can do with this model."""
+        return {
+            "drafts": self.takes_drafts,
+            "trees": self.takes_drafts and self.takes_trees,
+            "shared_passes": self.shares_passes,
+            "prompt_cache": bool(self.traits.weight_files) and hasattr(self.make_cache(), "export"),
+        }
+
     def make_cache(self) -> Cache:
         return self.target.make_cache()
 
-    def __call__(
-        self,
-        tokens: Sequence[int],
-        cache: Any,
-        positions: np.ndarray | None = None,
-        mask: np.ndarray | None = None,
-        last_only: bool = False,
-    ) -> Any:
-        return self.target(tokens, cache, positions, mask, last_only)
+    def __call__(self, tokens: Sequence[int], cache: Any, *rest: Any, **named: Any) -> Any:
+        return self.target(tokens, cache, *rest, **named)
 
     def start(self, passes: Sequence[Pass]) -> list[Logits]:
         """Run these as one pass. Several must all be drafts, and need `shares_passes`."""

@@ -3,6 +3,8 @@
 import json
 import logging
 from collections.abc import Mapping
+from dataclasses import fields
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,6 +15,7 @@ import mlx.core as mx
 from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.errors import InputError, reading, require
 from prompt_lookup.loading.checkpoint import eos_ids, set_dtype
+from prompt_lookup.loading.config import UnknownArchitectureError
 from prompt_lookup.loading.files import matching, read_json, require_weights, weight_files
 from prompt_lookup.runners.runner import Runner
 from prompt_lookup.runners.weights import describe, keep_in_memory, mlx_device
@@ -22,7 +25,9 @@ require("a model of mlx-lm's", "mlx-lm", "mlx_lm")
 
 from mlx_lm import utils  # noqa: E402
 
-from prompt_lookup.runners.mlx_lm.adapter import Adapter  # noqa: E402
+from prompt_lookup.runners.mlx_lm.check import best_adapter  # noqa: E402
+from prompt_lookup.runners.mlx_lm.context import context_of  # noqa: E402
+from prompt_lookup.runners.mlx_lm.plain import ModelSizes, TheirCaches  # noqa: E402
 
 _log = logging.getLogger(__name__)
 
@@ -38,7 +43,12 @@ def wrap(model: Any, stops: frozenset[int], config: Mapping[str, Any], files: An
     model.eval()  # an adapter's dropout would make every pass differ
     mx.eval(model.parameters())
     keep_in_memory()
-    adapter = Adapter(model, stops, config)
+    # Only the thread that made a lazy array can evaluate it. Some, such as RoPE's tables, are not
+    # among the parameters.
+    for part in model.modules():
+        mx.eval([x for name, x in part.items() if name[0] == "_"], list(vars(part).values()))
+    vocab_size = model(mx.array([[0]]), cache=TheirCaches(model).layers).shape[-1]  # not computed
+    adapter = best_adapter(model, stops, ModelSizes(vocab_size, context_of(model, config)))
     back_end = f"{mlx_device()}, with mlx-lm's model"
     traits = describe(
         model, adapter.args, back_end, weight_files=frozenset(files), works_ahead=True
@@ -59,7 +69,8 @@ def our_tokenizer(model: Any, tokenizer: Any) -> Tokenizer:
         return Tokenizer(Path(folder))
 
 
-def check_architecture(folder: Path, family: object) -> None:
+def check_architecture(folder: Path, error: UnknownArchitectureError) -> None:
+    family = error.family
     if read_json(folder / "config.json").get("model_file"):
         raise InputError(
             f"the architecture {family!r} needs code from the model's repository, which is never "
@@ -71,6 +82,12 @@ def check_architecture(folder: Path, family: object) -> None:
             f"unsupported architecture {family!r}, here and in mlx-lm; update mlx-lm, or use "
             "another model"
         )
+    if error.setting:  # a variant of one of our own families; mlx-lm would just ignore some
+        with reading(f"the architecture {family!r} in mlx-lm", "update mlx-lm"):
+            known = fields(import_module(f"mlx_lm.models.{name}").ModelArgs)
+        names = {field.name.replace("rope_parameters", "rope_scaling") for field in known}
+        if error.setting not in names:
+            raise InputError(f"unsupported {error.what}, here and in mlx-lm; use another model")
 
 
 def load_with_mlx_lm(folder: Path, family: object, dtype: str | None) -> tuple[Runner, Tokenizer]:
@@ -84,7 +101,8 @@ def load_with_mlx_lm(folder: Path, family: object, dtype: str | None) -> tuple[R
         else:  # transformers can build one from older files
             theirs = utils.load_tokenizer(folder, {"trust_remote_code": False})
             tokenizer, stops = our_tokenizer(model, theirs), stop_ids(theirs)
-        runner = wrap(model, stops | eos_ids(folder, tokenizer), config, weight_files(folder))
+        mx.eval(model.parameters())
+    runner = wrap(model, stops | eos_ids(folder, tokenizer.eos_id), config, weight_files(folder))
     if not has_gpu():
         _log.info(f"mlx-lm runs this {family} model on MLX's kernels, which are slow with no GPU.")
     return runner, tokenizer

@@ -38,7 +38,7 @@ def load_share(link: Link, name: str | None, dtype: str | None) -> Share:
         model: Any = checkpoint.read_model(folder, dtype)[0]
         _check_divides(model, link.size)
         tokenizer = Tokenizer(folder)
-        model.eos_ids = checkpoint.eos_ids(folder, tokenizer)
+        model.eos_ids = checkpoint.eos_ids(folder, tokenizer.eos_id)
         model.cache_type = PortableKVCache
         traits = describe(model, model.args, f"{mlx_device()}, over {link.size} ranks")
         sizes = model.args, traits.formats, tensor_types(model), __version__

@@ -1,0 +1,162 @@
+"""The check at load: do our caches and hooks give this model's own logits?
+
+Each thing that we add is tried on a few rows, beside mlx-lm's plain decoding. What is wrong, or
+raises because mlx-lm has changed, is turned off, with one note.
+"""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from prompt_lookup.decoder import Draft, Pass
+from prompt_lookup.logits import to_numpy
+from prompt_lookup.runners.caches import plan_checkpoints
+from prompt_lookup.runners.mlx_lm.plain import ModelSizes, PlainAdapter
+from prompt_lookup.runners.runner import Runner
+
+_PROMPT, _CHECKPOINT, _LENGTH = 4, 2, 8  # lengths of the text that is used
+# How far rounding may move a row of logits, as a share of their spread. A model may show more.
+_ROUNDING = {mx.bfloat16: 0.06, mx.float16: 0.015, mx.float32: 0.002}
+_ONE_ROW = 8  # how many times further a single row may be off
+_FAR = 100_000  # a position at which any scaling by position has set in
+_log = logging.getLogger(__name__)
+
+
+def best_adapter(model: Any, eos_ids: frozenset[int], args: ModelSizes) -> Any:
+    plain = PlainAdapter(model, eos_ids, args)
+    check = _Check(plain)
+    adapter: Any = None
+
+    def adapt() -> None:
+        from prompt_lookup.runners.mlx_lm.adapter import Adapter  # it may fail on a newer mlx-lm
+
+        nonlocal adapter
+        adapter = Adapter(model, eos_ids, args)
+        if _failure(check.chains, adapter):
+            adapter.skips_rows = False
+            adapter.prefill_step = 512  # so that a chunk's logits fit in memory
+            check.chains(adapter)
+
+    if cause := _failure(adapt):
+        _log.warning(f"This model is decoded plainly, with no guesses, because {cause}.")
+        return plain
+
+    lacks = {}
+    if adapter.takes_trees and (cause := _failure(check.trees, adapter)):
+        adapter.takes_trees, lacks["trees of guesses"] = False, cause
+    if cause := _failure(check.sharing, adapter):
+        adapter.shares_passes, lacks["shared passes"] = False, cause
+    adapter.false_offset = None
+    if lacks:
+        _log.warning(f"This model gets no {' or '.join(lacks)}, because {[*lacks.values()][0]}.")
+    return adapter
+
+
+def _failure(attempt: Callable[..., None], *args: Any) -> str:
+    try:
+        attempt(*args)
+    except MemoryError:
+        raise
+    except Exception as error:
+        cause = str(error).partition("\n")[0][:120].rstrip(".")
+        return (
+            cause if cause.startswith("its ") else f"a check raised {type(error).__name__}: {cause}"
+        )
+    return ""
+
+
+class _Check:
+    def __init__(self, plain: PlainAdapter) -> None:
+        size = plain.args.vocab_size
+        self._text = [(1000 + 397 * i) % size for i in range(_LENGTH)]
+        self._wrong = (self._text[0] + 1) % size
+        self._far = max(min(_FAR, plain.args.max_position_embeddings - 2 * _LENGTH), 1)
+        cache = plain.make_cache()
+        rows = [plain([token], cache)[0] for token in self._text]
+        self._expected = to_numpy(mx.stack(rows))  # after each token of the text
+        # mlx-lm's own pass of several rows shows how much this model's rounding does.
+        noise = np.median(self._errors(plain(self._text, plain.make_cache()), range(_LENGTH)))
+        types = {x.dtype for part in plain.inner.modules() for x in part.values() if _is_array(x)}
+        self._limit = max(3 * float(noise), *(_ROUNDING.get(kind, 0) for kind in types))
+
+    def _errors(self, logits: Any, places: Any) -> np.ndarray:
+        expected = self._expected[list(places)]
+        return (to_numpy(logits) - expected).std(axis=1) / (expected.std(axis=1) + 1e-9)
+
+    def _compare(self, logits: Any, places: Any) -> None:
+        """One row may be further off than the rest, since rounding may change its experts."""
+        errors = self._errors(logits, places)
+        if not (
+            np.quantile(errors, 0.5, method="lower") <= self._limit
+            and errors.max() <= _ONE_ROW * self._limit
+        ):
+            raise ValueError("its logits then differ from mlx-lm's own")
+
+    def _after_the_prompt(self, adapter: Any) -> tuple[Any, Any]:
+        cache = adapter.make_cache()
+        plan_checkpoints(cache, [_CHECKPOINT])
+        logits = adapter(self._text[:_PROMPT], cache, last_only=True)
+        cache.keep(range(_PROMPT))
+        return cache, logits
+
+    def _fed(self, cache: Any, draft: Draft) -> Pass:
+        return Pass.of_draft(self._text[cache.offset], draft, cache)
+
+    def _goes_on_rightly(self, adapter: Any, cache: Any) -> None:
+        """Feed the next three tokens of the text."""
+        start = cache.offset
+        logits = np.asarray(self._fed(cache, Draft(self._text[start + 1 : start + 3])).run(adapter))
+        self._compare(logits, range(start, start + 3))
+
+    def chains(self, adapter: Any) -> None:
+        """Prefill, a rejection, and a stored checkpoint."""
+        cache, last_row = self._after_the_prompt(adapter)
+        logits = np.asarray(self._fed(cache, Draft([self._wrong] * 2)).run(adapter))
+        cache.keep([0])
+        self._compare(np.concatenate([to_numpy(last_row), logits[:1]]), [_PROMPT - 1, _PROMPT])
+        self._goes_on_rightly(adapter, cache)
+
+        restored = adapter.make_cache()
+        restored.restore(cache.export(0, _CHECKPOINT), _CHECKPOINT)
+        if adapter.needs_checkpoints:
+            restored.restore_checkpoint(cache.export_checkpoint(_CHECKPOINT))
+        self._goes_on_rightly(adapter, restored)
+
+    def trees(self, adapter: Any) -> None:
+        cache, _ = self._after_the_prompt(adapter)
+        guesses = [self._wrong, self._wrong, *self._text[_PROMPT + 1 :]]
+        fed = self._fed(cache, Draft(guesses, [0, 1, 0, 3, 4]))
+        (logits,) = self._whatever_the_offset(adapter, [fed])
+        self._compare(logits[3:], range(_PROMPT + 1, _LENGTH))
+
+    def sharing(self, adapter: Any) -> None:
+        first, _ = self._after_the_prompt(adapter)
+        second = first.prefix(_CHECKPOINT, 0)
+        passes = [
+            self._fed(first, Draft([self._wrong])),
+            self._fed(second, Draft(self._text[_CHECKPOINT + 1 : _CHECKPOINT + 3])),
+        ]
+        logits = self._whatever_the_offset(adapter, passes)[1]
+        self._compare(logits, range(_CHECKPOINT, _CHECKPOINT + 3))
+        first.keep([0])
+        self._goes_on_rightly(adapter, first)
+
+    def _whatever_the_offset(self, adapter: Any, passes: list[Pass]) -> list[np.ndarray]:
+        """Only the rotary embeddings get each row's position. So tell the model a false offset.
+
+        If that changes anything, it also takes positions from there, which might show only late in
+        a long text.
+        """
+        results = []
+        for adapter.false_offset in (self._far, None):
+            results.append([np.array(logits) for logits in Runner(adapter).start(passes)])
+        if not all(map(np.array_equal, *results)):
+            raise ValueError("its positions come from more than a rotary embedding")
+        return results[1]
+
+
+def _is_array(value: object) -> bool:
+    return isinstance(value, mx.array)

@@ -1,0 +1,52 @@
+"""How many tokens a model of mlx-lm's can take. mlx-lm itself never asks."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+_UNSTATED_CONTEXT = 2**20
+_CONTEXT_KEYS = (
+    "max_position_embeddings",
+    "n_positions",
+    "max_seq_len",
+    "max_sequence_length",
+    "seq_length",
+    "max_context_length",
+    "model_max_length",
+    "n_ctx",
+)
+
+
+def context_of(model: Any, config: Mapping[str, Any]) -> int:
+    """A config that does not state it relies on transformers' default, and not on mlx-lm's."""
+    if stated := _context_in(config):
+        return stated
+    with suppress(Exception):  # transformers may not know the family
+        if family := config.get("model_type"):
+            from transformers import AutoConfig
+
+            if usual := _context_in(AutoConfig.for_model(family).to_dict()):
+                return usual
+    all_args = (getattr(part, "args", None) for part in [model, *model.modules()])
+    contexts = (_context_in(getattr(args, "__dict__", args)) for args in all_args)
+    return next(filter(None, contexts), _UNSTATED_CONTEXT)
+
+
+def _context_in(config: Any) -> int | None:
+    """Families have their own names for it, and some keep it among the text model's settings."""
+    if not isinstance(config, Mapping):
+        return None
+    for inner in ("text_config", "llm_config", "language_config"):
+        if found := _context_in(config.get(inner)):
+            return found
+    stated = (config.get(key) for key in _CONTEXT_KEYS)
+    context = next((n for n in stated if isinstance(n, int) and n > 1), None)
+    rope = config.get("rope_scaling") or config.get("rope_parameters")
+    if (
+        context
+        and isinstance(rope, Mapping)
+        and "yarn" in (rope.get("rope_type"), rope.get("type"))
+    ):
+        original = rope.get("original_max_position_embeddings") or context
+        context = max(context, int((rope.get("factor") or 1) * original))
+    return context

@@ -1,0 +1,219 @@
+"""What we put into a model of mlx-lm's. No hook does anything outside a pass of ours.
+
+- A rotary embedding gets a position for each row, which is what a tree needs.
+- Attention is done for each reply apart, and for a long chunk only along its window.
+- A recurrent layer runs on each reply's own state, and notes what its linear layers gave. After a
+  rejection it runs again on the kept rows with those, so no weight matrix is read a second time.
+- A layer starts the device on what has been built so far. The last one drops the rows of a prompt
+  that need no logits.
+
+None of this is written for any one family. check.py finds out whether it is right for a model.
+"""
+
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache, partial
+from itertools import pairwise
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.models import base
+from mlx_lm.models import cache as caches
+
+from prompt_lookup.model import LAYERS_QUEUED
+from prompt_lookup.runners.mlx_lm.layers import State
+from prompt_lookup.runners.mlx_lm.rows import PassOfOurs, StateStandIn
+
+
+class _ThisThread(threading.local):
+    now: PassOfOurs | None = None
+    on_linear: Callable[..., Any] | None = None  # while a recurrent layer runs
+
+
+_thread = _ThisThread()
+
+
+@contextmanager
+def _setting(name: str, value: Any) -> Iterator[None]:
+    before = getattr(_thread, name)
+    try:
+        setattr(_thread, name, value)
+        yield
+    finally:
+        setattr(_thread, name, before)
+
+
+during = partial(_setting, "now")
+
+
+@cache
+def _hooked(kind: type, hook: Callable[..., Any]) -> type:
+    def call(self: Any, *args: Any, **named: Any) -> Any:
+        original = partial(kind.__call__, self)
+        if _thread.now is None and _thread.on_linear is None:
+            return original(*args, **named)
+        return hook(original, *args, **named)
+
+    members = {"__call__": call, "__module__": kind.__module__}
+    return type(kind.__name__, (kind,), members | {"hooks": (*getattr(kind, "hooks", ()), hook)})
+
+
+def _intercept(module: Any, hook: Callable[..., Any]) -> None:
+    if hook not in getattr(type(module), "hooks", ()):
+        module.__class__ = _hooked(module.__class__, hook)
+
+
+def install(model: Any, recurrent: list[nn.Module]) -> None:
+    for module in model.modules():
+        if "rope" in type(module).__name__.lower() or "Rotary" in type(module).__name__:
+            _intercept(module, _rope)
+        home: Any = sys.modules[type(module).__module__]
+        if getattr(home, "scaled_dot_product_attention", None) is base.scaled_dot_product_attention:
+            home.scaled_dot_product_attention = _attention
+    for module in recurrent:
+        _intercept(module, _recurrent)
+        for inner in module.modules():
+            if "Linear" in type(inner).__name__:
+                _intercept(inner, _linear)
+    layers = [x for x in getattr(model, "layers", ()) if isinstance(x, nn.Module)]
+    for layer in layers[:-1:LAYERS_QUEUED]:
+        _intercept(layer, _starting)
+    for layer in layers[-1:]:
+        _intercept(layer, _last_layer)
+
+
+def _starting(call: Callable[..., Any], *args: Any, **named: Any) -> Any:
+    output = call(*args, **named)
+    if _thread.now and not _thread.now.is_prefill:
+        mx.async_eval(output[0] if isinstance(output, tuple) else output)
+    return output
+
+
+def _last_layer(call: Callable[..., Any], *args: Any, **named: Any) -> Any:
+    output = call(*args, **named)
+    if not (_thread.now and _thread.now.last_only):
+        return output
+    return (output[0][..., -1:, :], *output[1:]) if type(output) is tuple else output[..., -1:, :]
+
+
+def _rope(call: Callable[..., Any], x: mx.array, *args: Any, **named: Any) -> mx.array:
+    if not _thread.now or (positions := _thread.now.positions) is None:
+        return call(x, *args, **named)
+    # MLX takes one offset for each batch entry, so each row goes in as its own entry.
+    named.pop("offset", None)
+    with during(None):  # it may hold another rotary embedding
+        return call(x.swapaxes(0, -2), positions, *args[1:], **named).swapaxes(0, -2)
+
+
+def _attention(
+    queries: Any, keys: Any, values: Any, cache: Any, scale: float, mask: Any, sinks: Any = None
+) -> mx.array:
+    attend, now = base.scaled_dot_product_attention, _thread.now
+    if not (now and id(mask) in now.patches and now.pairs.get(id(keys), (0, 0))[1] is values):
+        return attend(queries, keys, values, cache, scale, mask, sinks)
+    outputs = []
+    for patch in now.patches[id(mask)][1]:
+        k, v = (x[:, :, patch.keys] for x in now.pairs[id(keys)][2][patch.part])
+        outputs.append(attend(queries[:, :, patch.queries], k, v, None, scale, patch.mask, sinks))
+    return mx.concatenate(outputs, axis=2)
+
+
+# Recurrent layers.
+
+
+def _linear(call: Callable[..., Any], *args: Any, **named: Any) -> Any:
+    on_linear = _thread.on_linear
+    if not on_linear or len(args) != 1 or named:
+        return call(*args, **named)
+    with _setting("on_linear", None):  # an adapter's layer holds another
+        return on_linear(call, *args)
+
+
+@dataclass
+class _Stretch:
+    """A recurrent layer's work on some rows of the pass."""
+
+    x: mx.array
+    output: Any = None
+    state: State = field(default_factory=list)
+    products: list[tuple[Any, mx.array, mx.array]] = field(default_factory=list)  # each linear's
+
+
+def _recurrent(call: Callable[..., Any], *args: Any, **named: Any) -> Any:
+    given = [*args, *named.values()]
+    stand_in = next((x for x in given if isinstance(x, StateStandIn)), None)
+    if not (_thread.now and stand_in):
+        return call(*args, **named)
+    whole = given[0]
+    of_whole: dict[int, mx.array] = {}  # by linear layer, for those that take the layer's input
+
+    def run(x: mx.array, before: State, on_linear: Callable[..., Any]) -> tuple[Any, State]:
+        state: Any = caches.ArraysCache(len(before))
+        state.cache = [x if x is None else x[...] for x in before]  # it may assign into those
+        mine = [x if arg is whole else state if arg is stand_in else arg for arg in given]
+        with _setting("on_linear", on_linear):
+            output = call(*mine[: len(args)], **dict(zip(named, mine[len(args) :], strict=True)))
+        return output, state.cache
+
+    def record(rows: slice, before: State) -> _Stretch:
+        is_all = rows.stop - rows.start == whole.shape[1]
+        done = _Stretch(whole if is_all else whole[:, rows])
+
+        def on_linear(linear: Any, x: mx.array) -> mx.array:
+            if x is done.x and not is_all:  # read its weights once, for all the rows of the pass
+                if (key := id(linear.args[0])) not in of_whole:
+                    of_whole[key] = linear(whole)
+                y = of_whole[key][:, rows]
+            else:
+                y = linear(x)
+            done.products.append((linear, x, y))
+            return y
+
+        done.output, done.state = run(done.x, before, on_linear)
+        return done
+
+    def replay(done: _Stretch, before: State, n: int) -> State:
+        """Nothing reads the output of this run, so MLX computes only the state."""
+        products = iter(done.products)
+        return run(done.x[:, :n], before, lambda linear, x: next(products)[2][:, :n])[1]
+
+    runs = []
+    for layer, part in zip(stand_in.layers, _thread.now.parts, strict=True):
+        state, after = layer.state, {}
+        for start, end in pairwise([0, *part.splits, len(part.positions)]):
+            runs.append(record(slice(part.rows.start + start, part.rows.start + end), state))
+            state = after[end] = runs[-1].state
+        layer.update(after, partial(replay, runs[-1], layer.state))
+    return runs[0].output if len(runs) == 1 else _joined(runs)
+
+
+def _joined(runs: list[_Stretch]) -> mx.array:
+    """Their outputs, end to end. If those come from a linear layer, that runs once for all."""
+    if all(run.products and run.products[-1][2] is run.output for run in runs):
+        return runs[0].products[-1][0](
+            mx.concatenate([run.products[-1][1] for run in runs], axis=1)
+        )
+    return mx.concatenate([run.output for run in runs], axis=1)
+
+
+class StateFinder(caches.ArraysCache):
+    """Finds a recurrent layer: the innermost module that is running whenever its state is set."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        self.running: list[nn.Module] | None = None  # the innermost first
+
+    def __setitem__(self, index: int, value: Any) -> None:
+        super().__setitem__(index, value)
+        frame, modules = inspect.currentframe(), []
+        while frame := frame and frame.f_back:
+            owner = frame.f_locals.get("self") if frame.f_code.co_name == "__call__" else None
+            if isinstance(owner, nn.Module):
+                modules.append(owner)
+        earlier = modules if self.running is None else self.running
+        self.running = [x for x in modules if any(x is other for other in earlier)]

@@ -1,0 +1,137 @@
+"""One pass of ours through a model of mlx-lm's: whose each row is, and what stands for its caches.
+
+The model asks its caches for a mask and for the keys, so that is where we say what each row sees.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import numpy as np
+from mlx_lm.models import cache as caches
+
+from prompt_lookup.runners.mlx_lm.layers import KeyLayer, StateLayer
+
+_QUERY_BLOCK = 512  # a sliding layer attends for this many rows of a long chunk at a time
+
+
+@dataclass
+class ReplyRows:
+    """One reply's rows in a pass."""
+
+    rows: slice
+    positions: np.ndarray
+    visible: np.ndarray | None  # which of its rows each sees; None for a chain
+    splits: list[int]  # after how many of its rows a recurrent state is to be saved
+
+
+class Patch(NamedTuple):
+    """A rectangle of a mask. Outside all of a mask's patches, nothing is attended to."""
+
+    part: int
+    queries: slice  # among all rows of the pass
+    keys: slice  # among those of that part
+    mask: Any
+
+
+@dataclass
+class PassOfOurs:
+    parts: list[ReplyRows]
+    is_prefill: bool
+    last_only: bool
+    offset: int  # what the model is told; in a tree or a shared pass it must not matter
+    positions: mx.array | None  # of all rows, unless they form one chain from `offset`
+    # For hooks.py, by the id of the array that the model was given, which the entry keeps alive.
+    patches: dict[int, tuple[mx.array, list[Patch]]] = field(default_factory=dict)
+    pairs: dict[int, tuple[mx.array, mx.array, list[Any]]] = field(default_factory=dict)
+
+
+class KeysStandIn(caches.KVCache):
+    """The keys of one layer, for all replies in the pass, laid end to end."""
+
+    def __init__(self, now: PassOfOurs, layers: list[KeyLayer]) -> None:
+        super().__init__()
+        self._now = now
+        self._layers = layers
+        self.offset = now.offset
+        if layers[0].window:
+            self.max_size = layers[0].window
+
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
+        self.offset += keys.shape[2]
+        if len(self._layers) == 1:
+            pairs = [self._layers[0].update(keys, values)]
+            self.keys, self.values = pairs[0]
+        else:
+            pairs = [
+                layer.update(keys[:, :, part.rows], values[:, :, part.rows])
+                for layer, part in zip(self._layers, self._now.parts, strict=True)
+            ]
+            # MLX computes these only if the model does its attention in a way of its own.
+            self.keys, self.values = (mx.concatenate([x[i] for x in pairs], 2) for i in (0, 1))
+        self._now.pairs[id(self.keys)] = self.keys, self.values, pairs
+        return self.keys, self.values
+
+    def keys_and_values(self) -> tuple[mx.array, mx.array]:
+        return self.keys, self.values
+
+    def make_mask(self, N: int, window_size: int | None = None, return_array: bool = False) -> Any:
+        own = self._layers[0].window
+        window = window_size or own
+        if window and own and not self._now.is_prefill:  # as when mlx-lm feeds one row at a time
+            window = min(window, own)
+        both = list(zip(self._layers, self._now.parts, strict=True))
+        if len(both) == 1:
+            mask = _mask(*both[0], window, return_array and N > 1)
+            if window and N > _QUERY_BLOCK and isinstance(mask, mx.array):
+                self._now.patches[id(mask)] = mask, _along_the_window(mask, window)
+            return mask
+
+        blocks = [_mask(layer, part, window, True) for layer, part in both]
+        ends = np.cumsum([0, *(block.shape[1] for block in blocks)]).tolist()
+        padding = [[(0, 0), (ends[i], ends[-1] - ends[i + 1])] for i in range(len(blocks))]
+        mask = mx.concatenate(
+            [mx.pad(x, around) for x, around in zip(blocks, padding, strict=True)]
+        )
+        patches = [
+            Patch(i, part.rows, slice(None), _mask(layer, part, window, False))
+            for i, (layer, part) in enumerate(both)
+        ]
+        self._now.patches[id(mask)] = mask, patches
+        return mask
+
+
+def _mask(layer: KeyLayer, part: ReplyRows, window: int | None, as_array: bool) -> Any:
+    """Where one reply's rows may look, among the keys that `layer.update` will return."""
+    L, first = len(part.positions), layer.oldest_seen(layer.length)
+    slides = window is not None and part.positions.max() - first >= window
+    if part.visible is None and not (slides or as_array):
+        return "causal" if L > 1 else None
+    own = mx.tri(L, L, 0, mx.bool_) if part.visible is None else mx.array(part.visible)
+    mask = mx.concatenate([mx.ones((L, layer.length - first), mx.bool_), own], axis=1)
+    if window and slides:
+        positions = mx.array(part.positions, mx.int32)
+        columns = mx.concatenate([mx.arange(first, layer.length), positions])
+        mask &= columns > positions[:, None] - window
+    return mask
+
+
+def _along_the_window(mask: mx.array, window: int) -> list[Patch]:
+    L, cached = mask.shape[0], mask.shape[1] - mask.shape[0]
+    patches = []
+    for start in range(0, L, _QUERY_BLOCK):
+        queries = slice(start, min(start + _QUERY_BLOCK, L))
+        keys = slice(max(cached + start - window + 1, 0), cached + queries.stop)
+        patches.append(Patch(0, queries, keys, mask[queries, keys]))
+    return patches
+
+
+class StateStandIn(caches.ArraysCache):
+    """The states of one recurrent layer. hooks.py runs the layer on each reply's own."""
+
+    def __init__(self, layers: list[StateLayer]) -> None:
+        super().__init__(layers[0].size)
+        self.layers = layers
+
+    def __setitem__(self, index: int, value: Any) -> None:
+        raise TypeError("a recurrent state was changed outside of the layer that we had found")

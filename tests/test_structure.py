@@ -1,0 +1,49 @@
+"""The package shows its plan: imports point one way, and a name means one thing."""
+
+import ast
+from collections import Counter
+from graphlib import TopologicalSorter
+from pathlib import Path
+
+PACKAGE = Path(__file__).parent.parent / "prompt_lookup"
+MODULES = {
+    ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): ast.parse(path.read_bytes())
+    for path in PACKAGE.rglob("*.py")
+    if path.name != "__init__.py"
+}
+
+
+def imports_of(module):
+    """Those within functions count too."""
+    found = set()
+    for node in ast.walk(MODULES[module]):
+        if isinstance(node, ast.ImportFrom):
+            found |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
+    return found & MODULES.keys()
+
+
+def folder_of(module):
+    parts = module.split(".")
+    return parts[1] if len(parts) > 2 or parts[1] in ("main", "convert", "compat") else "core"
+
+
+def test_no_modules_and_no_folders_import_one_another():
+    TopologicalSorter({module: imports_of(module) for module in MODULES}).prepare()
+    folders = TopologicalSorter()
+    for module in MODULES:
+        folders.add(folder_of(module), *{*map(folder_of, imports_of(module))} - {folder_of(module)})
+    assert next(folders.static_order()) == "core"
+
+
+def test_no_two_types_share_a_name():
+    nodes = (node for tree in MODULES.values() for node in ast.walk(tree))
+    names = Counter(node.name.lstrip("_") for node in nodes if isinstance(node, ast.ClassDef))
+    assert not [name for name, count in names.items() if count > 1]
+
+
+def test_only_decoder_py_accepts_and_only_one_folder_knows_mlx_lm_s_insides():
+    for module, tree in MODULES.items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ImportFrom):
+                assert "accept" not in [alias.name for alias in node.names], module
+                assert not node.module.startswith("mlx_lm.models") or ".mlx_lm." in module
