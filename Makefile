@@ -1,11 +1,17 @@
 # Each target sets up a virtual environment of its own. PYTHON=... chooses the interpreter.
 PYTHON ?= python3
 
-.PHONY: demo serve quick test check
+.PHONY: demo serve quick test check docs/trace.html
 
 demo: .venv/installed
 	.venv/bin/python main.py --compare --color --file examples/inventory.py \
 		--prompt "Rewrite this code with the method running_low renamed to low_stock. Reply with the code only."
+
+# The page that the README begins with. Its picture needs Chromium.
+docs/trace.html: .venv-dev/installed
+	.venv-dev/bin/python main.py --model HuggingFaceTB/SmolLM2-360M-Instruct --compare --trace $@ \
+		--file examples/cat.txt --prompt "Rewrite this with the cat as a dog."
+	.venv-dev/bin/python -m scripts.trace_picture $@ docs/trace.png
 
 # FLAGS=... goes to main.py.
 serve: .venv/server

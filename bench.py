@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import prompt_lookup as pl
-from benchmarks.tables import details, run_table, table_of
+from benchmarks.tables import curve_table, details, run_table, table_of
 from prompt_lookup.cli.command import Parser, ranged, run_command
 from prompt_lookup.cli.drafting import find_drafter, source_ids
 from prompt_lookup.cli.flags import add_drafter_flags, add_model_flags
@@ -26,7 +26,14 @@ def _replay(args: Namespace) -> tuple[Any, list[Table]]:
     curves, replies = read_curves(args.cost_curves), read_replies(args.file)
     if (curve := args.curve or next(iter(curves))) not in curves:
         raise InputError(f"there is no curve {curve}; use {', '.join(curves)}")
-    drafters = {name: find_drafter(name, args) for name in args.drafters or ["auto"]}
+    if args.sizes and args.n_draft is not None:
+        raise InputError("--sizes takes the place of --n-draft; drop one of them")
+    drafters = args.drafters or ["auto"]
+    trials = [
+        (name, size, *find_drafter(name, Namespace(**vars(args) | {"n_draft": size})))
+        for name in dict.fromkeys(drafters)
+        for size in args.sizes or [args.n_draft]
+    ]
     if args.remember and "auto" not in drafters:
         raise InputError("only auto remembers; add --drafter auto, or drop --remember")
     sources, prior = [], None
@@ -40,13 +47,23 @@ def _replay(args: Namespace) -> tuple[Any, list[Table]]:
     elif args.draft_from:
         raise InputError("--draft-from is text, and the replies are ids; add --tokenizer")
 
+    if (args.idle_ms or args.sampling_ms) and not args.pass_ms:
+        raise InputError("--idle-ms and --sampling-ms need --pass-ms; add it")
+
+    def costs(rows: int) -> float:
+        return curves[curve](rows) + args.idle_ms / (args.pass_ms or inf)
+
     results = []
-    for name, (kind, options) in drafters.items():
+    for name, size, kind, options in trials:
         options |= {"prior": prior} if name == "auto" else {}
         options |= {"memory": Memory()} if name == "auto" and args.remember else {}
-        scores = replay(replies, kind, curves[curve], sources, args.pass_ms or inf, **options)
+        scores = replay(replies, kind, costs, sources, args.pass_ms or inf, **options)
+        for score in scores:
+            score.cost += score.tokens * args.sampling_ms / (args.pass_ms or inf)
         total = sum(scores, Score())
         results.append(result := {"drafter": name, "curve": curve, **total.figures()})
+        if args.sizes:
+            result["n_draft"] = size
         if args.per_prompt:
             result["prompts"] = [
                 {"prompt": i, "category": reply.category, **score.figures()}
@@ -55,7 +72,8 @@ def _replay(args: Namespace) -> tuple[Any, list[Table]]:
         if args.by_depth:
             result["by_depth"] = total.depths.rows()
     output = results[0] | {"results": results, "tokenizer": args.tokenizer, **_provenance()}
-    return output, [table_of(results), *details(results, "drafter")]
+    table = curve_table(results) if args.sizes else table_of(results)
+    return output, [table, *details(results, "drafter")]
 
 
 def _run(args: Namespace) -> tuple[Any, list[Table]]:
@@ -110,6 +128,8 @@ def _parse() -> Namespace:
     add("--drafter", dest="drafters", action="append", metavar="D", help="as main.py's; repeatable")
     add("--drafters", action="extend", nargs="+", metavar="D", help="several at once")
     add_drafter_flags(replay)
+    sizes = ranged(Range(int, 0, 256))
+    add("--sizes", type=sizes, nargs="+", metavar="N", help="try each as --n-draft; draw the curve")
     add("--tokenizer", metavar="T", help="a tokenizer.model, folder or repo; turns the prior on")
     add("--short-tail", action="store_const", const=True, help="lookup: accept a short tail")
     add("--most-recent", action="store_const", const=True, help="lookup: take the latest match")
@@ -123,8 +143,12 @@ def _parse() -> Namespace:
         metavar="MS",
         help="how long a plain pass takes; the drafter's real time is then charged too",
     )
-    # argparse takes any unambiguous start of a flag, and this one stays as it was.
+    for flag, what in (("--idle-ms", "pass"), ("--sampling-ms", "token")):
+        text = f"with --pass-ms: the host's other time for each {what}, which is charged too"
+        add(flag, type=ranged(Range(float, 0, 10**6)), default=0.0, metavar="MS", help=text)
+    # argparse takes any unambiguous start of a flag, and these stay as they were.
     add("--p", dest="per_prompt", action="store_true", help=SUPPRESS)
+    add("--s", dest="short_tail", action="store_const", const=True, help=SUPPRESS)
 
     add = run.add_argument
     add("--data", type=Path, metavar="FILE", help="prompts in Spec-Bench's format")
@@ -140,7 +164,7 @@ def _parse() -> Namespace:
     add(
         "--peers",
         nargs="*",
-        choices=["mlx-lm", "transformers", "llama.cpp"],
+        choices=["mlx-lm", "transformers", "llama.cpp", "llama-server"],
         help="also time these (default: all that are installed)",
     )
 

@@ -26,7 +26,7 @@ import numpy as np
 from prompt_lookup import proposals
 from prompt_lookup.logits import Logits, ReadAsArray
 from prompt_lookup.proposals import BOUNDARY, Limits
-from prompt_lookup.sampling import Constraint, Sampler, is_greedy
+from prompt_lookup.sampling import Constraint, Sampler, draw_ahead, is_greedy
 from prompt_lookup.target import Cache, Target, checked_prompt, common_prefix
 
 
@@ -37,8 +37,11 @@ class Draft:
     tokens: list[int] = field(default_factory=list)
     parents: list[int] = field(default_factory=list)  # the row that each guess follows
     probabilities: list[float] = field(default_factory=list)  # that each is kept, if known
-    matched: int = 0  # for display: how many of the last tokens were found earlier
-    reason: str = field(default="", compare=False)  # for display: a few words
+    # The rest is only for display, by --explain and --trace.
+    matched: int = 0  # how many of the last tokens were found earlier
+    reason: str = field(default="", compare=False)  # a few words
+    origins: list[Any] = field(default_factory=list, compare=False)  # of each guess
+    sizing: Sequence[tuple[float, float]] = field(default=(), compare=False)  # (tokens, cost)
 
     def __post_init__(self) -> None:
         if self.parents is None or len(self.parents) == 0:  # a chain: each follows the one before
@@ -128,7 +131,10 @@ class PromptLookup(Drafter):
                 for place in reversed(places) if self._most_recent else places:
                     has_tail = place + self._least_tail <= len(text.tokens)
                     if has_tail and place >= n and text.tokens[place - n : place] == ngram:
-                        return Draft(text.tokens[place : place + self._n_draft], matched=n)
+                        guesses = text.tokens[place : place + self._n_draft]
+                        copied = range(place, place + len(guesses))
+                        origins = ["source" if text is self.sources else at for at in copied]
+                        return Draft(guesses, matched=n, origins=origins)
         return Draft()
 
     def on_start(self, history: Sequence[int]) -> None:
@@ -178,7 +184,8 @@ class Pass:
     positions: np.ndarray | None = None  # where each row stands in the text
     mask: np.ndarray | None = None  # which of the other rows each row sees
     gives_token: bool = True  # false for each chunk of a prompt but its last
-    n_likeliest: int = 0
+    n_likeliest: int = 0  # these two say what the host will want of the logits
+    reads_rows: bool = False
 
     @classmethod
     def of_draft(cls, last_token: int, draft: Draft, cache: Cache) -> "Pass":
@@ -189,9 +196,10 @@ class Pass:
     def run(self, model: Target) -> Logits:
         """The logits of each row; but in prefill, only those of the last."""
         if self.draft is None:
-            return Logits(model(self.tokens, self.cache, last_only=True))
-        values = model(self.tokens, self.cache, self.positions, self.mask)
-        return Logits(values, self.n_likeliest)
+            values = model(self.tokens, self.cache, last_only=True)
+        else:
+            values = model(self.tokens, self.cache, self.positions, self.mask)
+        return Logits(values, self.n_likeliest, self.reads_rows)
 
 
 class Generation:
@@ -271,8 +279,17 @@ class Generation:
             draft = Draft() if self._overflowed else self.draft()
             fed = Pass.of_draft(self.tokens[-1], draft, self.cache)
             fed.n_likeliest = self.drafter.n_likeliest
+        fed.reads_rows = self.rules is not None or not is_greedy(self.sampler)
         self.cache_is_sound = False
         return fed
+
+    def meanwhile(self, fed: Pass, logits: Logits) -> None:
+        """While the device verifies, do what does not need the result."""
+        if fed.gives_token:
+            logits.start()
+            proposals.use_the_wait(self.drafter, self.tokens, self.in_prefill)
+            most = len(fed.tokens) if fed.draft else 1  # tokens that may come of this pass
+            draw_ahead(self.sampler, len(self.tokens), most, self.model.args.vocab_size)
 
     def finish_pass(self, fed: Pass, logits: Logits) -> Step | None:
         """Steps 3 and 4: accept and rewind. Returns None if the pass gave no token."""
@@ -302,6 +319,7 @@ def decode(reply: Generation, on_prefill: Callable[[], None] = lambda: None) -> 
     while not reply.finished:
         fed = reply.next_pass(reply.model.prefill_step)  # 1. Draft.
         logits = fed.run(reply.model)  # 2. Verify all the guesses in one pass.
+        reply.meanwhile(fed, logits)
         step = reply.finish_pass(fed, logits)  # 3. Accept, and 4. rewind.
         if step:
             reply.commit(step)

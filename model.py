@@ -37,6 +37,7 @@ class KVCache:
         self._reserved = 0
         self.stored: list[list[mx.array]] = [[] for _ in range(n_layers)]  # keys and values
         self._fresh: list[list[mx.array]] = [[] for _ in range(n_layers)]  # the last pass's
+        self._moves: dict[int, tuple[slice, mx.array]] = {}  # by layer; see `close_gaps`
 
     def reserve(self, length: int) -> None:
         """Make room for a whole prompt at once, and not again for each chunk of it."""
@@ -44,6 +45,7 @@ class KVCache:
 
     def update(self, layer: int, keys: mx.array, values: mx.array) -> list[mx.array]:
         """Write this pass's (L, H, D) keys and values; return all of them, (1, H, S + L, D)."""
+        self.close_gaps(layer)
         L, H, D = keys.shape
         start = self.offset
         end = start + L
@@ -85,17 +87,23 @@ class KVCache:
         start = self.offset
         end = start + len(rows)
         if rows[-1] != len(rows) - 1:  # a path through a tree has gaps; a chain has none
-            index = mx.array(list(rows))
-            for stored, fresh in zip(self.stored, self._fresh, strict=True):
-                # Read the pass's own rows: MLX copies a buffer that is both read and written.
-                for buffer, written in zip(stored, fresh, strict=True):
-                    buffer[:, :, start:end] = mx.take(written, index, axis=2)
-        self._fresh = [[] for _ in self.stored]
+            move = slice(start, end), mx.array(list(rows))
+            self._moves = dict.fromkeys(range(len(self.stored)), move)
+        else:
+            self._fresh = [[] for _ in self.stored]
         if end <= self._reserved:  # finish each chunk of a prompt, or their work would pile up
             mx.eval(self.stored)
         if start // self.GROWTH != end // self.GROWTH:
             mx.clear_cache()  # MLX pools freed buffers, and as the text grows they no longer fit
         self.offset = end
+
+    def close_gaps(self, layer: int) -> None:
+        """Move up the rows that were kept. It is put off so that the next pass can start."""
+        if layer in self._moves:
+            places, rows = self._moves.pop(layer)
+            # Read the pass's own rows: MLX copies a buffer that is both read and written.
+            for buffer, written in zip(self.stored[layer], self._fresh[layer], strict=True):
+                buffer[:, :, places] = mx.take(written, rows, axis=2)
 
     def truncate(self, length: int) -> None:
         """Forget all but the first `length` tokens."""

@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from benchmarks.gguf_file import write_gguf
+from benchmarks.llama_server import llama_server
 from benchmarks.records import Depths
 from prompt_lookup import (
     Budget,
@@ -133,4 +134,10 @@ def llama_cpp(folder: Path, args: Namespace) -> dict[str, Contender]:
     return {"plain": partial(run, None)} | {f"lookup {n}": partial(run, n) for n in _LOOKUP_SIZES}
 
 
-ENGINES = {"ours": ours, "mlx-lm": mlx_lm, "transformers": transformers, "llama.cpp": llama_cpp}
+ENGINES = {
+    "ours": ours,
+    "mlx-lm": mlx_lm,
+    "transformers": transformers,
+    "llama.cpp": llama_cpp,
+    "llama-server": llama_server,
+}

@@ -16,6 +16,17 @@ def table_of(rows: _Rows) -> Table:
     return [[key.replace("_", " ") for key in keys], *([cell(r[k]) for k in keys] for r in rows)]
 
 
+def curve_table(rows: _Rows) -> Table:
+    """The modelled speed-up at each size, as a bar."""
+    best = max(row["modelled_speedup"] for row in rows)
+    table = [["drafter", "guesses", "tokens per pass", "modelled speedup", ""]]
+    for row in rows:
+        figures = (f"{row[key]:.2f}" for key in ("tokens_per_pass", "modelled_speedup"))
+        bar = "#" * round(30 * row["modelled_speedup"] / best)
+        table.append([row["drafter"], str(row["n_draft"]), *figures, bar])
+    return table
+
+
 def details(results: _Rows, *labels: str) -> Iterator[Table]:
     """The tables that --per-prompt and --by-depth add."""
     for key in ("prompts", "by_depth"):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # so that it runs from a checkout
-from prompt_lookup import load  # noqa: E402
+import prompt_lookup  # noqa: E402
 
 
 def lookup(text: list[int], n_draft: int = 10) -> list[int]:
@@ -43,10 +43,11 @@ if __name__ == "__main__":
     if len(sys.argv) not in (2, 3):
         sys.exit('usage: python examples/minimal.py "PROMPT" [MODEL]')
     try:
-        model, tokenizer = load(sys.argv[2] if len(sys.argv) == 3 else None)
+        model, tokenizer = prompt_lookup.load(sys.argv[2] if len(sys.argv) == 3 else None)
         prompt = tokenizer.encode_chat(sys.argv[1])
-    except ValueError as error:
-        sys.exit(f"error: {error}")
+    except (ValueError, ImportError) as error:
+        remedy = "; run: pip install -r requirements.txt" if isinstance(error, ImportError) else ""
+        sys.exit(f"error: {error}{remedy}")
     reply, shown, passes = [], "", 0
     for passes, tokens in enumerate(generate(model, prompt), 1):  # noqa: B007
         for i, token in enumerate(tokens, 1):

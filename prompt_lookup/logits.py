@@ -26,12 +26,15 @@ class Likeliest:
 class Logits:
     """MLX or NumPy logits, (rows, V). Reading anything from them waits for the device.
 
-    A drafter that learns from every row asks for the `n_likeliest` tokens of each as well.
+    A drafter that learns from every row asks for the `n_likeliest` tokens of each as well. If
+    `reads_rows`, a sampler or a grammar will look at whole rows. The host shares its memory with
+    the device, so it reads them where they are.
     """
 
-    def __init__(self, values: Any, n_likeliest: int = 0) -> None:
+    def __init__(self, values: Any, n_likeliest: int = 0, reads_rows: bool = False) -> None:
         self._values = values
         self._n_likeliest = n_likeliest
+        self._reads_rows = reads_rows
         self._wanted: tuple[Any, ...] = ()
         self._seconds = 0.0
         self.arrived_at = 0.0
@@ -49,7 +52,9 @@ class Logits:
             began = perf_counter()
             found = _find_likeliest(values, self._n_likeliest) if self._n_likeliest else ()
             self._seconds = perf_counter() - began
-            self._wanted = best, highest, found
+            if self._reads_rows and isinstance(values, mx.array):
+                self._values = values.astype(mx.float32)
+            self._wanted = best, highest, found, self._values if self._reads_rows else ()
         return self._wanted
 
     @cached_property
@@ -86,9 +91,12 @@ class Logits:
             )
 
     def row(self, i: int) -> np.ndarray:
-        return to_numpy(self._values[i])
+        return np.asarray(self)[i] if self._reads_rows else to_numpy(self._values[i])
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if self._reads_rows:
+            self.wait()
+            self._values = np.asarray(self._values, np.float32)
         self._values = to_numpy(self._values)
         return np.array(self._values, dtype, copy=copy)
 

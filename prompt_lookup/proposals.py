@@ -26,6 +26,8 @@ class _Guesses(Protocol):
     probabilities: list[float]
     matched: int
     reason: str
+    origins: list[Any]
+    sizing: Any
 
 
 _Draft = TypeVar("_Draft", bound=_Guesses)
@@ -84,6 +86,14 @@ def report_step(drafter: Any, step: Any) -> None:
     drafter.on_step(step)
 
 
+def use_the_wait(drafter: Any, text: list[int], is_prompt: bool) -> None:
+    """Our own drafters put off some work until the device is busy. This is no public hook."""
+    if is_prompt and hasattr(drafter, "index_prompt"):
+        drafter.index_prompt(text)
+    if hasattr(drafter, "catch_up"):
+        drafter.catch_up()
+
+
 def usable_draft(proposal: object, drafter: Any, draft_type: type[_Draft]) -> _Draft:
     """What the pass will check, given what the drafter has proposed."""
     limits = drafter.pass_limits
@@ -113,7 +123,8 @@ def _checked(proposal: object, author: str, draft_type: type[_Draft]) -> _Draft:
     draft = draft_type()
     draft.tokens, draft.parents = tokens, parents
     draft.probabilities = probs[: len(tokens)] if len(probs) >= len(tokens) else []
-    draft.matched, draft.reason = proposal.matched, proposal.reason
+    draft.matched, draft.reason, draft.sizing = proposal.matched, proposal.reason, proposal.sizing
+    draft.origins = [*proposal.origins, *[None] * len(tokens)][: len(tokens)]
     return draft
 
 
@@ -124,12 +135,13 @@ def _put_first(forced: list[int], draft: _Guesses) -> None:
     moved = [parent + len(forced) if parent else 0 for parent in draft.parents]
     draft.parents = [*range(len(forced)), *moved]
     draft.tokens = forced + draft.tokens
+    draft.origins = ["grammar"] * len(forced) + draft.origins
 
 
 def usable_guesses(guesses: _Draft, limits: Limits) -> _Draft:
     """Leave out each guess that the pass cannot check, with all that follow it. Merge repeats."""
     draft = type(guesses)()
-    draft.matched, draft.reason = guesses.matched, guesses.reason
+    draft.matched, draft.reason, draft.sizing = guesses.matched, guesses.reason, guesses.sizing
     paths: list[tuple[int, ...]] = [()]  # for each new row, the guesses that lead to it
     row_of: dict[tuple[int, int], int] = {}  # by parent and token
     new_rows = {0: 0}  # where each row of `guesses` has gone
@@ -148,6 +160,7 @@ def usable_guesses(guesses: _Draft, limits: Limits) -> _Draft:
             draft.tokens.append(token)
             draft.parents.append(parent)
             draft.probabilities += guesses.probabilities[i : i + 1]
+            draft.origins += guesses.origins[i : i + 1]
             row_of[parent, token] = len(paths)
             paths.append(path)
         new_rows[i + 1] = row_of[parent, token]

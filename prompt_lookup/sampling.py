@@ -10,6 +10,7 @@ from typing import Protocol
 
 import numpy as np
 
+from prompt_lookup import noise
 from prompt_lookup.ranges import SAMPLING
 from prompt_lookup.target import Target
 
@@ -35,19 +36,64 @@ class Sampler:
         if self.temp == 0:
             return int(logits.argmax())
 
-        with np.errstate(over="ignore"):  # a tiny temperature sends all but the best to -inf
-            weights = np.exp((logits.astype(np.float64) - logits.max()) / self.temp)  # at most 1
-        if self.top_k or self.top_p < 1:
-            ranked = np.sort(weights)[::-1][: self.top_k or None]
-            mass = ranked.cumsum()
-            weights[weights < ranked[np.searchsorted(mass, self.top_p * mass[-1])]] = 0
-        weights[weights < self.min_p] = 0
+        # A race: each token's logit gets a random bonus, and the highest sum wins. With Gumbel's
+        # noise, each wins with exactly its probability. Unlike a walk along the cumulative sum,
+        # rounding in the logits changes the winner only in a photo finish.
+        bonus = noise.at(self.seed, len(history), len(logits))
+        if self.top_k:
+            return self._race_of_the_top_k(logits, bonus)
+        return self._race(logits, bonus)
 
-        # A race: each token waits a random time divided by its weight, and the first one wins
-        # with exactly its probability. Unlike a walk along the cumulative sum, rounding noise in
-        # the logits changes the winner only in a photo finish.
-        waits = np.random.default_rng([self.seed, len(history)]).standard_exponential(len(weights))
-        return int((weights / waits).argmax())
+    def _weights(self, logits: np.ndarray, highest: float) -> np.ndarray:
+        """In proportion to the probabilities. The likeliest token has 1."""
+        weights = logits - highest
+        with np.errstate(over="ignore"):  # a tiny temperature sends all but the best to -inf
+            weights *= min(1 / self.temp, 1e30)
+        return np.exp(weights, out=weights)
+
+    def _race_of_the_top_k(self, logits: np.ndarray, bonus: np.ndarray) -> int:
+        ids = _at_least_the_top(logits, self.top_k)
+        weights = self._weights(logits[ids].astype(np.float64), logits[ids].max())
+        ranked = np.sort(weights)[::-1][: self.top_k]
+        mass = ranked.cumsum()
+        least = max(ranked[np.searchsorted(mass, self.top_p * mass[-1])], self.min_p)
+        ids = ids[weights >= least]
+        return int(ids[(logits[ids] + self.temp * bonus[ids]).argmax()])
+
+    def _race(self, logits: np.ndarray, bonus: np.ndarray) -> int:
+        """Sorting a vocabulary is slow. So all tokens race, and we check the winner afterwards.
+
+        If `top_p` or `min_p` shuts it out, they shut out every less likely token too. The race is
+        then decided among the likelier ones.
+        """
+        scores = np.float32(self.temp) * bonus
+        scores = np.add(scores, logits, out=scores if logits.dtype == np.float32 else None)
+        winner = int(scores.argmax())
+        if self.top_p == 1 and not self.min_p:
+            return winner
+        highest = logits.max()
+        if logits[winner] == highest:
+            return winner
+        total = self._weights(logits, highest).sum() if self.top_p < 1 else np.inf
+        ids = np.flatnonzero(logits > logits[winner])
+        while len(ids):
+            is_likely_enough = self._weights(logits[[winner]], highest)[0] >= self.min_p
+            if is_likely_enough and self._weights(logits[ids], highest).sum() < self.top_p * total:
+                break
+            winner = int(ids[scores[ids].argmax()])
+            ids = ids[logits[ids] > logits[winner]]
+        return winner
+
+
+def _at_least_the_top(logits: np.ndarray, k: int) -> np.ndarray:
+    """The ids of the `k` highest logits, and of a few more.
+
+    The logits are dealt into groups. The best of k groups are k tokens, so the least of those is a
+    floor for the top k.
+    """
+    n_groups = max(len(logits) // 64, min(k, len(logits)))
+    best = logits[: len(logits) // n_groups * n_groups].reshape(-1, n_groups).max(axis=0)
+    return np.flatnonzero(logits >= np.partition(best, -min(k, n_groups))[-min(k, n_groups)])
 
 
 @dataclass(frozen=True)
@@ -91,3 +137,9 @@ class Constraint(Protocol):
 def is_greedy(sampler: Sampler) -> bool:
     """Whether it always takes the highest logit. A subclass might not, so it never counts."""
     return type(sampler) is Sampler and sampler.temp == 0 and sampler.repetition_penalty == 1
+
+
+def draw_ahead(sampler: Sampler, position: int, n: int, vocab_size: int) -> None:
+    """Start to draw the noise for `n` positions, so that it is ready when their logits are."""
+    if isinstance(sampler, Sampler) and sampler.temp:
+        noise.draw_ahead(sampler.seed, range(position, position + n + 1), vocab_size)

@@ -151,3 +151,13 @@ def test_costs_prints_a_curve_that_replay_reads(tmp_path, command, mistral):
     assert (
         json.loads(command("bench", "replay", tmp_path / "r", *flags).out)["modelled_speedup"] == 1
     )
+
+
+def test_several_sizes_make_one_curve(command, tmp_path):
+    text = list(range(40))
+    (path := tmp_path / "replies.jsonl").write_text(
+        json.dumps({"prompt_ids": text, "tokens": text})
+    )
+    flags = "--drafter", "lookup", "--sizes", 0, 1, 3, "--curve", "flat"
+    bars = [line.count("#") for line in command("bench", "replay", path, *flags).out.splitlines()]
+    assert len(bars) == 5 and 0 < bars[2] < bars[3] < bars[4] == 30

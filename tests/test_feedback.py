@@ -35,7 +35,8 @@ def test_a_pass_still_waits_once_and_no_row_leaves_the_device(monkeypatch):
     monkeypatch.setattr(mx, "eval", lambda *arrays: waits.append(arrays))
     monkeypatch.setattr(logits_module, "to_numpy", None)
     Logits(logits, 16).wait()
-    ((best, highest, likeliest),) = waits
+    ((best, highest, likeliest, rows),) = waits
+    assert not rows
     assert max(x.size for x in (best, highest, *likeliest)) == 8 * 16
 
 

@@ -186,6 +186,7 @@ def _parser() -> Parser:
         help="show accepted guesses in green (default: on a terminal, unless NO_COLOR is set)",
     )
     add("--explain", action="store_true", help="show each pass's draft and verdict on stderr")
+    add("--trace", metavar="FILE.html", help="write a page that steps through the reply's passes")
     add("--compare", action="store_true", help="also decode plainly; report speed-up and sameness")
     add("--json", action="store_true", help="print one JSON object in place of the stream")
     add(
@@ -247,6 +248,8 @@ def _clashes(args: Settings, defaults: dict[str, Any]) -> list[tuple[object, str
             given("prompt_cache_size") and not args.prompt_cache,
             "--prompt-cache-size needs --prompt-cache",
         ),
+        (args.trace in ("", "-"), "--trace needs the path of a file"),
+        (args.trace and args.asks_many, f"--trace shows one reply: drop it, or --{args.mode}"),
         (args.write and not args.edit, "--write needs --edit"),
         (args.force and not args.edit, "--force needs --edit"),
         ({"", "-"} & set(args.edit), "--edit needs the path of a file"),

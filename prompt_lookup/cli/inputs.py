@@ -8,7 +8,9 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 from io import BufferedIOBase
+from pathlib import Path
 from socket import socket
+from tempfile import TemporaryFile
 from typing import Any
 
 import prompt_lookup as pl
@@ -52,6 +54,8 @@ def gather(settings: Settings) -> Inputs:
         if not message.strip():
             raise InputError("the prompt is empty; give it some text")
     _note_surprises(settings, documents)
+    if settings.trace:
+        check_output(settings.trace, "--trace", settings)
     kind, options = find_drafter(settings.drafter, settings)
     ignores_sources = settings.drafter != "none" and kind.add_source is pl.Drafter.add_source
     if settings.draft_from and ignores_sources:
@@ -66,6 +70,22 @@ def gather(settings: Settings) -> Inputs:
         listener=listening.listen(settings) if settings.serve else None,
         requests=_open_requests(settings.batch) if settings.batch else None,
     )
+
+
+def check_output(name: str, flag: str, settings: Settings) -> None:
+    """Refuse a file that cannot be written, or that this command reads."""
+    path = Path(name).resolve()
+    inputs = [*settings.file, *settings.draft_from, settings.json_schema, settings.remember]
+    inputs += [settings.batch, *settings.edit, *(part.partition(":")[0] for part in settings.edit)]
+    try:
+        if path in [Path(each).resolve() for each in inputs if each]:
+            raise OSError(0, "this command reads it")
+        if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):
+            raise OSError(0, "it is read-only, or not a file")
+        TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        cause = f"cannot write {name} ({error.strerror})"
+        raise InputError(f"{cause}; give {flag} another path") from error
 
 
 def _open_requests(path: str) -> Any:

@@ -116,12 +116,14 @@ def _print_costs(report: dict[str, Any]) -> None:
 
 def _print_gains(report: dict[str, Any], limit: int) -> None:
     print("\n### What do I gain?\n")
-    print(f"Greedy replies of up to {limit} tokens, interleaved. The host's share of a pass is")
-    print("the time from its logits to the next pass, in which the model has no work.\n")
-    table = [["Task", "Decoding", "Tokens/s", "Speed-up (range)", "Tokens/pass", "Host's share"]]
+    print(f"Greedy replies of up to {limit} tokens, interleaved. The host's time in a pass")
+    print("runs from its logits to the start of the next, and the device has nothing queued.\n")
+    table = [["Task", "Decoding", "Tokens/s", "Speed-up (range)", "Tokens/pass"]]
+    table[0] += ["Host, ms/pass", "Host's share"]
     for gain in report["gains"]:
         figures = [f"{gain['tokens_per_second']:.1f}", spread(gain["speedups"])]
-        figures += [_number(gain["tokens_per_pass"], ".2f"), _number(gain["host_share"], ".1%")]
+        figures += [_number(gain[key], ".2f") for key in ("tokens_per_pass", "host_ms")]
+        figures += [_number(gain["host_share"], ".1%")]
         table.append([gain["task"], gain["engine"], *figures])
     print_table(table)
 

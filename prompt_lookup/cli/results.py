@@ -1,8 +1,11 @@
 """A reply's statistics, as a line or as JSON."""
 
 import json
+import os
+from pathlib import Path
 from typing import Any
 
+from prompt_lookup.cli import signals
 from prompt_lookup.cli.command import INTERRUPTED, note
 from prompt_lookup.cli.compare import compare
 from prompt_lookup.cli.screen import Screen
@@ -10,8 +13,12 @@ from prompt_lookup.cli.settings import Settings
 from prompt_lookup.engine.engine import Engine
 from prompt_lookup.engine.reply import Reply
 from prompt_lookup.engine.request import Request
+from prompt_lookup.errors import InputError
 from prompt_lookup.loading.hub import default_model
+from prompt_lookup.system.cache_folder import write_atomically
 from prompt_lookup.system.machine import hardware, versions
+from prompt_lookup.trace.page import page
+from prompt_lookup.trace.record import reply_record
 
 
 def answer(args: Settings, engine: Engine, request: Request) -> Reply:
@@ -36,12 +43,32 @@ def provenance(args: Settings, **choices: Any) -> dict[str, Any]:
 
 
 def print_results(args: Settings, engine: Engine, reply: Reply) -> None:
-    """All that follows a reply's text: the statistics, and what --compare and --json add."""
+    """All that follows a reply's text: the statistics, and what some flags add."""
     _print_statistics(args, reply)
     if args.compare:
         compare(engine, reply)
     if args.json and not args.edit:
         print_json(args, reply)
+    if args.trace:
+        _write_trace(args, engine, reply)
+
+
+def _write_trace(args: Settings, engine: Engine, reply: Reply) -> None:
+    """In a chat or an edit of several parts, each reply's page replaces the last."""
+    assert args.trace
+    name = str(args.model or default_model())
+    about: dict[str, Any] = {"drafter": os.path.basename(args.drafter)}
+    about["model"] = os.path.basename(os.path.abspath(name)) if os.path.exists(name) else name
+    if speedup := (reply.compare or {}).get("speedup"):
+        about["plain_seconds"] = round(speedup / reply.speed, 5)
+    html = page(reply_record(reply, reply.trace, engine.tokenizer, **about))
+    try:
+        with signals.deferred():
+            write_atomically(Path(args.trace).resolve(), html.encode())
+    except OSError as error:
+        cause = f"cannot write {args.trace} ({error.strerror})"
+        raise InputError(f"{cause}; give --trace another path") from error
+    note(f"Wrote {args.trace}; open it in a browser. It holds your prompt and the reply.")
 
 
 def _print_statistics(args: Settings, reply: Reply) -> None:

@@ -12,6 +12,7 @@ from prompt_lookup.cli.command import harmless, note, release_notes, say, to_std
 from prompt_lookup.cli.explain import LEGEND, explain, green
 from prompt_lookup.cli.settings import Settings
 from prompt_lookup.engine.reply import Reply
+from prompt_lookup.trace.record import pass_record
 
 _LONG_PROMPT = 500  # tokens
 
@@ -56,6 +57,8 @@ class Screen:
         """Show a piece, after it has been added to the reply."""
         args, reply = self._args, self._reply
         release_notes()
+        if args.trace and piece.step:
+            reply.trace.append(pass_record(piece))
         if args.explain and piece.step:
             if not self._passes:
                 say(LEGEND)

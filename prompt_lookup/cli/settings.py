@@ -55,6 +55,7 @@ class Settings:
     # Output.
     color: bool
     explain: bool
+    trace: str | None
     compare: bool
     json: bool
     quiet: bool

@@ -104,15 +104,18 @@ class AutoDrafter(IndexedDrafter):
         if self._sits_out:
             return Draft()
         n, self._granted = self._granted, None
+        sizing: list[tuple[float, float]] = []
         if n is None and self._n_draft is None:
             n = self._budget.choose(self.offer(self.pass_limits))
+            sizing = self._budget.weighed
         elif n is None:
             n = len(list(islice(self.offer(self.pass_limits), self._n_draft)))
         tree = self._tree
         self._expand_root()
         matched = max(self._root.matches.values(), default=0)
         reason = self._reason(tree, n, bool(self._advice))
-        return Draft(tree.tokens[:n], tree.parents[:n], tree.probabilities[:n], matched, reason)
+        guesses = tree.tokens[:n], tree.parents[:n], tree.probabilities[:n]
+        return Draft(*guesses, matched, reason, tree.origins[:n], sizing)
 
     def _grow(self, tree: Draft, advice: dict[_Path, _Probs]) -> Iterator[float]:
         """Add the guess whose whole path is likeliest, yield that probability, and repeat."""
@@ -146,6 +149,7 @@ class AutoDrafter(IndexedDrafter):
                 offer(parent, rank + 1)
             node, path, _ = rows[parent]
             token, reach = followers[parent][rank][0], -negated
+            tree.origins.append(self._origin(node, path, token, followers[parent][rank][1]))
             rows.append((node := _child(node, token), (*path, token), reach))
             self._budget.is_tree |= parent != len(tree.tokens)
             tree.tokens.append(token)
@@ -156,6 +160,20 @@ class AutoDrafter(IndexedDrafter):
                 heappush(frontier, (-reach * usual_best, len(rows) - 1, _UNSEEN))
             else:
                 offer(len(rows) - 1, 0)
+
+    def _origin(self, node: Node, path: _Path, token: int, prob: float) -> int | str:
+        """Where the guess `token` after `node` came from: a place in the text, or a name."""
+        if prob == 1 and self.pass_limits.rules:
+            return "grammar"
+        if path in self._advice:
+            return "draft model"
+        if child := (node.children or {}).get(token):
+            if child.place >= 0:
+                return child.place
+            return "source" if child.place >= SOURCES_START else "earlier reply"
+        if self._scorer.uses_prior and token in (node.expected or ()):
+            return "prior"
+        return "logits" if self._feedback.is_ready else "common"
 
     def _probs(self, node: Node, path: _Path) -> _Probs:
         probs, rules = self._expand(node, path), self.pass_limits.rules
@@ -226,6 +244,10 @@ class AutoDrafter(IndexedDrafter):
         return (
             f"the best guess has a probability of {tree.probabilities[0]:.0%}, too low for its row"
         )
+
+    def catch_up(self) -> None:
+        """The learning that the last draft did not need."""
+        self._feedback.followers.catch_up()
 
     def on_start(self, history: Sequence[int]) -> None:
         self._memory.file()

@@ -27,6 +27,8 @@ _FORKS = (np.arange(2 * _SIZES) >= _SIZES) & (_GUESSES > 1)  # a fork takes two 
 _FIRST_GUESS = np.log1p(0.1 * _GUESSES)
 # How unsure that belief is. If it is wrong for one size, it is likely wrong for larger ones too.
 _SHAPE = 0.25**2 * np.minimum.outer(_LOG_ROWS, _LOG_ROWS)
+# The whole slope may be wrong, so a few cheap rows suggest that many are cheap too.
+_SHAPE += 0.6**2 * np.outer(_FIRST_GUESS, _FIRST_GUESS)
 # Kernels work on tiles of rows, so the cost may jump at the 9th row and at the 17th.
 _SHAPE += 0.4**2 * sum(np.outer(tile <= _GUESSES, tile <= _GUESSES) for tile in (8, 16))
 # A tree may cost some 15% more than a chain, and then so do trees of about its size.
@@ -36,7 +38,7 @@ _DRIFT = 0.04**2 + _SHAPE / 2000
 _NOISE = 0.1**2  # the variance of one timing's logarithm: it is off by about 10%
 _OPTIMISM = 0.6  # a size counts as this many standard deviations cheaper, so it gets tried
 _UNSURE = 0.18  # once a plain pass's cost is unsure by about 18%, we time one again
-_NEARLY_FREE = 1e-3  # a discount on the plain pass that is sure to get it chosen, and so timed
+_COPYING = 0.5  # but not while the first guess is this likely, since that would waste a copy
 _STALE = 0.1  # the share of the first belief that `fade` brings back
 _UNKNOWN_LEVEL = 100  # a variance: before the first timing, a pass might take any time
 
@@ -54,6 +56,9 @@ class Budget:
         self._covariance = _SHAPE + _UNKNOWN_LEVEL
         self._warm = False
         self._last = 0
+        self.weighed: list[
+            tuple[float, float]
+        ] = []  # each size's expected tokens and relative cost
         self.is_tree = False  # a drafter sets this once the guesses that it has offered fork
 
     def learn(self, n: int, seconds: float) -> None:
@@ -106,8 +111,6 @@ class Budget:
         c, last = self._covariance, self._last
         doubt = np.sqrt(np.abs(c.diagonal() - 2 * c[last] + c[last, last]))
         costs = np.exp(self._mean - optimism * doubt).reshape(2, _SIZES)
-        if self.needs_plain_timing():
-            costs[:, 0] *= _NEARLY_FREE
         # A shorter chain never costs more. A smaller tree may, if only larger ones have a kernel.
         costs[0] = np.minimum.accumulate(costs[0, ::-1])[::-1]
         return costs.tolist()
@@ -120,8 +123,12 @@ class Budget:
         # With more replies, less is to be gained by guessing, so less is worth risking on a try.
         chains, trees = self._costs(_OPTIMISM / replies)
         tokens, best, best_rate = float(replies), 0, replies / chains[0]
+        self.weighed = [(tokens, 1.0)]
         for n, p in zip(range(1, MAX_GUESSES + 1), probabilities, strict=False):
+            if n == 1 and p < _COPYING and self.needs_plain_timing():
+                break
             tokens, costs = tokens + p, trees if self.is_tree else chains
+            self.weighed.append((tokens, costs[n] / chains[0]))
             if tokens > best_rate * costs[n]:
                 best, best_rate = n, tokens / costs[n]
             elif all(tokens + p * more <= best_rate * cost for more, cost in enumerate(costs[n:])):

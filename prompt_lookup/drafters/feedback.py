@@ -24,7 +24,7 @@ from typing import NamedTuple
 import numpy as np
 
 from prompt_lookup.decoder import Step
-from prompt_lookup.drafters.followers import LISTED, UNKNOWN, Context, Followers, Probs, likeliest
+from prompt_lookup.drafters.followers import LISTED, Context, Followers, Probs, likeliest
 from prompt_lookup.logits import likeliest_of
 
 LIKELIEST = 16  # tokens that are read from each row
@@ -128,9 +128,8 @@ class Feedback:
 
     def _after_runners_up(self, picked: int) -> Probs:
         """The model's second choices are often like its first, and are followed by the same."""
-        known = self.followers.entries
         best = islice(self._last.items(), _RUNNERS_UP + 1)
-        found = [(p**0.5, known.get((t,), UNKNOWN).probs) for t, p in best if t != picked]
+        found = [(p**0.5, self.followers.get((t,)).probs) for t, p in best if t != picked]
         return _mix([(weight, probs) for weight, probs in found if probs])
 
     def learn(self, step: Step, tail: Context) -> None:
@@ -147,6 +146,7 @@ class Feedback:
     def _read(
         self, step: Step, tail: Context, tokens: list[list[int]], probs: list[list[float]]
     ) -> None:
+        self.followers.catch_up()
         draft, last, paths = step.draft, step.rows[-1], [tail[-3:]]
         for token, parent in zip(draft.tokens, draft.parents, strict=True):
             paths.append((*paths[parent][-2:], token))

@@ -31,31 +31,48 @@ def contexts_of(path: Context) -> tuple[Context, ...]:
 
 
 class Followers:
+    """A draft looks at only a few of the contexts that the last pass taught. So averaging is put
+    off until a context is looked at, or until `catch_up`, when the device is busy."""
+
     def __init__(self) -> None:
-        self.entries: OrderedDict[Context, Entry] = OrderedDict()  # the oldest first
+        self._entries: OrderedDict[Context, Entry] = OrderedDict()  # the oldest first
+        self._unmerged: dict[Context, list[Entry]] = {}  # one for each new row
         self.clock = 0  # counts the rows that were learnt from
+
+    @property
+    def entries(self) -> OrderedDict[Context, Entry]:
+        self.catch_up()
+        return self._entries
+
+    def get(self, context: Context) -> Entry:
+        if context in self._unmerged:
+            self._merge(context)
+        return self._entries.get(context, UNKNOWN)
 
     def after(self, path: Context) -> list[Entry]:
         """An entry for each of the path's contexts."""
-        return [self.entries.get(context, UNKNOWN) for context in contexts_of(path)]
+        return [self.get(context) for context in contexts_of(path)]
 
     def learn(self, path: Context, probs: Probs) -> None:
         """The model gave these probabilities to the `LISTED` likeliest tokens after `path`."""
         self.clock += 1
-        first = Entry(1, self.clock, probs)
+        new = Entry(1, self.clock, probs)
         for context in contexts_of(path):
-            old = self.entries.pop(context, None)
-            if old is None:
-                self.entries[context] = first
-            else:
-                weight = max(1 / (old.rows + 1), _LEAST_WEIGHT)
-                average = _blend(old.probs, probs, weight)
-                self.entries[context] = Entry(old.rows + 1, self.clock, average)
-        self.trim()
+            self._unmerged.setdefault(context, []).append(new)
 
-    def trim(self) -> None:
-        while len(self.entries) > MOST_CONTEXTS:
-            self.entries.popitem(last=False)
+    def catch_up(self) -> None:
+        for context in list(self._unmerged):
+            self._merge(context)
+        while len(self._entries) > MOST_CONTEXTS:
+            self._entries.popitem(last=False)
+
+    def _merge(self, context: Context) -> None:
+        entry = self._entries.pop(context, UNKNOWN)
+        for new in self._unmerged.pop(context):
+            weight = max(1 / (entry.rows + 1), _LEAST_WEIGHT)
+            average = _blend(entry.probs, new.probs, weight) if entry.rows else new.probs
+            entry = Entry(entry.rows + 1, new.written, average)
+        self._entries[context] = entry
 
 
 def likeliest(probs: Probs) -> Probs:

@@ -97,6 +97,10 @@ class IndexedDrafter(Drafter):
         self.text_index = NgramIndex(self.ngram_sizes)
         self.sources = NgramIndex(self.ngram_sizes)
 
+    def index_prompt(self, prompt: Sequence[int]) -> None:
+        """Most of `on_start`'s work, which can be done before the first token is known."""
+        self.text_index.update(prompt)
+
     def on_start(self, history: Sequence[int]) -> None:
         self.text_index.update(history)
 

@@ -140,8 +140,8 @@ class Engine:
         self.admit()
         self._admitted = [r for r in self._admitted if not (r.cancelled or self._begin(r))]
         # If the caches have outgrown their bound, the others rest until the oldest has finished.
-        held = sum(run.generation.cache.nbytes for run in self._running)
-        is_full = held > (self._prefixes.limit or 0)
+        sizes = (run.generation.cache.nbytes for run in self._running)
+        is_full = len(self._running) > 1 and sum(sizes) > (self._prefixes.limit or 0)
         active = self._running[:1] if is_full else list(self._running)
         decoding = [run for run in active if not run.generation.in_prefill]
         if prefilling := [run for run in active if run.generation.in_prefill]:
@@ -216,7 +216,9 @@ class Engine:
         with self._failing_alone(run):
             began = self._clock()
             fed = run.generation.next_pass(most)
-            step = run.generation.finish_pass(fed, *self.model.start([fed]))
+            (logits,) = self.model.start([fed])
+            run.generation.meanwhile(fed, logits)
+            step = run.generation.finish_pass(fed, logits)
             run.prefill_seconds += self._clock() - began
             if step:
                 self._commit(run, changed(step, seconds=run.prefill_seconds))
@@ -237,7 +239,8 @@ class Engine:
         passes: dict[_Running, Pass] = {}
         for run in filter(self._running.__contains__, runs):
             with self._failing_alone(run):
-                passes[run] = run.generation.next_pass(self.model.prefill_step)
+                passes[run] = fed = run.generation.next_pass(self.model.prefill_step)
+                fed.reads_rows |= run.reply.request.logprobs is not None
         drafting = self._clock() - began
 
         logits = None
@@ -247,6 +250,9 @@ class Engine:
         elif passes:
             with self._failing_together():
                 logits = self.model.start([*passes.values()])
+        for (run, fed), own in zip(passes.items(), logits or (), strict=False):
+            with self._failing_alone(run):
+                run.generation.meanwhile(fed, own)
         if passes := {run: fed for run, fed in passes.items() if run in self._running}:
             self._flight = _Flight(passes, logits, rows, began, drafting)
 

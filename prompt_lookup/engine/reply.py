@@ -37,6 +37,7 @@ class Reply:
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
     compare: dict[str, Any] | None = None  # what `--compare` found
+    trace: list[dict[str, Any]] = field(default_factory=list)  # each pass, for `--trace`
 
     def add(self, piece: Piece) -> None:
         if step := piece.step:

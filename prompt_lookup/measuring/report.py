@@ -148,6 +148,9 @@ def _gains(runs: _Runs) -> list[dict[str, Any]]:
                     "tokens_per_pass": sum(len(r.tokens) - 1 for r in each) / passes
                     if passes
                     else None,
+                    "host_ms": 1000 * sum(r.host_seconds for r in each) / passes
+                    if passes
+                    else None,
                     "host_share": host if passes else None,
                 }
             )

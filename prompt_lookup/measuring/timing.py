@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from time import perf_counter
+from time import perf_counter, thread_time
+from typing import Any
 
 import mlx.core as mx
 
@@ -48,17 +49,23 @@ def timed(tokens: Iterable[int], limit: int, stops: frozenset[int]) -> Run:
 
 
 class _Clocked(Runner):
-    """Adds up the time from a pass's logits to the next pass, in which the model has no work."""
+    """Adds up the time from a pass's logits until the device has its next work."""
 
     host_seconds = 0.0
     _last: Logits | None = None
 
     def start(self, passes: Sequence[Pass]) -> list[Logits]:
-        if self._last:
-            self.host_seconds += perf_counter() - self._last.arrived_at
+        began, building = perf_counter(), thread_time()
         results = super().start(passes)
+        if self._last and passes[0].draft:
+            self.host_seconds += began - self._last.arrived_at
+            if self.traits.works_ahead:  # it starts once the first layer has been built
+                self.host_seconds += (thread_time() - building) / max(len(self._layers()), 1)
         self._last = results[0] if passes[0].draft else None
         return results
+
+    def _layers(self) -> Sequence[Any]:
+        return getattr(getattr(self, "inner", self), "layers", ())
 
 
 def run_ours(

@@ -55,6 +55,8 @@ class PortableKVCache(KVCache):
 
     def export(self, start: int, end: int) -> list[mx.array]:
         """For each layer, its keys and then its values, in the form that `update` takes."""
+        for layer in range(len(self.stored)):
+            self.close_gaps(layer)
         return [x[0, :, start:end].swapaxes(0, 1) for layer in self.stored for x in layer]
 
     def restore(self, arrays: list[mx.array], n_tokens: int) -> None:

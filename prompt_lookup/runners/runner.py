@@ -79,6 +79,6 @@ class Runner:
             visible[rows, rows] = fed.mask
         values = self(tokens, shared, np.concatenate([fed.positions for fed in passes]), visible)
         return [
-            Logits(values[rows], fed.n_likeliest)
+            Logits(values[rows], fed.n_likeliest, fed.reads_rows)
             for rows, fed in zip(shared.rows, passes, strict=True)
         ]

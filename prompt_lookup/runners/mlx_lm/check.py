@@ -83,8 +83,9 @@ class _Check:
         self._limit = max(3 * float(noise), *(_ROUNDING.get(kind, 0) for kind in types))
 
     def _errors(self, logits: Any, places: Any) -> np.ndarray:
-        expected = self._expected[list(places)]
-        return (to_numpy(logits) - expected).std(axis=1) / (expected.std(axis=1) + 1e-9)
+        allowed = ~np.isneginf(self._expected[0])  # some models forbid their spare tokens so
+        expected = self._expected[list(places)][:, allowed]
+        return (to_numpy(logits)[:, allowed] - expected).std(axis=1) / (expected.std(axis=1) + 1e-9)
 
     def _compare(self, logits: Any, places: Any) -> None:
         """One row may be further off than the rest, since rounding may change its experts."""

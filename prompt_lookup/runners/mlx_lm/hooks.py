@@ -179,8 +179,14 @@ def _recurrent(call: Callable[..., Any], *args: Any, **named: Any) -> Any:
 
     def replay(done: _Stretch, before: State, n: int) -> State:
         """Nothing reads the output of this run, so MLX computes only the state."""
-        products = iter(done.products)
-        return run(done.x[:, :n], before, lambda linear, x: next(products)[2][:, :n])[1]
+        known = {id(linear.args[0]): y for linear, _, y in done.products}
+
+        def on_linear(linear: Any, x: mx.array) -> mx.array:
+            y = known[id(linear.args[0])]
+            has_all_rows = x.ndim == 3 and y.shape[1] == done.x.shape[1]  # some work row by row
+            return y[:, :n] if has_all_rows else linear(x)
+
+        return run(done.x[:, :n], before, on_linear)[1]
 
     runs = []
     for layer, part in zip(stand_in.layers, _thread.now.parts, strict=True):

@@ -27,6 +27,7 @@ class KeyLayer:
         self._first = 0
         self._buffers: list[mx.array] = []
         self._fresh: list[mx.array] = []  # the last pass's rows
+        self._move: tuple[int, list[int], list[mx.array]] | None = None
         # The window before each checkpoint. It is copied out only when the buffers drop it.
         self._saved: dict[int, list[mx.array] | None] = {}
 
@@ -36,6 +37,7 @@ class KeyLayer:
 
     def update(self, keys: mx.array, values: mx.array) -> list[mx.array]:
         """Write a pass's rows. Returns them, after the earlier ones that they may attend to."""
+        self._close_gaps()
         end = self.length + keys.shape[2]
         self._fresh = [keys, values]
         if not self._buffers or end > self._first + self._buffers[0].shape[2]:
@@ -45,6 +47,7 @@ class KeyLayer:
         return self.rows(self.oldest_seen(self.length), end)
 
     def rows(self, start: int, end: int) -> list[mx.array]:
+        self._close_gaps()
         return [x[:, :, start - self._first : end - self._first] for x in self._buffers]
 
     def _move_to_new_buffers(self, end: int, like: list[mx.array]) -> None:
@@ -68,13 +71,17 @@ class KeyLayer:
         self._first = first
 
     def keep(self, rows: Sequence[int]) -> None:
-        start = self.length - self._first
         if rows[-1] != len(rows) - 1:  # a path through a tree has gaps
-            index = mx.array(list(rows))
-            for buffer, fresh in zip(self._buffers, self._fresh, strict=False):
-                buffer[:, :, start : start + len(rows)] = mx.take(fresh, index, axis=2)
+            self._move = self.length - self._first, list(rows), self._fresh
         self._fresh = []
         self.length += len(rows)
+
+    def _close_gaps(self) -> None:
+        """This is put off until the buffers are used, so that the next pass can start sooner."""
+        if self._move:
+            (start, rows, fresh), self._move = self._move, None
+            for buffer, written in zip(self._buffers, fresh, strict=False):
+                buffer[:, :, start : start + len(rows)] = mx.take(written, mx.array(rows), axis=2)
 
     def shrink(self) -> None:
         """After a chunk of a prompt, a sliding layer gives back the room that the chunk took."""
@@ -100,6 +107,7 @@ class KeyLayer:
         return self._saved.get(length) or self.rows(self.oldest_seen(length), length)
 
     def resume(self, length: int, checkpoint: list[mx.array]) -> None:
+        self._move = None
         self._buffers = [x[...] for x in checkpoint]  # new handles, since we assign into ours
         self._first = self.oldest_seen(length)
         self.length = length

@@ -1,0 +1,46 @@
+"""The random numbers of sampling: one for each token of the vocabulary, at each position.
+
+They depend on nothing but the seed and the position. So another thread can draw them while the
+device works, and those of a rejected row serve again in the next pass.
+"""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from threading import Lock
+
+import numpy as np
+
+_MOST_KEPT = 96  # positions; each takes 4 bytes for a token of the vocabulary
+_SMALL_VOCABULARY = 4096  # is drawn sooner than it is handed to a thread
+_Key = tuple[int, int, int]  # seed, position, size of the vocabulary
+
+_pool = ThreadPoolExecutor(2, "noise")
+_lock = Lock()
+_kept: dict[_Key, Future[np.ndarray]] = {}  # the oldest first
+
+
+def _draw(seed: int, position: int, size: int) -> np.ndarray:
+    waits = np.random.default_rng([seed, position]).standard_exponential(size).astype(np.float32)
+    return np.negative(np.log(waits, out=waits), out=waits)  # Gumbel's distribution
+
+
+def _keep(key: _Key, future: Future[np.ndarray]) -> None:
+    with _lock:
+        _kept[key] = future
+        if len(_kept) > _MOST_KEPT:
+            _kept.pop(next(iter(_kept))).cancel()
+
+
+def draw_ahead(seed: int, positions: range, size: int) -> None:
+    for position in positions[: _MOST_KEPT // 3] if size > _SMALL_VOCABULARY else ():
+        if (key := (seed, position, size)) not in _kept:
+            _keep(key, _pool.submit(_draw, *key))
+
+
+def at(seed: int, position: int, size: int) -> np.ndarray:
+    """Do not change the result."""
+    future = _kept.get((seed, position, size))
+    if future is None or future.cancel():  # no thread has begun it, so it is quicker not to wait
+        future = Future()
+        future.set_result(_draw(seed, position, size))
+        _keep((seed, position, size), future)
+    return future.result()
