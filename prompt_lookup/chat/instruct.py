@@ -11,6 +11,7 @@ from itertools import groupby
 from typing import Any
 
 from prompt_lookup.chat.codecs import SentencePiece, TokenizerJSON
+from prompt_lookup.chat.formats import nearest_effort
 from prompt_lookup.chat.messages import Message, parsed
 from prompt_lookup.chat.order import joined, with_late_system_as_user
 from prompt_lookup.errors import InputError
@@ -54,6 +55,8 @@ class Instruct:
         chosen = {}
         for name, rule in sorted(self._settings.items()):
             value = (asked | dict(options)).get(name)
+            if rule and name == "reasoning_effort":
+                value = nearest_effort(value, rule.get("values", ()))
             if rule and (value is None or value not in rule.get("values", [value])):
                 value = rule.get("default")
             if rule and value is not None:

@@ -8,6 +8,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from prompt_lookup.chat.formats import TAGGED, Format, spelt_calls
 from prompt_lookup.chat.messages import Message
 
 # What stands in for a turn that a strict template demands and the client did not send.
@@ -56,14 +57,49 @@ def with_late_system_as_user(messages: list[Message], even_first: bool = False) 
     ]
 
 
+def with_stray_results_as_text(messages: list[Message]) -> list[Message]:
+    """Templates refuse or drop a result that answers no call."""
+    said: list[Message] = []
+    for message in messages:
+        follows_a_call = said and (said[-1].calls or said[-1].role == "tool")
+        is_stray = message.role == "tool" and not follows_a_call
+        said.append(_result_as_text(message) if is_stray else message)
+    return said
+
+
+def with_calls_taken_apart(messages: list[Message], format: Format) -> list[Message]:
+    """Each turn with calls, in a shape that the format's template writes out whole."""
+    result: list[Message] = []
+    waiting: list[dict[str, Any]] = []  # calls that get a turn of their own, before their result
+    for message in messages:
+        if message.role == "tool" and waiting and result[-1].role == "tool":
+            result.append(Message("assistant", [""], {"tool_calls": [waiting.pop(0)]}))
+        if not message.calls:
+            result.append(message)
+            continue
+        calls = list(map(_with_an_object, message.calls))
+        if format.one_call_a_turn:
+            calls, waiting = calls[:1], calls[1:]
+        turn = Message(message.role, message.parts, message.extras | {"tool_calls": calls})
+        if format.has_channels and message.text:  # there, words beside a call would end the turn
+            thoughts = filter(None, (turn.extras.get("reasoning_content"), message.text))
+            turn.parts, turn.extras["reasoning_content"] = [""], "\n\n".join(thoughts)
+        result.append(turn)
+    return result
+
+
+def _with_an_object(call: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a call that was cut short are not JSON, but templates need an object."""
+    function = call["function"]
+    if isinstance(function["arguments"], Mapping):
+        return call
+    return call | {"function": function | {"arguments": {"unfinished": function["arguments"]}}}
+
+
 def in_strict_turns(messages: list[Message]) -> list[Message]:
     """One system message, and then the user and the assistant in turn, with calls in between."""
-    said: list[Message] = []
-    for message in with_late_system_as_user(messages):
-        if message.role == "tool" and not (said and (said[-1].calls or said[-1].role == "tool")):
-            said.append(_result_as_text(message))  # it answers no call
-        elif any(message.parts) or message.calls or message.role == "tool":
-            said.append(message)
+    said = with_stray_results_as_text(with_late_system_as_user(messages))
+    said = [m for m in said if any(m.parts) or m.calls or m.role == "tool"]
     result, due = [], "user"
     for message in with_neighbours_joined(said, "system", "user", "assistant"):
         if message.role in _FILLERS and message.role != due:
@@ -86,9 +122,9 @@ def with_tools_as_text(
         elif message.role == "tool":
             result.append(_result_as_text(message))
         else:
-            calls = (f"<tool_call>\n{_dump(c['function'])}\n</tool_call>" for c in message.calls)
+            calls = spelt_calls(TAGGED, [call["function"] for call in message.calls])
             rest = {key: value for key, value in message.extras.items() if key != "tool_calls"}
-            spelt = Message(message.role, ["\n".join(calls)])
+            spelt = Message(message.role, [calls])
             result.append(joined(Message(message.role, message.parts, rest), spelt))
     if tools:
         listed = "\n".join(_dump(tool["function"]) for tool in tools)

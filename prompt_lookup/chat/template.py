@@ -13,9 +13,12 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from prompt_lookup.chat import order
 from prompt_lookup.chat.codecs import TokenizerJSON
+from prompt_lookup.chat.formats import EFFORTS, Format, nearest_effort, spelt_calls
 from prompt_lookup.chat.messages import Message
 from prompt_lookup.errors import InputError, reading
 from prompt_lookup.loading.files import read_json
+
+_QUESTION = {"role": "user", "content": "question"}
 
 
 def _raise_exception(message: str) -> NoReturn:
@@ -64,6 +67,7 @@ class Template:
         self.source = sources["default"]
         self.tool_source = sources.get("tool_use", self.source)
         self._named = named_tokens
+        self._taken: dict[tuple[str, ...], bool] = {}
 
     def _render(self, messages: list[dict[str, Any]], tools: Any = None, options: Any = ()) -> str:
         with reading("the chat template", "change the messages or use --raw"):
@@ -78,6 +82,7 @@ class Template:
     def encode(
         self,
         codec: TokenizerJSON,
+        format: Format,
         messages: list[Message],
         tools: Sequence[Mapping[str, Any]],
         prefix: str,
@@ -90,35 +95,110 @@ class Template:
                 return [protect(inner) for inner in value]
             return codec.protect([value]) if isinstance(value, str) else value
 
+        if "reasoning_effort" in options:
+            known = [effort for effort in format.efforts if effort in self._efforts]
+            effort = nearest_effort(options["reasoning_effort"], known)
+            options = {**options, "reasoning_effort": effort}
+        if format.has_channels:  # their templates fail on a tool that lacks either field
+            bare = {"description": "", "parameters": {"type": "object", "properties": {}}}
+            tools = [{**tool, "function": bare | tool["function"]} for tool in tools]
+        thinks = options.get("enable_thinking") is not False
+        given = []
+        for message in self._in_order(order.with_calls_taken_apart(messages, format)):
+            extras = protect(message.extras)
+            if "reasoning_content" in extras:  # templates know it by either name
+                extras.setdefault("thinking", extras["reasoning_content"])
+            content = self._content(message, codec, format, thinks)
+            given.append({"role": message.role, "content": content, **extras})
+        text = self._render(given, protect(tools), protect(options))
+        if prefix:  # the answer itself is to begin here
+            for opening, end in format.thoughts:
+                if text.rstrip().endswith(opening):
+                    text += end if format.has_channels else f"\n{end}\n\n"
+            text += format.answer
+        return codec.encode_rendered(text + protect(prefix))
+
+    def _content(self, message: Message, codec: TokenizerJSON, format: Format, thinks: bool) -> str:
+        """With any thought or call that the template would leave out, as it was written."""
+        content = codec.protect(message.parts)
+        if message.calls and not self._shows_calls:
+            functions = [call["function"] for call in message.calls]
+            spelt = spelt_calls(format, functions, lambda text: codec.protect([text]))
+            content += "\n" * bool(content and not format.is_list) + spelt
+        thought = message.extras.get("reasoning_content")
+        if thought and thinks and self._leaves_thoughts_to_content:
+            if "<think>" in codec.vocabulary or "<think>" in self.source:
+                return f"<think>\n{codec.protect([thought])}\n</think>\n{content}"
+            if "[THINK]" in codec.vocabulary:
+                return f"[THINK]{codec.protect([thought])}[/THINK]{content}"
+        return content
+
+    def _in_order(self, messages: list[Message]) -> list[Message]:
+        """The real order, wherever the template takes it.
+
+        Each question is settled once, so a turn is laid out the same however the history goes on.
+        """
         if not self._takes("system", "user"):
             messages = order.with_late_system_as_user(messages, even_first=True)
-        if not self._takes_any_order:
-            messages = order.in_strict_turns(messages)
-        given = [
-            {"role": m.role, "content": codec.protect(m.parts), **protect(m.extras)}
-            for m in messages
-        ]
-        text = self._render(given, protect(tools), protect(options))
-        if prefix and text.rstrip().endswith("<think>"):  # the answer itself is to begin here
-            text += "\n</think>\n\n"
-        return codec.encode_rendered(text + protect(prefix))
+        is_lax = self._takes("user", "user", "assistant", "assistant")
+        if not (is_lax and self._takes("assistant", "user")):
+            return order.in_strict_turns(messages)
+        if not (
+            self._takes("user", "system", "user") and self._takes("assistant", "system", "system")
+        ):
+            messages = order.with_late_system_as_user(messages)
+            messages = order.with_neighbours_joined(messages, "system")
+            if not any(message.role == "user" for message in messages):
+                return order.in_strict_turns(messages)
+        return order.with_stray_results_as_text(messages)
 
     def _takes(self, *roles: str) -> bool:
         """Whether messages of these roles come out whole, in order, and apart from one another."""
-        words = [f"word{i}x" for i in range(len(roles))]
-        try:
-            text = self._render(
+        if roles not in self._taken:
+            words = [f"word{i}x" for i in range(len(roles))]
+            text = self._tried(
                 [{"role": r, "content": w} for r, w in zip(roles, words, strict=True)]
             )
+            self._taken[roles] = bool(re.search("(?s)" + ".+".join(words), text))
+        return self._taken[roles]
+
+    def _tried(self, messages: list[dict[str, Any]], tools: Any = None, **options: Any) -> str:
+        """The text, or none if the template refuses."""
+        try:
+            return self._render(messages, tools, options)
         except InputError:
-            return False
-        return bool(re.search("(?s)" + ".+".join(words), text))
+            return ""
 
     @cached_property
-    def _takes_any_order(self) -> bool:
-        """It is settled once, so that a turn is laid out the same however the history goes on."""
-        odd_ones = ["user", "user", "assistant", "assistant"], ["user", "system", "user"]
-        return all(self._takes(*roles) for roles in (*odd_ones, ["assistant", "system", "system"]))
+    def _efforts(self) -> list[str]:
+        """Those that the template names, if it names several, and that it does not refuse."""
+        named = [x for x in EFFORTS if re.search(f"['\"]{x}['\"]", self.source)]
+        return [
+            effort
+            for effort in (named if len(named) > 1 else EFFORTS)
+            if self._tried([_QUESTION], reasoning_effort=effort)
+        ]
+
+    @cached_property
+    def _round_trip(self) -> str:
+        """The text of a question, a thought with a call, and its result."""
+        schema = {"type": "object", "properties": {"a": {"type": "string", "description": "a"}}}
+        tool = {"name": "f", "description": "f", "parameters": schema}
+        function = {"name": "f", "arguments": {"a": "argument0x"}}
+        call = {"id": "a1b2c3d4e", "type": "function", "function": function}
+        said = {"role": "assistant", "content": "", "tool_calls": [call]}
+        said |= dict.fromkeys(("reasoning_content", "thinking"), "thought0x")
+        result = {"role": "tool", "tool_call_id": call["id"], "name": "f", "content": "result"}
+        return self._tried([_QUESTION, said, result], [{"type": "function", "function": tool}])
+
+    @property
+    def _shows_calls(self) -> bool:
+        return "argument0x" in self._round_trip or not self._round_trip
+
+    @property
+    def _leaves_thoughts_to_content(self) -> bool:
+        """It has no field for a thought, and does not cut one out of the content."""
+        return "thought0x" not in self._round_trip and "reasoning_content" not in self.source
 
     def is_plain_instruct(self) -> bool:
         """Whether it is Mistral's template and no more, give or take spaces.

@@ -12,6 +12,7 @@ from typing import Any
 
 from prompt_lookup.chat import order, vocabulary
 from prompt_lookup.chat.codecs import SentencePiece, TokenizerJSON
+from prompt_lookup.chat.formats import TAGGED, Brackets, Format, borrowed_format, own_format
 from prompt_lookup.chat.instruct import KNOWN_VERSIONS, Instruct
 from prompt_lookup.chat.messages import Conversation, read_messages
 from prompt_lookup.chat.template import Template, read_templates
@@ -111,24 +112,47 @@ class Tokenizer:
         """`turns` is one message; or the user's and the assistant's in alternation; or a list of
         {"role", "content"}. `prefix` begins the model's turn for it. `options` are variables for
         the chat template, such as `enable_thinking`."""
+        return self._encode_chat(turns, system, tools, prefix, options or {}, self._format)
+
+    def _encode_chat(
+        self,
+        turns: Conversation,
+        system: str | None,
+        tools: Sequence[Mapping[str, Any]],
+        prefix: str,
+        options: Mapping[str, Any],
+        format: Format | None,
+    ) -> list[int]:
+        """With no `format`, the system prompt teaches the model to write "tagged" calls."""
         messages = read_messages(turns, system, self._codec.controls)
-        if not self.tool_style and (tools or any(m.calls or m.role == "tool" for m in messages)):
+        if not format and (tools or any(m.calls or m.role == "tool" for m in messages)):
             messages, tools = order.with_tools_as_text(messages, tools), ()
         if self._instruct:
-            return self._instruct.encode(messages, tools, prefix, options or {})
+            return self._instruct.encode(messages, tools, prefix, options)
         if self._template and isinstance(self._codec, TokenizerJSON):
-            return self._template.encode(self._codec, messages, tools, prefix, options or {})
+            format = format or TAGGED
+            return self._template.encode(self._codec, format, messages, tools, prefix, options)
         raise InputError("the model has no chat template; use --raw, or a chat model")
+
+    @cached_property
+    def _format(self) -> Format | None:
+        source = self._template.tool_source if self._template else ""
+        version = self._version if self._instruct or "[TOOL_CALLS]" in source else 0
+        return own_format(source, self.vocabulary, version) or borrowed_format(source)
+
+    @cached_property
+    def _thought(self) -> Brackets | None:
+        """The one that this model was trained to write, if any."""
+        source = self._template.source if self._template else ""
+        for thought in (self._format or TAGGED).thoughts:
+            if thought.end in self.vocabulary or thought.end in source:
+                return thought
+        return None
 
     @property
     def tool_style(self) -> str | None:
-        """How the model writes a call: "list", "id-args" or "args" for Mistral; "tagged"; "xml"."""
-        source = self._template.tool_source if self._template else ""
-        if self._version > 1 and (self._instruct or "[TOOL_CALLS]" in source):
-            return "list" if self._version < 11 else "id-args" if self._version < 13 else "args"
-        if "<tool_call>" not in source or "<arg_key>" in source:
-            return None
-        return "xml" if "<function=" in source else "tagged"
+        """How the model writes a call, by the names in formats.py."""
+        return self._format.style if self._format else None
 
     @property
     def call_style(self) -> str:

@@ -38,15 +38,15 @@ class _Conversation:
         self._given = given
         self._engine = engine
         self._files: list[str] = given.documents  # for the next message
-        self._turns: list[tuple[list[str], str, list[str | int]]] = []  # files, line, reply
+        self._turns: list[tuple[list[str], str, dict[str, Any]]] = []  # files, line, reply
 
     def send(self, line: str) -> None:
         if not checked(line).strip():
             return
         messages: list[dict[str, Any]] = []
-        for files, said, reply_parts in self._turns:
+        for files, said, reply_turn in self._turns:
             messages.append({"role": "user", "content": join([*files, said])})
-            messages.append({"role": "assistant", "content": reply_parts})
+            messages.append(reply_turn)
         messages.append({"role": "user", "content": join([*self._files, line])})
         args, engine = self._args, self._engine
         prompt = chat_prompt(engine.model, engine.tokenizer, messages, args.system)
@@ -54,7 +54,7 @@ class _Conversation:
         if exit_status(reply) == 1:
             self.status = 1
         if reply.picks:
-            self._turns.append((self._files, line, reply.parts or [""]))
+            self._turns.append((self._files, line, reply.as_message()))
             self._files = []
         else:
             note("The reply had not begun, so that message is not in the conversation.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from itertools import groupby, zip_longest
 from typing import Any
 
 import prompt_lookup as pl
@@ -12,6 +13,8 @@ from prompt_lookup.cli.command import harmless, note, release_notes, say, to_std
 from prompt_lookup.cli.explain import LEGEND, explain, green
 from prompt_lookup.cli.settings import Settings
 from prompt_lookup.engine.reply import Reply
+from prompt_lookup.replies.events import Text, Thought
+from prompt_lookup.replies.splitter import Splitter
 from prompt_lookup.trace.record import pass_record
 
 _LONG_PROMPT = 500  # tokens
@@ -28,6 +31,12 @@ class Screen:
         self._shown = 0  # tokens; a signal waits until all that were made have been shown
         self._withheld: list[Any] = []  # with --explain, the text is printed only at the end
         self._prints_text = not (args.json or args.edit)
+        # A chat's answers and a schema's JSON are all that stdout gets. A thought goes to stderr.
+        is_sorted = args.chat or reply.request.has_schema
+        self._splitter = Splitter(reply.request.reading if is_sorted else None)
+        self._unsorted = ""  # text that the splitter has taken, and not given back yet
+        self._guessed: list[bool] = []  # for each character of that
+        self._in_thought = False
         # Breaking off a pass spoils the cache. A chat needs it again, so there we end the pass.
         self._deferred = signals.deferred(lambda: args.chat or bool(reply.picks))
         reply.on_prefill = self._progress
@@ -40,7 +49,7 @@ class Screen:
         self._deferred.__exit__(None, None, None)
         self._status("")
         if self._reply.picks and self._prints_text:
-            self._write(self._withheld)
+            self._write(self._withheld, "stop")
             print(flush=True)
         return kind is KeyboardInterrupt
 
@@ -77,11 +86,29 @@ class Screen:
         if self._shown == len(reply.tokens) and not reply.is_over:
             signals.check()
 
-    def _write(self, spans: Sequence[Any]) -> None:
+    def _write(self, spans: Sequence[Any], finish_reason: str | None = None) -> None:
+        text = "".join(span.text for span in spans)
+        self._unsorted += text
+        self._guessed += [span.guessed for span in spans for _ in span.text]
+        for event in self._splitter.add(text, finish_reason):
+            if self._in_thought and not isinstance(event, Thought):
+                to_stderr("\n\n")
+            self._in_thought = isinstance(event, Thought) and not self._args.quiet
+            if isinstance(event, Text | Thought):
+                end = self._unsorted.find(event.text) + len(event.text)
+                guessed = self._guessed[end - len(event.text) : end]
+                self._unsorted, self._guessed = self._unsorted[end:], self._guessed[end:]
+                if isinstance(event, Text):
+                    self._print(event.text, guessed)
+                elif self._in_thought:
+                    to_stderr(harmless(event.text))
+
+    def _print(self, text: str, guessed: Sequence[bool]) -> None:
         color = self._args.color
-        for span in spans:
-            shown = harmless(span.text) if color or sys.stdout.isatty() else span.text
-            sys.stdout.write(green(shown, span.guessed and color))
+        for is_guess, run in groupby(zip_longest(text, guessed), lambda pair: pair[1]):
+            shown = "".join(character for character, _ in run)
+            shown = harmless(shown) if color or sys.stdout.isatty() else shown
+            sys.stdout.write(green(shown, bool(is_guess and color)))
         sys.stdout.flush()
 
     def _status(self, line: str) -> None:

@@ -74,6 +74,5 @@ def _prompt_store(settings: Settings, model: Runner) -> PromptStore | None:
 def request(
     settings: Settings, given: Inputs, engine: Engine, prompt: Prompt, **more: Any
 ) -> Request:
-    grammar = None if given.schema is None else pl.Grammar(engine.tokenizer, given.schema)
-    more |= {"grammar": grammar, "checkpoints": prompt.checkpoints}
-    return Request.of(engine.model, prompt.ids, settings.of_a_request, **more)
+    request = Request.to(engine.model, prompt, settings.of_a_request, **more)
+    return request.held_to(engine.tokenizer, given.schema)

@@ -1,9 +1,7 @@
 """A stream of requests through the engine, with the results in the same order."""
 
-import json
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import lru_cache
 from typing import Any
 
 from prompt_lookup.chat.tokenizer import Tokenizer
@@ -16,11 +14,11 @@ from prompt_lookup.engine.prompts import Prompt, chat_prompt, raw_prompt
 from prompt_lookup.engine.reply import Reply
 from prompt_lookup.engine.request import SETTINGS, Request
 from prompt_lookup.errors import InputError
-from prompt_lookup.grammars.grammar import Grammar
 from prompt_lookup.ranges import PARALLEL
 from prompt_lookup.target import Target
 
-_SETTINGS = ("system", "raw", "json_schema", *SETTINGS, "temperature", "top_logprobs")
+_SETTINGS = ("system", "raw", "json_schema", "chat_template_kwargs", *SETTINGS)
+_SETTINGS += ("temperature", "top_logprobs")
 _KEYS = ("id", "prompt", "messages", *_SETTINGS)
 _MOST_HELD = 256  # results that may wait for an earlier one; then no new request is begun
 _CACHE_BYTES = 2 * 10**9
@@ -64,7 +62,6 @@ class Batch:
         self._engine = engine
         self._defaults = defaults
         self._lines: deque[tuple[Result, Reply | Exception]] = deque()  # each with its labels
-        self._grammar = lru_cache(8)(lambda schema: Grammar(engine.tokenizer, json.loads(schema)))
 
     def __len__(self) -> int:
         return len(self._lines)
@@ -104,10 +101,8 @@ class Batch:
             raise InputError('this is not an object; give one like {"prompt": "..."}')
         _check_keys(line, _KEYS)
         asked = _stated(self._defaults) | _stated(line)
-        schema = asked.get("json_schema")
-        grammar = None if schema is None else self._grammar(json.dumps(schema))
-        ids, checkpoints = self._prompt(asked)
-        return Request.of(self._engine.model, ids, asked, grammar=grammar, checkpoints=checkpoints)
+        request = Request.to(self._engine.model, self._prompt(asked), asked)
+        return request.held_to(self._engine.tokenizer, asked.get("json_schema"))
 
     def _prompt(self, asked: dict[str, Any]) -> Prompt:
         prompt, messages, system = asked.get("prompt"), asked.get("messages"), asked.get("system")
@@ -121,10 +116,13 @@ class Batch:
             raise InputError("system must be a string, and raw must be true or false")
         if asked.get("raw") and (messages or system):
             raise InputError("messages and system need the chat template; drop raw")
+        if not isinstance(options := asked.get("chat_template_kwargs", {}), Mapping):
+            raise InputError('chat_template_kwargs is not an object; give one like {"name": true}')
+        options = {**(self._defaults.get("chat_template_kwargs") or {}), **options}
         model, tokenizer = self._engine.model, self._engine.tokenizer
         if prompt and (asked.get("raw") or not (tokenizer.has_chat_template or system)):
             return raw_prompt(model, tokenizer, prompt)
-        return chat_prompt(model, tokenizer, prompt or messages or [], system)
+        return chat_prompt(model, tokenizer, prompt or messages or [], system, options=options)
 
 
 def _result(labels: Result, outcome: Reply | Exception) -> Result | None:

@@ -1,10 +1,16 @@
 """From a user's text to a prompt's ids. A text far past the context is refused unencoded."""
 
+# ruff: noqa: SLF001  (a tokenizer's format is private to the package)
+
+import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+from prompt_lookup.chat.formats import TAGGED
 from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.errors import ContextFullError, reading
+from prompt_lookup.replies.reading import Reading
 from prompt_lookup.target import Target, common_prefix
 
 _ANOTHER_TURN = {"role": "user", "content": "\N{SNOWMAN}"}
@@ -14,6 +20,8 @@ _SHORTEST_SHARED = 64  # tokens; a shorter system prompt is not worth a checkpoi
 class Prompt(NamedTuple):
     ids: list[int]
     checkpoints: tuple[int, ...] = ()  # as a `Request` takes them
+    reading: Reading | None = None  # none for a raw prompt
+    banned: tuple[int, ...] = ()  # tokens that the reply may not have
 
 
 def raw_prompt(model: Target, tokenizer: Tokenizer, text: str) -> Prompt:
@@ -30,20 +38,28 @@ def chat_prompt(
     tools: Sequence[Mapping[str, Any]] = (),
     prefix: str = "",
     options: Mapping[str, Any] | None = None,
+    holds_calls: bool = False,
 ) -> Prompt:
-    """The arguments are those of `Tokenizer.encode_chat`."""
+    """The arguments are those of `Tokenizer.encode_chat`.
+
+    With `holds_calls`, a model whose own calls we cannot enforce is taught some that we can.
+    """
     context = model.args.max_position_embeddings
     if not isinstance(turns, str) and len(turns) >= context:
         raise ContextFullError(f"over {len(turns):,}", context)
     check_length(model, tokenizer, _without_old_thoughts(turns), system, tools, prefix, options)
-    ids = tokenizer.encode_chat(turns, system, tools=tools, prefix=prefix, options=options)
+    options = dict(options or {})
+    format = tokenizer._format
+    if holds_calls and format and format.parser:
+        format = None
+    ids = tokenizer._encode_chat(turns, system, tools, prefix, options, format)
+    reading = Reading(format or TAGGED, in_answer=bool(prefix))
+    prompt = _with_thought_settled(tokenizer, ids, reading, options.get("enable_thinking"))
     if not getattr(model, "needs_checkpoints", False):
-        return Prompt(ids)
+        return prompt
 
     def shared_with(other: list[Any]) -> int:
-        return common_prefix(
-            ids, tokenizer.encode_chat(other, system, tools=tools, options=options)
-        )
+        return common_prefix(ids, tokenizer._encode_chat(other, system, tools, "", options, format))
 
     # Another conversation with the same system prompt and tools shows where those end.
     roles = [] if isinstance(turns, str) else [*map(_role, turns)]
@@ -51,7 +67,28 @@ def chat_prompt(
     places = [shared_with([*turns[:opening], _ANOTHER_TURN])]
     if "tool" in roles[-1:]:  # the user's next turn may drop all thoughts since their last one
         places.append(shared_with([*turns, {"role": "assistant", "content": "."}, _ANOTHER_TURN]))
-    return Prompt(ids, tuple(n for n in places if _SHORTEST_SHARED <= n < len(ids)))
+    return prompt._replace(checkpoints=tuple(n for n in places if _SHORTEST_SHARED <= n < len(ids)))
+
+
+def _with_thought_settled(
+    tokenizer: Tokenizer, ids: list[int], reading: Reading, thinks: bool | None
+) -> Prompt:
+    """Not every template has a switch. With thinking off, we close a thought and ban another."""
+    format, vocabulary = reading.format, tokenizer.vocabulary
+    ending = b"".join(map(tokenizer.spelling, ids[-8:])).decode(errors="ignore").rstrip()
+    ending = "" if reading.in_answer else ending
+    opened = next((x for x in format.thoughts if ending.endswith(x.opening)), None)
+    if thinks is not False:
+        is_closed = reading.in_answer or any(ending.endswith(x.end) for x in format.thoughts)
+        possible = None if opened or is_closed else tokenizer._thought
+        return Prompt(ids, (), replace(reading, open_thought=opened, possible_thought=possible))
+    closing = opened.end if opened else ""
+    if format.header and not reading.in_answer:  # an empty thought leads on to the next channel
+        closing = "".join(format.thoughts[0]) + format.header
+    for part in filter(None, re.split("(<[^<>]+>)", closing)):
+        ids = ids + ([vocabulary[part]] if part in vocabulary else tokenizer.encode(part, False))
+    openings = (x.opening.removesuffix("thought") for x in format.thoughts)
+    return Prompt(ids, (), reading, tuple(vocabulary[x] for x in openings if x in vocabulary))
 
 
 def check_length(model: Target, tokenizer: Tokenizer, *fields: Any) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from prompt_lookup.engine.logprobs import Scored
 from prompt_lookup.engine.request import Request
 from prompt_lookup.engine.text import Piece
+from prompt_lookup.replies.splitter import thought_and_answer
 
 _IN_JSON = ("text", "tokens", "passes", "drafted", "accepted", "prefill_seconds", "decode_seconds")
 
@@ -79,10 +80,24 @@ class Reply:
         """Tokens in a second, after the prompt's pass and with the EOS."""
         return (self.passes + self.accepted) / self.decode_seconds
 
+    def thought_and_answer(self) -> tuple[str, str]:
+        return thought_and_answer(self.request.reading, self.text)
+
+    def as_message(self) -> dict[str, Any]:
+        """The reply as a turn of a chat's history."""
+        thought, answer = self.thought_and_answer()
+        if answer == self.text:
+            return {"role": "assistant", "content": self.parts or [""]}
+        return {"role": "assistant", "content": answer, "reasoning_content": thought}
+
     def record(self) -> dict[str, Any]:
         """The keys of `--json` and `--batch`."""
         keys = "prompt_ids", *_IN_JSON, "finish_reason", "compare"
         record = {key: getattr(self, key) for key in keys}
+        record["thought"], record["answer"] = self.thought_and_answer()
+        if self.request.has_schema:  # programs parse this text as JSON
+            record["text"] = record["answer"]
+        record["cached_tokens"] = self.cached_tokens
         if self.request.logprobs is not None:
             record["logprobs"] = [token.record() for token in self.logprobs]
         return record

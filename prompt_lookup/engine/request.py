@@ -6,8 +6,12 @@ from dataclasses import asdict, dataclass, field, replace
 from numbers import Integral
 from typing import Any
 
+from prompt_lookup.chat.tokenizer import Tokenizer
+from prompt_lookup.engine.prompts import Prompt
 from prompt_lookup.errors import SettingError
 from prompt_lookup.ranges import BIAS, LOGPROBS, PENALTIES, SAMPLING, Range
+from prompt_lookup.replies.constraint import constraint_for
+from prompt_lookup.replies.reading import Reading
 from prompt_lookup.sampling import Adjusted, Constraint, Sampler
 from prompt_lookup.target import Target, checked_prompt
 
@@ -26,6 +30,8 @@ class Request:
     grammar: Constraint | None = None
     logprobs: int | None = None  # if set, each token is scored, with this many rivals
     continues: bool = False  # keep a space that begins the reply
+    reading: Reading | None = None  # how to tell the thought, the answer and the calls apart
+    has_schema: bool = False
     # These two only save time.
     prediction: Sequence[int] = ()  # text to copy from, for this request alone
     checkpoints: Sequence[int] = ()  # lengths of the prefixes that later prompts may share
@@ -67,6 +73,19 @@ class Request:
             adjustments = {**penalties, "prompt_length": len(ids), "bias": tuple(bias.items())}
             sampler = Adjusted(**asdict(sampler), **adjustments)
         return cls(ids, sampler=sampler, **stated, **fields)
+
+    @classmethod
+    def to(
+        cls, model: Target, prompt: Prompt, settings: Mapping[str, Any], **fields: Any
+    ) -> "Request":
+        """The same, with all that is known of the prompt."""
+        fields |= {"checkpoints": prompt.checkpoints, "reading": prompt.reading}
+        return cls.of(model, prompt.ids, settings, prompt.banned, **fields)
+
+    def held_to(self, tokenizer: Tokenizer, schema: Any, must_call: bool = False) -> "Request":
+        """The same request, whose answer follows `schema`, and whose calls follow their tools'."""
+        grammar = constraint_for(tokenizer, self.reading, schema, must_call)
+        return replace(self, grammar=grammar, has_schema=schema is not None)
 
     def reseeded(self, step: int) -> "Request":
         """The same request, with a seed that is `step` higher."""

@@ -17,7 +17,7 @@ from prompt_lookup.target import Target
 
 # A space, or a new line with its indent. With free white space a model may write nothing else for
 # ever, and with none it is so far from its habits that it writes nonsense.
-_LAYOUT = {"whitespace_pattern": r" |\n[ \t]{0,20}"}
+LAYOUT: dict[str, Any] = {"whitespace_pattern": r" |\n[ \t]{0,20}"}
 
 
 class Grammar:
@@ -43,7 +43,7 @@ class Grammar:
             raise InputError("the schema is not a JSON object; give one, such as {}")
         if (plain := restated({} if schema is True else schema)) is False:
             raise InputError("the schema allows no value at all; give another")
-        return "%json " + json.dumps({**plain, "x-guidance": _LAYOUT})
+        return "%json " + json.dumps({**plain, "x-guidance": LAYOUT})
 
     def start(self, model: Target) -> "GrammarState":
         from llguidance import LLMatcher

@@ -51,7 +51,7 @@ def _refuse(cause: str) -> NoReturn:
     raise InputError(f"unsupported schema ({cause}); simplify that part of it")
 
 
-def _resolved(ref: str, root: Any) -> Any:
+def resolved(ref: str, root: Any) -> Any:
     """What a `$ref` points to, or None if it is not a path within this schema."""
     if ref != "#" and not ref.startswith("#/"):
         return None
@@ -69,7 +69,7 @@ def _check_size(root: Mapping[str, Any]) -> None:
     def below(value: Any) -> Iterator[Any]:
         yield from value.values() if isinstance(value, Mapping) else value
         if isinstance(value, Mapping) and isinstance(ref := value.get("$ref"), str):
-            yield (target := _resolved(ref, root))
+            yield (target := resolved(ref, root))
             if target is None:
                 other_refs.add(ref)
 
@@ -139,7 +139,7 @@ def _restate_numbers(new: dict[str, Any]) -> None:
 def followed(schema: Any, root: Any) -> Mapping[str, Any]:
     """The schema that it points to, if it is only a `$ref`."""
     if isinstance(schema, Mapping) and set(schema) - _ANNOTATIONS == {"$ref"}:
-        schema = _resolved(schema["$ref"], root)
+        schema = resolved(schema["$ref"], root)
     return schema if isinstance(schema, Mapping) else {"unknown": schema}
 
 

@@ -10,17 +10,23 @@ from difflib import SequenceMatcher
 from functools import partial
 from typing import Any
 
+from prompt_lookup.engine.logprobs import Scored
 from prompt_lookup.engine.reply import Reply
 from prompt_lookup.engine.text import Piece
 from prompt_lookup.errors import InputError
+from prompt_lookup.replies.events import Arguments, Call, End, Event, Text, Thought
+from prompt_lookup.replies.splitter import Splitter
 from prompt_lookup.server.bodies import Refusal
-from prompt_lookup.server.events import Arguments, Call, End, Event, Logprobs, Text, Thought
 from prompt_lookup.server.planner import Plan
-from prompt_lookup.server.splitter import Splitter
 
 HEARTBEAT = 2.0  # seconds of silence after which a stream shows that it is alive
 _MOST_COMPARED = 10**6  # pairs of tokens; difflib is too slow beyond that
 _log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Logprobs:
+    tokens: list[Scored]
 
 
 class Answer:
@@ -50,9 +56,10 @@ class Answer:
         with suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(self._received.put_nowait, received)
 
-    async def events(self) -> AsyncIterator[tuple[int, Event]]:
+    async def events(self) -> AsyncIterator[tuple[int, Event | Logprobs]]:
         """Each with the number of its reply, since a request may ask for several."""
-        splitters = [Splitter(self.plan, i) for i in range(self.plan.n)]
+        request = self.plan.request
+        splitters = [Splitter(request.reading, (request.prompt_ids, i)) for i in range(self.plan.n)]
         running = self.plan.n
         while running:
             if isinstance(received := await self._received.get(), Refusal):
@@ -61,7 +68,11 @@ class Answer:
             running -= piece.finish_reason is not None
             if piece.logprobs:
                 yield i, Logprobs(list(piece.logprobs))
-            for event in splitters[i].add(piece):
+            if self.plan.only_reads:
+                if piece.finish_reason:
+                    yield i, End("length")
+                continue
+            for event in splitters[i].add(piece.text, piece.finish_reason, piece.stop_string):
                 yield i, event
             self.thought_tokens += len(piece.tokens) * splitters[i].is_thinking
 
@@ -75,7 +86,7 @@ class Answer:
 
     @property
     def written_tokens(self) -> int:
-        return sum(len(reply.tokens) for reply in self.replies)
+        return 0 if self.plan.only_reads else sum(len(reply.tokens) for reply in self.replies)
 
     async def accepted_prediction(self) -> int:
         prediction = list(self.plan.request.prediction)
@@ -99,11 +110,11 @@ class Choice:
     logprobs: list[Any] = field(default_factory=list)
     end: End = End("stop")
 
-    def opens_block(self, event: Event) -> bool:
+    def opens_block(self, event: Event | Logprobs) -> bool:
         goes_on = self.blocks and type(self.blocks[-1].start) is type(event)
         return isinstance(event, Call) or (isinstance(event, Thought | Text) and not goes_on)
 
-    def add(self, event: Event) -> None:
+    def add(self, event: Event | Logprobs) -> None:
         if isinstance(event, Thought | Text | Call) and self.opens_block(event):
             self.blocks.append(Block(event))
         if isinstance(event, Thought | Text | Arguments):

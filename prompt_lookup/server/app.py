@@ -10,6 +10,7 @@ import socket
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass
+from datetime import datetime, timezone
 from functools import partial
 from secrets import compare_digest
 from threading import Thread
@@ -31,7 +32,7 @@ from prompt_lookup.server.messages_api import Messages
 from prompt_lookup.server.planner import Planner
 from prompt_lookup.server.responses_api import Responses
 
-MAX_BODY = 4_000_000  # bytes
+MAX_BODY = 32 * 2**20  # bytes
 MOST_WAITING = 16  # requests
 _RETRY_SECONDS = 2
 _NAP = 0.2  # seconds; the main thread must wake to notice a signal that another thread caught
@@ -54,6 +55,12 @@ class _Api:
         self._context = context = engine.model.args.max_position_embeddings
         self._model: dict[str, Any] = {"id": settings.name, "object": "model", "owned_by": "local"}
         self._model |= {"created": int(time.time()), "display_name": settings.name}
+        started = datetime.fromtimestamp(self._model["created"], timezone.utc).isoformat()
+        self._model |= {
+            "type": "model",
+            "created_at": started,
+            "lifecycle": "active",
+        }  # Anthropic's
         # Clients look for the context's length under several names.
         self._model |= dict.fromkeys(
             ("context_length", "max_model_len", "max_input_tokens"), context
@@ -106,6 +113,7 @@ class _Api:
 
     async def _models(self, request: HttpRequest) -> Response:
         listed = {"object": "list", "data": [self._model], "has_more": False}
+        listed |= dict.fromkeys(("first_id", "last_id"), self._settings.name)
         return _json(self._model if request.path_params else listed)
 
     async def _count(self, request: HttpRequest) -> Response:
@@ -167,7 +175,7 @@ async def _read_body(request: HttpRequest) -> bytes:
     # A page may send a form or plain text anywhere, but JSON only where CORS allows it.
     if request.headers.get("content-type", "").split(";")[0].strip().lower() != "application/json":
         raise Refusal("the body must be JSON; send Content-Type: application/json", status=415)
-    too_long = Refusal(f"the body is over {MAX_BODY // 10**6} MB; send less", status=413)
+    too_long = Refusal(f"the body is over {MAX_BODY // 2**20} MB; send less", status=413)
     if int(request.headers.get("content-length", 0)) > MAX_BODY:
         raise too_long
     body = bytearray()

@@ -63,18 +63,18 @@ class _TextPart(_Object):
 
 class _ContentPart(_Object):
     type: str
-    text: str | None = None
+    text: Any = None
     refusal: str | None = None
 
 
 class _Called(_Object):
     name: str
-    arguments: str | dict[str, Any] = "{}"
+    arguments: Any = "{}"
 
 
 class _ToolCall(_Object):
     id: str | None = None
-    type: Literal["function"] = "function"
+    type: Literal["function"] | None = "function"
     function: _Called
 
 
@@ -83,6 +83,7 @@ class _Turn(_Object):
     content: _List[_ContentPart] | str | None = None
     name: str | None = None
     reasoning_content: str | None = None
+    reasoning: Any = None  # some clients send a thought back under this name
     tool_calls: _List[_ToolCall] | None = None
     tool_call_id: str | None = None
 
@@ -151,6 +152,7 @@ class ChatBody(Body):
     reasoning: dict[str, Any] | None = None
     thinking: dict[str, Any] | bool | None = None
     enable_thinking: bool | None = None
+    only_reads: bool | None = None  # our own name for max_tokens 0 on /v1/messages
 
 
 class TextBody(Body):
@@ -181,7 +183,7 @@ def read_body(kind: type[_Kind], body: bytes) -> _Kind:
 
 def shared_fields(body: dict[str, Any]) -> dict[str, Any]:
     """Whatever a chat takes or refuses means the same on another protocol's route."""
-    own = {"messages", "tools", "tool_choice", "stream_options", "model"}
+    own = {"messages", "tools", "tool_choice", "stream_options", "model", "only_reads"}
     names = {*ChatBody.model_fields, *_UNSUPPORTED} - own
     return {name: value for name, value in body.items() if name in names}
 

@@ -7,9 +7,9 @@ from typing import Any
 from uuid import uuid4
 
 from prompt_lookup.engine.logprobs import Scored
-from prompt_lookup.server.answer import Answer, Choice, server_sent, whole_choices
+from prompt_lookup.replies.events import Arguments, Call, End, Event, Text, Thought
+from prompt_lookup.server.answer import Answer, Choice, Logprobs, server_sent, whole_choices
 from prompt_lookup.server.bodies import Body, ChatBody, Refusal, TextBody, read_body
-from prompt_lookup.server.events import Arguments, Call, End, Event, Logprobs, Text, Thought
 
 Json = dict[str, Any]
 
@@ -83,7 +83,7 @@ class Chat:
             said |= {"tool_calls": calls, "content": said["content"] or None}
         return {"message": said}
 
-    def _delta(self, i: int, event: Event) -> Json:
+    def _delta(self, i: int, event: Event | Logprobs) -> Json:
         if isinstance(event, Text | Thought):
             return {
                 "delta": {"content" if isinstance(event, Text) else "reasoning_content": event.text}
@@ -112,7 +112,7 @@ class Completions(Chat):
     def _said(self, message: Choice) -> Json:
         return {"text": "".join(block.text for block in message.blocks)}
 
-    def _delta(self, i: int, event: Event) -> Json:
+    def _delta(self, i: int, event: Event | Logprobs) -> Json:
         return {"text": event.text if isinstance(event, Text) else ""}
 
     def _scores(self, i: int, tokens: list[Scored]) -> Json:

@@ -1,5 +1,8 @@
 """A chat request's messages and tools, as `Tokenizer.encode_chat` takes them."""
 
+import json
+import re
+from collections.abc import Iterator
 from typing import Any
 
 from prompt_lookup import InputError
@@ -7,6 +10,11 @@ from prompt_lookup.server.bodies import ChatBody
 
 Json = dict[str, Any]
 _KEPT = {"name", "reasoning_content", "tool_call_id"}
+_WORDY = {"text", "refusal", "content", "title", "source", "context", "tool_name", "name", "uri"}
+_WORDY |= {"stdout", "stderr", "output"}
+_MEDIA = re.compile("image|audio|video|file|document")
+# Claude Code's first line differs in each request, which would spoil the cache.
+_BILLING = re.compile(r"^x-anthropic-billing-header:.*(?:\r?\n)*", re.MULTILINE)
 
 
 def tools_of(request: ChatBody) -> list[Json]:
@@ -19,19 +27,34 @@ def tools_of(request: ChatBody) -> list[Json]:
 
 def messages_of(request: ChatBody) -> tuple[list[Json], str]:
     """The history, and the beginning of the reply if the last message is one to go on from."""
+    _refuse_a_lone_picture(request)
     messages: list[Json] = []
-    called: dict[str | None, str] = {}
+    called: dict[str, str] = {}
+    unanswered: list[str] = []
     for message in request.messages:
         plain = message.model_dump(include=_KEPT, exclude_none=True)
         plain["role"] = "system" if message.role == "developer" else message.role
-        plain["content"] = _text_of(message.content, message.role)
+        plain["content"] = _text_of(message.content)
+        if plain["role"] == "system":
+            plain["content"] = _BILLING.sub("", plain["content"])
+            if message.content and not plain["content"] and len(request.messages) > 1:
+                continue
+        if isinstance(message.reasoning, str):
+            plain.setdefault("reasoning_content", message.reasoning)
         plain["tool_calls"] = []
+        if message.role != "tool" and not (messages and messages[-1]["role"] == message.role):
+            unanswered = []
         for call in message.tool_calls or ():
             function = call.function.model_dump(include={"name", "arguments"})
-            plain["tool_calls"].append({"id": call.id, "type": "function", "function": function})
-            called[call.id] = call.function.name
-        if message.role == "tool" and message.tool_call_id in called:  # some templates repeat it
-            plain.setdefault("name", called[message.tool_call_id])
+            call_id = call.id or f"call{len(called):05}"
+            plain["tool_calls"].append({"id": call_id, "type": "function", "function": function})
+            called[call_id] = call.function.name
+            unanswered.append(call_id)
+        if message.role == "tool":  # a result with no id answers the first call that waits
+            call_id = plain["tool_call_id"] = message.tool_call_id or next(iter(unanswered), "")
+            unanswered = [other for other in unanswered if other != call_id]
+            if call_id in called:  # some templates repeat it
+                plain.setdefault("name", called[call_id])
         # A thought, a text and calls are one turn. Apart, they teach a model to stop too early.
         if messages and messages[-1]["role"] == message.role == "assistant":
             for key in ("content", "reasoning_content"):
@@ -46,16 +69,41 @@ def messages_of(request: ChatBody) -> tuple[list[Json], str]:
     return messages[:-1] or [{"role": "user", "content": ""}], last["content"]
 
 
-def _text_of(content: Any, role: str) -> str:
+def _refuse_a_lone_picture(request: ChatBody) -> None:
+    """A single question about a picture deserves an error. In a conversation, one would end it."""
+    if request.tools or any(message.role in ("assistant", "tool") for message in request.messages):
+        return
+    for message in request.messages:
+        for part in message.content if isinstance(message.content, list) else ():
+            if _MEDIA.search(part.type) and not list(_texts(part.model_dump())):
+                raise InputError(f"a part of type {part.type[:40]} is not text; send only text")
+
+
+def _text_of(content: Any) -> str:
     """Parts are joined by a blank line, as Mistral's own library joins them."""
     if not isinstance(content, list):
         return content or ""
     texts = []
     for part in content:
-        if (text := part.refusal if part.type == "refusal" else part.text) is not None:
-            texts.append(text)
-        elif role == "tool":  # the client cannot take a tool's result back, so we must not refuse
-            texts.append(f"[A part of type {part.type} was left out.]")
-        else:
-            raise InputError(f"a part of type {part.type[:40]} is not text; send only text")
+        left_out = f"[A part of type {part.type[:40]} was left out.]"
+        texts += list(_texts(part.model_dump())) or [left_out]
     return "\n\n".join(filter(None, texts))
+
+
+def _texts(block: Any) -> Iterator[str]:
+    """The words in a block of any kind, such as a search result, a document or a resource."""
+    if isinstance(block, str):
+        yield block
+    elif isinstance(block, list):
+        for inner in block:
+            yield from _texts(inner)
+    elif isinstance(block, dict):
+        for key, value in block.items():
+            is_plain_data = key == "data" and block.get("type") == "text"
+            if key in _WORDY or is_plain_data:
+                yield from _texts(value)
+            elif key in ("json", "structuredContent"):
+                yield json.dumps(value, ensure_ascii=False)
+            elif isinstance(value, dict | list) and key not in ("citations", "annotations"):
+                inner = value if isinstance(value, list) else [value]
+                yield from _texts([each for each in inner if isinstance(each, dict)])

@@ -6,12 +6,11 @@ from collections.abc import AsyncIterator, Iterator
 from typing import Any
 from uuid import uuid4
 
+from prompt_lookup.replies.events import Arguments, Call, End, Text, Thought
 from prompt_lookup.server.answer import Answer, Block, Choice, server_sent, whole_choices
 from prompt_lookup.server.bodies import Refusal, shared_fields, translated
-from prompt_lookup.server.events import Arguments, Call, End, Text, Thought
 
 Json = dict[str, Any]
-_BILLING = "x-anthropic-billing-header:"  # it differs in each request, which would spoil the cache
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _ERRORS = {
     401: "authentication_error",
@@ -29,7 +28,11 @@ def _as_chat(body: Json) -> Json:
     if chat.get("logprobs") or chat.get("top_logprobs"):
         message = "logprobs: a message has no place for them; use /v1/chat/completions"
         raise Refusal(message, "logprobs", "unsupported_parameter")
-    system = [b for b in _blocks(body.get("system")) if not b.get("text", "").startswith(_BILLING)]
+    if chat.get("max_tokens") == 0:  # this asks only that the prompt be cached
+        chat |= {"max_tokens": 1, "only_reads": True}
+    if effort := (body.get("output_config") or {}).get("effort"):
+        chat["reasoning_effort"] = effort
+    system = _blocks(body.get("system"))
     chat["messages"] = [{"role": "system", "content": system}] if system else []
     for message in body["messages"]:
         chat["messages"] += _turns(message["role"], _blocks(message["content"]))
@@ -52,6 +55,8 @@ def _blocks(content: Any) -> list[Json]:
     return (
         [{"type": "text", "text": content}]
         if content and isinstance(content, str)
+        else [content]
+        if isinstance(content, dict)
         else content or []
     )
 
@@ -64,14 +69,14 @@ def _turns(role: str, blocks: list[Json]) -> Iterator[Json]:
         if block["type"] == "tool_result":
             has_results, content = True, _blocks(block.get("content"))
             content = _blocks("The tool failed.") * bool(block.get("is_error")) + content
-            yield {"role": "tool", "tool_call_id": block["tool_use_id"], "content": content}
+            yield {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": content}
         elif block["type"] == "tool_use":
-            function = {"name": block["name"], "arguments": block["input"]}
-            turn["tool_calls"].append({"id": block["id"], "function": function})
+            function = {"name": block["name"], "arguments": block.get("input")}
+            turn["tool_calls"].append({"id": block.get("id"), "function": function})
         elif block["type"] == "thinking":
-            turn["reasoning_content"] = turn.get("reasoning_content", "") + block["thinking"]
-        elif block["type"] == "document" and block["source"]["type"] == "text":
-            turn["content"] += _blocks(block["source"]["data"])
+            turn["reasoning_content"] = turn.get("reasoning_content", "") + (
+                block.get("thinking") or ""
+            )
         elif block["type"] == "text" or role != "assistant":  # else it is a hosted tool's doing
             turn["content"].append(block)
     if turn["content"] or not has_results:

@@ -3,18 +3,15 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.engine.prompts import Prompt, all_text, chat_prompt, check_length
 from prompt_lookup.engine.request import SETTINGS, Request
 from prompt_lookup.errors import ContextFullError, InputError, SettingError
-from prompt_lookup.grammars.grammar import Grammar
 from prompt_lookup.server import history
 from prompt_lookup.server.bodies import Body, ChatBody, Refusal, TextBody
-from prompt_lookup.server.call_grammar import OnceOpened, call_rules
-from prompt_lookup.server.calls import THOUGHTS
 from prompt_lookup.target import Target
 
 _MOST_STOPS, _LONGEST_STOP, _MOST_TOOLS = 16, 256, 1000
@@ -27,10 +24,7 @@ class Plan:
     request: Request
     context: int
     n: int = 1  # how many replies
-    call_style: str = ""  # if the reply may call tools
-    schemas: dict[str, Any] = field(default_factory=dict)  # those tools' parameters, by name
-    one_call: bool = False
-    thinking: bool = False  # the chat template has opened the model's thoughts for it
+    only_reads: bool = False  # the client wants the prompt in the cache, and no reply
 
 
 @contextmanager
@@ -63,66 +57,51 @@ class Planner:
         """The tokens of the prompt. For one far past the context, that is a close estimate."""
         with _blaming("messages"):
             try:
-                return len(self._encode(request)[0].ids)
+                return len(self._encode(request).ids)
             except ContextFullError:
                 messages, prefix = history.messages_of(request)
                 text = all_text([messages, history.tools_of(request), prefix])
                 return len(messages) + sum(map(len, self._tokenizer.stretches(text)))
 
-    def _encode(self, request: ChatBody) -> tuple[Prompt, bool]:
-        """The prompt, and whether it ends in the middle of the reply."""
+    def _encode(self, request: ChatBody) -> Prompt:
         messages, prefix = history.messages_of(request)
-        options = _template_options(request)
-        parts: Any = {"tools": history.tools_of(request), "prefix": prefix, "options": options}
-        prompt = chat_prompt(self._model, self._tokenizer, messages, **parts)
-        ids = prompt.ids
-        # A grammar leaves no room for thoughts, so there we end them too.
-        may_think = options.get("enable_thinking") is not False and not _is_held_throughout(request)
-        if self._ends_in_a_thought(ids) and not (may_think or prefix):
-            end = self._tokenizer.vocabulary.get("</think>")
-            ids += self._tokenizer.encode("</think>", bos=False) if end is None else [end]
-        return prompt, bool(prefix)
+        if prefix and _is_held(request):
+            raise InputError("a schema cannot go on from the assistant's text; drop that turn")
+        tools = history.tools_of(request)
+        return chat_prompt(
+            self._model,
+            self._tokenizer,
+            messages,
+            tools=tools,
+            prefix=prefix,
+            options=_template_options(request, self._defaults.get("chat_template_kwargs") or {}),
+            holds_calls=bool(tools) and _is_held(request),
+        )
 
-    def _ends_in_a_thought(self, ids: list[int]) -> bool:
-        return b"".join(map(self._tokenizer.spelling, ids[-6:])).rstrip().endswith(b"<think>")
-
-    def chat(self, request: ChatBody) -> Plan:
-        tokenizer, choice = self._tokenizer, request.tool_choice
-        with _blaming("messages"):
-            prompt, is_continued = self._encode(request)
-            if is_continued and _is_held_throughout(request):
-                raise InputError("a schema cannot go on from the assistant's text; drop that turn")
-            banned = []  # some templates have no switch, so the model must not open a thought
-            if _template_options(request).get("enable_thinking") is False:
-                banned = [tokenizer.vocabulary[x] for x in THOUGHTS if x in tokenizer.vocabulary]
-            plan = self._plan(request, prompt, banned, is_continued)
-        plan.thinking = self._ends_in_a_thought(prompt.ids)
-
+    def chat(self, body: ChatBody) -> Plan:
+        choice = body.tool_choice
         named = None if choice is None or isinstance(choice, str) else choice.function.name
-        offered = [] if choice == "none" else request.tools or []
+        offered = [] if choice == "none" else body.tools or []
         functions = [tool.function for tool in offered if named in (None, tool.function.name)]
         required = bool(named) or choice == "required"
         if required and not functions:
             raise Refusal("tool_choice asks for a tool that is not in tools; add it", "tool_choice")
         if len(functions) > _MOST_TOOLS:
             raise Refusal(f"tools: there are over {_MOST_TOOLS}; send fewer", "tools")
-        if not functions:
-            return plan
-        plan.call_style = tokenizer.call_style
-        plan.schemas = {function.name: function.parameters for function in functions}
-        plan.one_call = bool(named) or request.parallel_tool_calls is False
-        with _blaming("tools"):
-            rules = call_rules(tokenizer, functions, plan.one_call, lax=not required)
-            if required or plan.request.grammar:
-                answer = (
-                    "" if required else f" | answer\nanswer: {Grammar.json_rule(_schema(request))}"
-                )
-                grammar = Grammar(tokenizer, lark=f"start: calls{answer}\n{rules}")
-                # No stop string applies, since it could only cut a call short.
-                plan.request = replace(plan.request, grammar=grammar, stop=())
-            else:
-                watcher = OnceOpened(tokenizer, rules, plan.thinking)
-                plan.request = replace(plan.request, grammar=watcher)
+        with _blaming("messages"):
+            prompt = self._encode(body)
+            assert prompt.reading
+            plan = self._plan(body, prompt, continues=prompt.reading.in_answer)
+        plan.only_reads = body.only_reads is True
+        if functions:
+            tools = {function.name: function.parameters for function in functions}
+            one_call = bool(named) or body.parallel_tool_calls is False
+            reading = replace(prompt.reading, tools=tools, one_call=one_call)
+            # Where a grammar holds the whole answer, a stop string could only cut a call short.
+            stop = () if _is_held(body) else plan.request.stop
+            request = replace(plan.request, reading=reading, stop=stop)
+            with _blaming("tools"):
+                plan.request = request.held_to(self._tokenizer, _schema(body), required)
         return plan
 
     def text(self, request: TextBody) -> Plan:
@@ -146,23 +125,16 @@ class Planner:
             prompt = self._tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
             if not all(0 <= token < self._model.args.vocab_size for token in prompt):
                 raise InputError("it has ids that the model lacks; send text")
-            plan = self._plan(request, Prompt(prompt), [], continues=True)
+            plan = self._plan(request, Prompt(prompt), continues=True)
         plan.request = replace(plan.request, stop=[*plan.request.stop, *ends])
         return plan
 
-    def _plan(self, body: Body, prompt: Prompt, banned: list[int], continues: bool) -> Plan:
-        request = Request.of(
-            self._model,
-            prompt.ids,
-            {**self._defaults, **_settings(body)},
-            banned,
-            continues=continues,
-            checkpoints=prompt.checkpoints,
-            prediction=self._prediction(body),
-        )
+    def _plan(self, body: Body, prompt: Prompt, continues: bool) -> Plan:
+        settings = {**self._defaults, **_settings(body)}
+        fields = {"continues": continues, "prediction": self._prediction(body)}
+        request = Request.to(self._model, prompt, settings, **fields)
         with _blaming("response_format"):
-            if (schema := _schema(body)) is not None:
-                request = replace(request, grammar=Grammar(self._tokenizer, schema))
+            request = request.held_to(self._tokenizer, _schema(body))
         return Plan(request, self._context, body.n or 1)
 
     def _prediction(self, body: Body) -> list[int]:
@@ -203,7 +175,7 @@ def _logprobs(body: Body) -> int | None:
     return body.top_logprobs or 0 if body.logprobs is True else body.logprobs
 
 
-def _template_options(request: ChatBody) -> dict[str, Any]:
+def _template_options(request: ChatBody, defaults: Mapping[str, Any]) -> dict[str, Any]:
     """What a chat template may read, with each way of asking for thought under the usual names."""
     options = dict(request.chat_template_kwargs or {})
     reasoning, thinking = request.reasoning or {}, request.thinking
@@ -217,11 +189,11 @@ def _template_options(request: ChatBody) -> dict[str, Any]:
     ]
     if stated := [wish for wish in wishes if isinstance(wish, bool)]:
         options["enable_thinking"] = options["thinking"] = all(stated)
-    return options
+    return {**defaults, **options}
 
 
-def _is_held_throughout(request: ChatBody) -> bool:
-    """Whether a grammar decides the reply from its first token on."""
+def _is_held(request: ChatBody) -> bool:
+    """Whether a grammar decides the whole answer."""
     has_format = request.response_format and request.response_format.type != "text"
     return bool(has_format) or request.tool_choice not in (None, "auto", "none")
 

@@ -7,9 +7,9 @@ from itertools import count
 from typing import Any
 from uuid import uuid4
 
+from prompt_lookup.replies.events import Arguments, Call, End, Text, Thought
 from prompt_lookup.server.answer import Answer, Block, Choice, server_sent, whole_choices
 from prompt_lookup.server.bodies import Refusal, shared_fields, translated
-from prompt_lookup.server.events import Arguments, Call, End, Text, Thought
 
 Json = dict[str, Any]
 _STATEFUL = ("previous_response_id", "conversation", "background", "prompt")
@@ -44,12 +44,9 @@ def _described(tool: Json) -> Json:
 
 
 def _content(parts: Any) -> Any:
-    if parts is None or isinstance(parts, str):
-        return parts or ""
-    texts = [part.get("text", part.get("refusal")) for part in parts]
-    return [
-        p if t is None else {"type": "text", "text": t} for p, t in zip(parts, texts, strict=True)
-    ]
+    if isinstance(parts, dict):  # a result that is itself JSON
+        return json.dumps(parts, ensure_ascii=False)
+    return [{"type": "text"} | part for part in parts] if isinstance(parts, list) else parts or ""
 
 
 def _turn(item: Json) -> Json | None:
@@ -57,20 +54,22 @@ def _turn(item: Json) -> Json | None:
     if kind == "message":
         return {"role": item["role"], "content": _content(item["content"])}
     if kind in ("function_call", "custom_tool_call"):
-        arguments = item["arguments"] if kind == "function_call" else {"input": item["input"]}
+        arguments = item.get("arguments") if kind == "function_call" else {"input": item["input"]}
         call = {
-            "id": item["call_id"],
+            "id": item.get("call_id"),
             "function": {"name": _flat_name(item), "arguments": arguments},
         }
         return {"role": "assistant", "tool_calls": [call]}
     if kind in ("function_call_output", "custom_tool_call_output"):
         return {
             "role": "tool",
-            "tool_call_id": item["call_id"],
-            "content": _content(item["output"]),
+            "tool_call_id": item.get("call_id"),
+            "content": _content(item.get("output")),
         }
     if kind == "reasoning":
-        thought = "".join(part["text"] for part in item.get("content") or item.get("summary") or ())
+        thought = "".join(
+            x.get("text", "") for x in item.get("content") or item.get("summary") or ()
+        )
         return {"role": "assistant", "reasoning_content": thought} if thought else None
     if kind == "item_reference":
         raise Refusal("input: an item_reference needs a stored item; send the item itself", "input")
@@ -98,7 +97,11 @@ class Responses:
         chat["max_tokens"] = body.get("max_output_tokens") or chat.get("max_tokens")
         chat["logprobs"] = "message.output_text.logprobs" in (body.get("include") or ())
         chat["logprobs"] |= bool(body.get("top_logprobs") or body.get("logprobs"))
-        self._tools = {_flat_name(tool): tool for tool in _tools(body.get("tools") or [])}
+        listed = list(body.get("tools") or ())
+        for item in items:  # Codex may send all its tools so, and a tool search adds some
+            if item.get("type") in ("additional_tools", "tool_search_output"):
+                listed += item.get("tools") or ()
+        self._tools = {_flat_name(tool): tool for tool in _tools(listed)}
         offered, choice = list(self._tools), body.get("tool_choice") or "auto"
         self._head |= {"tools": body.get("tools") or [], "tool_choice": choice}
         self._head["parallel_tool_calls"] = body.get("parallel_tool_calls") is not False

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-from prompt_lookup.engine.logprobs import Scored
-
 
 @dataclass(frozen=True)
 class Thought:
@@ -29,15 +27,10 @@ class Arguments:
 
 
 @dataclass(frozen=True)
-class Logprobs:
-    tokens: list[Scored]
-
-
-@dataclass(frozen=True)
 class End:
     reason: str  # "stop", "length" or "tool_calls"
     stop_string: str | None = None
     unfinished: str = ""  # the text of the last call, if the reply was cut in the middle of it
 
 
-Event = Thought | Text | Call | Arguments | Logprobs | End
+Event = Thought | Text | Call | Arguments | End

@@ -1,0 +1,199 @@
+"""How each family of models spells a thought, an answer and a call.
+
+The template and the vocabulary say which format a model has. `replies/` reads and enforces what is
+described here, and `order.py` hands it back to the template. A call of f with x = "a":
+
+tagged    <tool_call>{"name": "f", "arguments": {"x": "a"}}</tool_call>       Qwen3, SmolLM3
+xml       <tool_call><function=f><parameter=x>a</parameter></function></tool_call>   Qwen3.5
+glm       <tool_call>f<arg_key>x</arg_key><arg_value>a</arg_value></tool_call>
+list      [TOOL_CALLS][{"name": "f", "arguments": {"x": "a"}}]                Mistral, up to v7
+id-args   [TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{"x": "a"}                     Mistral, v11
+args      [TOOL_CALLS]f[ARGS]{"x": "a"}                                       Mistral, from v13
+gemma     <|tool_call>call:f{x:<|"|>a<|"|>}<tool_call|>                       Gemma 4
+python    <|tool_call_start|>[f(x='a')]<|tool_call_end|>                      LFM
+channels  <|channel|>commentary to=functions.f <|constrain|>json<|message|>{"x": "a"}   gpt-oss
+"""
+
+import json
+import pkgutil
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+GEMMA_QUOTE = '<|"|>'
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+
+
+class Brackets(NamedTuple):
+    """What stands around a thought."""
+
+    opening: str
+    end: str
+
+
+class Tags(NamedTuple):
+    """What stands around each argument, where a call is not JSON and a string has no quotes."""
+
+    before_key: str
+    after_key: str
+    before_value: str
+    after_value: str
+    end: str  # of all the arguments
+
+
+@dataclass(frozen=True)
+class Format:
+    style: str
+    # Calls.
+    openers: tuple[str, ...]  # the first is the usual one
+    head: str = ""  # a pattern, from an opener up to the arguments; its group is the name
+    tail: str = ""  # a pattern for what follows the arguments
+    closer: str = ""
+    is_list: bool = False  # one opener, and then calls with commas between them
+    tags: Tags | None = None
+    parser: Callable[..., Any] | None = None  # mlx-lm's, for a format that is not described here
+    # Thoughts and answers.
+    thoughts: tuple[Brackets, ...] = (
+        Brackets("<think>", "</think>"),
+        Brackets("[THINK]", "[/THINK]"),
+    )
+    has_channels: bool = False  # the markers are never text, so a thought may open anywhere
+    header: str = ""  # begins each part of a reply; the prompt has the first
+    answer: str = ""  # opens the answer
+    silent: tuple[str, ...] = ()  # markers that belong to no part
+    # What its template takes back.
+    efforts: tuple[str, ...] = EFFORTS
+    one_call_a_turn: bool = False
+
+
+_IN_JSON = r'\{\s*"name"\s*:\s*"([^"]+)"\s*(?:,\s*"arguments"\s*:\s*(?=\{)|(?=\}))'
+_MISTRAL = r"\[TOOL_CALLS\]\s*([^\s\[]+)\s*(?:\[CALL_ID\]\s*\w*)?\[ARGS\]\s*(?=\{)"
+
+TAGGED = Format(
+    "tagged",
+    openers=("<tool_call>",),
+    head=rf"<tool_call>\s*{_IN_JSON}",
+    tail=r"\s*\}\s*</tool_call>",
+    closer="</tool_call>",
+)
+XML = Format(
+    "xml",
+    openers=("<tool_call>", "<function="),  # Qwen3-Coder often leaves out the outer tag
+    head=r"(?:<tool_call>\s*)?<function=([^>\n]+)>",
+    tail=r"\s*</tool_call>",
+    closer="</tool_call>",
+    tags=Tags("<parameter=", ">\n", "", "\n</parameter>", "</function>"),
+)
+GLM = Format(
+    "glm",
+    openers=("<tool_call>",),
+    head=r"<tool_call>\s*([\w.:-]+)\s*(?=<arg_key>|</tool_call>)",
+    tags=Tags("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", "</tool_call>"),
+)
+LIST = Format(
+    "list",
+    openers=("[TOOL_CALLS]",),
+    head=rf"(?:\[TOOL_CALLS\]\s*\[|,)\s*{_IN_JSON}",
+    tail=r"\s*\}\s*(?:\]|(?=,))",
+    is_list=True,
+)
+ID_ARGS = Format("id-args", openers=("[TOOL_CALLS]",), head=_MISTRAL)
+ARGS = replace(ID_ARGS, style="args")
+GEMMA = Format(
+    "gemma",
+    openers=("<|tool_call>",),
+    head=r"<\|tool_call>\s*call:([\w.:-]+)(?=\{)",
+    tail=r"\s*<tool_call\|>",
+    closer="<tool_call|>",
+    thoughts=(Brackets("<|channel>thought", "<channel|>"),),
+    has_channels=True,
+    silent=("<channel|>", "<|tool_response>", "<turn|>"),
+)
+PYTHON = Format(
+    "python",
+    openers=("<|tool_call_start|>",),
+    head=r"(?:<\|tool_call_start\|>\s*\[|,)\s*([\w.:-]+)(?=\()",
+    tail=r"\s*(?:\]\s*<\|tool_call_end\|>|(?=,))",
+    closer="<|tool_call_end|>",
+    is_list=True,
+)
+CHANNELS = Format(
+    "channels",
+    openers=(
+        "<|channel|>commentary to=functions.",
+        "<|channel|>analysis to=functions.",
+        "<|start|>assistant to=functions.",
+    ),
+    head=r"<\|\w+\|>\w+ to=functions\.([\w.:-]+)[^{]{0,60}?<\|message\|>\s*(?=\{)",
+    thoughts=(Brackets("<|channel|>analysis<|message|>", "<|end|>"),),
+    has_channels=True,
+    header="<|start|>assistant",
+    answer="<|channel|>final<|message|>",
+    silent=(
+        "<|start|>assistant",
+        "<|channel|>final<|message|>",
+        "<|channel|>final <|constrain|>json<|message|>",
+        "<|channel|>commentary<|message|>",
+        "<|end|>",
+        "<|call|>",
+    ),
+    efforts=("low", "medium", "high"),
+    one_call_a_turn=True,
+)
+
+
+def own_format(template: str, vocabulary: Collection[str], mistral_version: int) -> Format | None:
+    """The format that a model was trained on, if it is one of those above."""
+    if mistral_version > 1:
+        return LIST if mistral_version < 11 else ID_ARGS if mistral_version < 13 else ARGS
+    if "<|channel|>" in template and "<|message|>" in vocabulary:
+        return CHANNELS
+    if "<|tool_call>" in template and GEMMA_QUOTE in vocabulary:
+        return GEMMA
+    # Some of LFM's templates list the tools, and never name the marker of a call.
+    if "<|tool_call_start|>" in vocabulary and "tools" in template:
+        return PYTHON
+    if "<tool_call>" in template:
+        return GLM if "<arg_key>" in template else XML if "<function=" in template else TAGGED
+    return None
+
+
+def borrowed_format(template: str) -> Format | None:
+    """One that mlx-lm can read. Its calls arrive whole, and are not held to their schemas."""
+    if "tool_calls" not in template or not find_spec("mlx_lm"):
+        return None
+    parsers = import_module("mlx_lm.tool_parsers")
+    for found in pkgutil.iter_modules(parsers.__path__):
+        module = import_module(f"{parsers.__name__}.{found.name}")
+        opener, closer = (getattr(module, f"tool_call_{x}", "") for x in ("start", "end"))
+        if opener and closer and opener in template:
+            return Format(found.name, (opener,), closer=closer, parser=module.parse_tool_call)
+    return None
+
+
+def spelt_calls(
+    format: Format, functions: Sequence[Mapping[str, Any]], protect: Callable[[str], str] = str
+) -> str:
+    """Calls as the model writes them, for a template that leaves a message's calls out.
+
+    All but the markers goes through `protect`.
+    """
+    if format.style == "python":
+        calls = (
+            f"{f['name']}({', '.join(f'{k}={v!r}' for k, v in f['arguments'].items())})"
+            for f in functions
+        )
+        return f"{format.openers[0]}[{protect(', '.join(calls))}]{format.closer}"
+    dumped = (protect(json.dumps(function, ensure_ascii=False)) for function in functions)
+    return "\n".join(f"<tool_call>\n{function}\n</tool_call>" for function in dumped)
+
+
+def nearest_effort(effort: Any, known: Collection[str]) -> Any:
+    """Of two that are as near, the higher. Some thought is never nearest to none."""
+    ranked = [name for name in EFFORTS if name in known]
+    if effort in ranked or effort not in EFFORTS or not ranked:
+        return effort
+    wanted = EFFORTS.index(effort)
+    return min(reversed(ranked), key=lambda x: (x == "none", abs(EFFORTS.index(x) - wanted)))
