@@ -17,7 +17,7 @@ def run() -> int:
     from prompt_lookup.cli import modes, setup
     from prompt_lookup.cli.results import exit_status, print_results
     from prompt_lookup.cli.screen import Screen
-    from prompt_lookup.engine.prompts import chat_prompt, raw_prompt
+    from prompt_lookup.engine.prompts import raw_prompt
     from prompt_lookup.engine.reply import Reply
 
     # 1. Load the model. In a program of your own, this is prompt_lookup.load(name).
@@ -34,7 +34,7 @@ def run() -> int:
     if inputs.is_raw(settings, tokenizer):
         prompt = raw_prompt(model, tokenizer, given.text)
     else:
-        prompt = chat_prompt(model, tokenizer, given.text, settings.system)
+        prompt = setup.prompt(settings, engine, given.text)
 
     # 4. Make the request. Its sampler, grammar and limits decide what the reply is.
     reply = Reply(setup.request(settings, given, engine, prompt))

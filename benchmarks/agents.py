@@ -5,8 +5,10 @@ Each run has a server of its own, so that none copies from another's replies.
 """
 
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from tempfile import TemporaryFile
 from typing import Any
 
 import anthropic
@@ -125,7 +127,8 @@ _AGENTS: dict[str, Callable[..., str]] = {"openai": _on_openai, "anthropic": _on
 
 def _run(model: str, sdk: str, thinks: bool) -> list[str]:
     finished, jobs = 0, []
-    with running(*MAIN, model, "--serve") as (client, _):
+    command = [word for word in MAIN if word != "--quiet"]
+    with TemporaryFile("a+") as log, running(*command, model, "--serve", log=log) as (client, _):
         for task, path, wanted in _TASKS:
             jobs.append(job := _Job())
             answer = _AGENTS[sdk](client, job, task, thinks)
@@ -133,12 +136,18 @@ def _run(model: str, sdk: str, thinks: bool) -> list[str]:
             is_done = bool(answer) and len(job.log) > 1 and all(x in result for x in wanted)
             finished += is_done
             note(f"{'done' if is_done else 'FAILED'}: {task} {' '.join(job.log)} {answer[:200]!r}")
-        totals: Any = client.get("/stats", cast_to=object)
+        client.models.list()  # by its answer, the last reply is in the log
+        log.seek(0)
+        passes = sum(map(int, re.findall(r"written in (\d+) passes", log.read().replace(",", ""))))
     later = [turn for job in jobs for turn in job.usage[1:]]
     reused = sum(turn[1] for turn in later) / max(sum(turn[0] for turn in later), 1)
-    per_pass = 1 + totals["accepted"] / totals["passes"]
     written = sum(turn[2] for job in jobs for turn in job.usage)
-    figures = f"{finished} of {len(jobs)}", f"{written:,}", f"{per_pass:.2f}", f"{reused:.0%}"
+    figures = (
+        f"{finished} of {len(jobs)}",
+        f"{written:,}",
+        f"{written / passes:.2f}",
+        f"{reused:.0%}",
+    )
     return [sdk, "on" if thinks else "off", *figures]
 
 

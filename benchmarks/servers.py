@@ -17,12 +17,12 @@ MAIN = [sys.executable, str(Path(__file__).parent.parent / "main.py"), "--quiet"
 
 
 @contextmanager
-def running(*command: str) -> Iterator[tuple[openai.OpenAI, int]]:
+def running(*command: str, log: Any = subprocess.DEVNULL) -> Iterator[tuple[openai.OpenAI, int]]:
     """A client, and the server's process id."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="-", max_retries=0)
-    silent: Any = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    silent: Any = {"stdout": subprocess.DEVNULL, "stderr": log}
     with subprocess.Popen(
         [*command, "--host", "127.0.0.1", "--port", str(port)], **silent
     ) as child:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from prompt_lookup.drafters.index import NgramIndex as NgramIndex
     from prompt_lookup.drafters.ngram import NgramDrafter as NgramDrafter
     from prompt_lookup.drafters.small_model import ModelDrafter as ModelDrafter
+    from prompt_lookup.engine.many import generate as generate
     from prompt_lookup.engine.many import generate_many as generate_many
     from prompt_lookup.engine.text import Piece as Piece
     from prompt_lookup.engine.text import stream_text as stream_text
@@ -52,6 +53,7 @@ _HOMES = {
     "Target": "target",
     "Tokenizer": "chat.tokenizer",
     "from_mlx_lm": "runners.mlx_lm.loading",
+    "generate": "engine.many",
     "generate_many": "engine.many",
     "load": "runners.load",
     "load_memory": "storage.remembered",

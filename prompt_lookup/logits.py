@@ -90,6 +90,10 @@ class Logits:
                 "try --dtype bfloat16 or float32"
             )
 
+    def on_device(self, i: int) -> mx.array:
+        """A row as the model gave it, unless it has been read as an array."""
+        return self._values[i]
+
     def row(self, i: int) -> np.ndarray:
         return np.asarray(self)[i] if self._reads_rows else to_numpy(self._values[i])
 

@@ -121,6 +121,9 @@ class Template:
     def _content(self, message: Message, codec: TokenizerJSON, format: Format, thinks: bool) -> str:
         """With any thought or call that the template would leave out, as it was written."""
         content = codec.protect(message.parts)
+        is_unmarked = message.role == "tool" and self._passes_results_off_as_the_user_s
+        if is_unmarked and not content.lstrip().startswith("<tool_response>"):
+            return f"<tool_response>\n{content}\n</tool_response>"
         if message.calls and not self._shows_calls:
             functions = [call["function"] for call in message.calls]
             spelt = spelt_calls(format, functions, lambda text: codec.protect([text]))
@@ -190,6 +193,13 @@ class Template:
         said |= dict.fromkeys(("reasoning_content", "thinking"), "thought0x")
         result = {"role": "tool", "tool_call_id": call["id"], "name": "f", "content": "result"}
         return self._tried([_QUESTION, said, result], [{"type": "function", "function": tool}])
+
+    @cached_property
+    def _passes_results_off_as_the_user_s(self) -> bool:
+        """Then a model would take a file's text for its next order."""
+        before = [_QUESTION, {"role": "assistant", "content": "answer"}]
+        texts = [self._tried([*before, {"role": x, "content": "x"}]) for x in ("tool", "user")]
+        return texts[0] == texts[1]
 
     @property
     def _shows_calls(self) -> bool:

@@ -2,14 +2,13 @@
 
 import json
 import sys
-from collections.abc import Iterator
-from contextlib import suppress
-from io import BufferedIOBase, UnsupportedOperation
+from io import BufferedIOBase
 from select import select
 from time import monotonic
 from typing import Any
 
 from prompt_lookup.cli import signals, texts
+from prompt_lookup.cli.batch_output import Output
 from prompt_lookup.cli.command import do_chores, note, release_notes, say, to_stderr
 from prompt_lookup.cli.inputs import Inputs
 from prompt_lookup.cli.results import provenance
@@ -25,8 +24,9 @@ _IDLE = 0.1  # seconds to wait for a pipe, when there is nothing else to do
 def run(args: Settings, given: Inputs, engine: Engine) -> int:
     assert given.requests
     defaults = args.of_a_request | {"system": args.system, "raw": args.raw}
+    defaults |= {"instruction": given.prompt, "prefill_response": args.prefill_response}
     batch = Batch(engine, defaults | {"json_schema": given.schema})
-    printer = _Printer(args)
+    printer = _Printer(args, given.output, given.n_requests)
     release_notes()
     # A signal takes effect between passes, so that no result is lost or cut short on its way out.
     with signals.deferred():
@@ -35,7 +35,8 @@ def run(args: Settings, given: Inputs, engine: Engine) -> int:
         except (KeyboardInterrupt, SystemExit):
             for result in batch.finished():
                 printer.show(result)
-            printer.sum_up(" Stopped; the other lines have no result.")
+            rest = "the same command goes on" if args.output else "the other lines have no result"
+            printer.sum_up(f" Stopped; {rest}.")
             raise
     if not printer.done:
         raise InputError(f'{args.batch} has no requests; give lines like {{"prompt": "..."}}')
@@ -44,45 +45,30 @@ def run(args: Settings, given: Inputs, engine: Engine) -> int:
 
 
 def _answer(file: BufferedIOBase, batch: Batch, printer: "_Printer") -> None:
+    output = printer.output
+
     def step() -> None:
-        for result in batch.step():
+        for result in batch.step(in_order=not output):
             printer.show(result)
         signals.check()
         printer.progress()
         do_chores()
 
     number = 0
-    for data in _lines(file):
+    for data in texts.lines_as_they_come(file):
         if data is None:  # more may come, but the replies must not wait for it
             step()
             if not batch:
                 select([file], [], [], _IDLE)
             continue
         number += 1
-        if data.removeprefix(b"\xef\xbb\xbf").strip():
-            batch.add(_request(data, number), line=number)
+        if data.removeprefix(b"\xef\xbb\xbf").strip() and not (output and number in output.done):
+            labels = {"line_hash": output.hash_of(data)} if output else {}
+            batch.add(_request(data, number), line=number, **labels)
         while batch.is_full:
             step()
     while batch:
         step()
-
-
-def _lines(file: BufferedIOBase) -> Iterator[bytes | None]:
-    """Each line; or None while a pipe has nothing yet. An overlong line is cut past the limit."""
-    begun = b""
-    while True:
-        with suppress(UnsupportedOperation):
-            while not select([file], [], [], 0)[0]:
-                yield None
-        if not (chunk := file.read1(2**16)):
-            yield begun
-            return
-        *whole, rest = chunk.split(b"\n")
-        for end in whole:
-            yield begun + end
-            begun = b""
-        if len(begun) <= texts.MAX_BYTES:
-            begun += rest
 
 
 def _request(data: bytes, number: int) -> Any:
@@ -99,16 +85,26 @@ def _request(data: bytes, number: int) -> Any:
 
 
 class _Printer:
-    """Results go to stdout, and progress to stderr."""
+    """Results go to stdout or to --output, and progress to stderr."""
 
-    def __init__(self, args: Settings) -> None:
-        self.done = self.failed = self._tokens = 0
+    def __init__(self, args: Settings, output: Output | None, total: int | None) -> None:
+        self.output = output
+        self.done = len(output.done) if output else 0
+        self.failed = output.n_failed if output else 0
+        self._tokens = self._reused = 0
+        self._of_all = f" of {total:,}" if total else ""
         self._provenance = provenance(args)
-        self._overwrites = sys.stderr.isatty() and not (args.quiet or sys.stdout.isatty())
+        self._overwrites = sys.stderr.isatty() and not args.quiet
+        self._overwrites &= bool(output) or not sys.stdout.isatty()
         self._began = self._noted = monotonic()
 
     def show(self, result: dict[str, Any]) -> None:
-        print(json.dumps(result if "error" in result else result | self._provenance), flush=True)
+        result = result if "error" in result else result | self._provenance
+        if self.output:
+            self.output.write(result)
+        else:
+            print(json.dumps(result), flush=True)
+        self._reused += result.get("cached_tokens", 0)
         self.done += 1
         self.failed += "error" in result
         self._tokens += len(result.get("tokens", ()))
@@ -123,12 +119,14 @@ class _Printer:
     def sum_up(self, more: str) -> None:
         if self._overwrites:
             to_stderr("\r\x1b[K")
-        note(self._state() + more)
+        saved = f" Stored prefixes saved {self._reused:,} tokens." if self._reused else ""
+        note(self._state() + saved + more)
         if self.failed:
             say(f'error: {self.failed:,} of the requests failed; see "error" in their results')
 
     def _state(self) -> str:
         speed = self._tokens / max(monotonic() - self._began, 1e-3)
         return (
-            f"Requests done: {self.done:,}, with {self._tokens:,} tokens at {speed:.1f} tokens/s."
+            f"Requests done: {self.done:,}{self._of_all}, "
+            f"with {self._tokens:,} tokens at {speed:.1f} tokens/s."
         )

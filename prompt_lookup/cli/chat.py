@@ -6,9 +6,11 @@ the drafter skip the prefix that they have seen.
 
 import os
 import re
+import secrets
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -19,13 +21,14 @@ from prompt_lookup.cli.results import answer, exit_status
 from prompt_lookup.cli.settings import Settings
 from prompt_lookup.cli.texts import checked, join, read_files, read_lines
 from prompt_lookup.engine.engine import Engine
-from prompt_lookup.engine.prompts import chat_prompt
 from prompt_lookup.errors import InputError
 
+_RETRY_TEMP = 0.7
 _COMMANDS = {
     "/help": "show this",
     "/file": "put a file's text before your next message: /file PATH",
     "/undo": "take back your last message, and its reply",
+    "/retry": "answer your last message again, sampling with a new seed",
     "/clear": "begin again, with no history and no files",
     "/exit": "leave, as Ctrl-D does",
 }
@@ -40,7 +43,7 @@ class _Conversation:
         self._files: list[str] = given.documents  # for the next message
         self._turns: list[tuple[list[str], str, dict[str, Any]]] = []  # files, line, reply
 
-    def send(self, line: str) -> None:
+    def send(self, line: str, afresh: bool = False) -> None:
         if not checked(line).strip():
             return
         messages: list[dict[str, Any]] = []
@@ -49,17 +52,29 @@ class _Conversation:
             messages.append(reply_turn)
         messages.append({"role": "user", "content": join([*self._files, line])})
         args, engine = self._args, self._engine
-        prompt = chat_prompt(engine.model, engine.tokenizer, messages, args.system)
+        if afresh:  # a greedy reply would only come again
+            args = replace(args, temp=args.temp or _RETRY_TEMP, seed=secrets.randbelow(10**6))
+        prompt = setup.prompt(args, engine, messages)
         reply = answer(args, engine, setup.request(args, self._given, engine, prompt))
         if exit_status(reply) == 1:
             self.status = 1
         if reply.picks:
-            self._turns.append((self._files, line, reply.as_message()))
+            self._turns.append((self._files, line, reply.as_message(args.prefill_response or "")))
             self._files = []
         else:
             note("The reply had not begun, so that message is not in the conversation.")
         signals.check()
         do_chores()
+
+    def _retry(self) -> None:
+        """If no new reply begins, the old one stands."""
+        turns, waiting = self._turns, self._files
+        self._turns, self._files = turns[:-1], turns[-1][0]
+        try:
+            self.send(turns[-1][1], afresh=True)
+        finally:
+            self._turns = self._turns if len(self._turns) == len(turns) else turns
+            self._files = waiting
 
     def obey(self, command: str, argument: str) -> None:
         if command == "/file" and argument not in ("", "-"):
@@ -70,7 +85,9 @@ class _Conversation:
         elif command == "/undo" and self._turns:
             self._files = self._turns.pop()[0] + self._files
             say("Your last message and its reply are taken back.")
-        elif command == "/undo":
+        elif command == "/retry" and self._turns:
+            self._retry()
+        elif command in ("/undo", "/retry"):
             say("There is nothing to take back.")
         elif command == "/clear":
             self._files, self._turns = [], []

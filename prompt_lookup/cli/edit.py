@@ -46,7 +46,7 @@ def run(args: Settings, given: Inputs, engine: Engine) -> int:
             limit = args.max_tokens or _GROWTH * size + _SPARE
             limited = replace(args, max_tokens=limit, stop=wording.stop)
             # The reply continues a line that the prompt has begun.
-            request = setup.request(limited, given, engine, prompt, continues=True)
+            request = setup.request(limited, given, engine, prompt)
             replies.append(answer(args, engine, request))
             if status := exit_status(replies[-1]):
                 note("Nothing is written.")

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import secrets
 import sys
 from contextlib import suppress
@@ -12,7 +13,16 @@ from typing import Any
 from prompt_lookup import __version__, ranges
 from prompt_lookup.cli.command import Parser, ranged
 from prompt_lookup.cli.listening import HOST, KEY_VARIABLE, PORT
-from prompt_lookup.cli.settings import CACHE_GB, MAX_TOKENS, PARALLEL, PROMPT_CACHE_GB, Settings
+from prompt_lookup.cli.mlx_lm_flags import advice_for
+from prompt_lookup.cli.settings import (
+    CACHE_GB,
+    CHECK_SECONDS,
+    MAX_TOKENS,
+    PARALLEL,
+    PROMPT_CACHE_GB,
+    RETRIES,
+    Settings,
+)
 from prompt_lookup.cli.texts import LIMIT
 from prompt_lookup.ranges import SAMPLING, Range
 
@@ -61,6 +71,15 @@ def _add_server_flags(parser: argparse.ArgumentParser) -> None:
     add("--port", type=ranged(Range(int, 0, 65535)), metavar="P", help=f"default: {PORT}")
     add("--api-key", metavar="K", help=f"the key that requests must give (or {KEY_VARIABLE})")
     add(
+        "--allowed-origins",
+        type=_origins,
+        action="extend",
+        default=[],
+        metavar="URL,...",
+        help="web pages that may ask, as in http://localhost:3000 (default: none)",
+    )
+    add("--control-tokens", action="store_true", help="let a raw prompt spell control tokens")
+    add(
         "--cache-memory",
         type=ranged(Range(float, 0, 10_000)),
         metavar="GB",
@@ -84,6 +103,21 @@ def _bias(text: str) -> dict[str, float]:
     raise argparse.ArgumentTypeError(f"give a token's id and {ranges.BIAS}, as in 42=-100")
 
 
+def _origins(text: str) -> list[str]:
+    """An argparse type. A browser sends no path, and no capitals."""
+    origins = [each.strip().rstrip("/").lower() for each in text.split(",")]
+    if not all(re.fullmatch(r"\*|[a-z][a-z+.-]*://[^/\s*]+", each) for each in origins):
+        raise argparse.ArgumentTypeError("give each as http://localhost:3000, with no path")
+    return origins
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    with suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise argparse.ArgumentTypeError("""give a JSON object, as in '{"enable_thinking": false}'""")
+
+
 def _parser() -> Parser:
     parser = Parser(
         usage="%(prog)s (--prompt TEXT | --chat | --batch FILE | --serve | --report) [options]",
@@ -91,7 +125,7 @@ def _parser() -> Parser:
     )
     parser.add_argument("--version", action="version", version=f"mlx-prompt-lookup {__version__}")
     add = parser.add_argument_group("input").add_argument
-    add("--prompt", metavar="TEXT", help="what to ask; - reads stdin")
+    add("--prompt", "-p", metavar="TEXT", help="what to ask; - reads stdin")
     add(
         "--file",
         action="append",
@@ -101,6 +135,14 @@ def _parser() -> Parser:
     )
     add("--system", metavar="TEXT", help="a system prompt")
     add("--raw", action="store_true", help="continue the text as it is, with no chat template")
+    add("--no-thinking", action="store_true", help="have a model that thinks answer at once")
+    add(
+        "--chat-template-config",
+        type=_json_object,
+        metavar="JSON",
+        help="variables for the chat template",
+    )
+    add("--prefill-response", metavar="TEXT", help="begin the reply with this")
     add("--chat", action="store_true", help="hold a conversation")
     add(
         "--edit",
@@ -115,11 +157,25 @@ def _parser() -> Parser:
         action="store_true",
         help="with --edit, accept a result that loses or breaks code",
     )
-    add("--batch", metavar="FILE", help="answer each line of JSON in this file; - reads stdin")
-    add("--report", action="store_true", help="check and time this machine; print one page")
-    add_model_flags(parser).add_argument(
-        "--distributed", action="store_true", help="split it over the ranks that mlx.launch starts"
+    add("--check", metavar="COMMAND", help="with --write, keep the edit only if this succeeds")
+    add(
+        "--check-timeout",
+        type=ranged(Range(float, 0.01, 10**6)),
+        metavar="SECONDS",
+        help=f"default: {CHECK_SECONDS}",
     )
+    add(
+        "--retries",
+        type=ranged(Range(int, 0, 20)),
+        metavar="N",
+        help=f"with --edit, tell the model what failed, and ask again (default: {RETRIES})",
+    )
+    add("--batch", metavar="FILE", help="answer each line of JSON in this file; - reads stdin")
+    add("--output", metavar="FILE", help="with --batch, write here; the same command resumes")
+    add("--report", action="store_true", help="check and time this machine; print one page")
+    add = add_model_flags(parser).add_argument
+    add("--adapter-path", metavar="DIR", help="a LoRA adapter, as mlx-lm writes it")
+    add("--distributed", action="store_true", help="split it over the ranks that mlx.launch starts")
 
     add = parser.add_argument_group("long prompts").add_argument
     add("--context", type=ranged(Range(int, 2)), metavar="N", help="lower the model's context to N")
@@ -205,6 +261,11 @@ def _parser() -> Parser:
     keep("--f", dest="file", action="append")
     keep("--pr", "--pro", "--prom", "--promp", dest="prompt")
     keep("--re", "--rep", dest="repetition_penalty", type=ranged(SAMPLING["repetition_penalty"]))
+    keep("--a", dest="api_key")
+    keep("--ch", "--cha", dest="chat", action="store_true")
+    keep("--con", "--cont", dest="context", type=ranged(Range(int, 2)))
+    keep("--sy", "--sys", "--syst", "--syste", "--system-prompt", dest="system")
+    keep("--num-draft-tokens", dest="n_draft", type=ranged(Range(int, 0, 256)))
     return parser
 
 
@@ -216,17 +277,22 @@ def _clashes(args: Settings, defaults: dict[str, Any]) -> list[tuple[object, str
         return ", ".join("--" + name.replace("_", "-") for name in found)
 
     asks = args.prompt is not None or args.file or args.chat or args.asks_many
-    unlike_edit = given("chat", "raw", "json_schema", "stop")
+    unlike_edit = given("chat", "raw", "json_schema", "stop", "prefill_response")
     unlike_serve = given("prompt", "file", "system", "raw", "chat", "edit", "stop", "json_schema")
-    unlike_serve = unlike_serve or given("explain", "compare", "json", "logprobs")
-    unlike_batch = given("prompt", "file", "chat", "edit", "serve", "explain", "compare")
+    unlike_serve = unlike_serve or given(
+        "explain", "compare", "json", "logprobs", "prefill_response"
+    )
+    unlike_batch = given("file", "chat", "edit", "serve", "explain", "compare")
     unlike_report = given("prompt", "file", "system", "raw", "chat", "edit", "serve", "batch")
     unlike_report = unlike_report or given("stop", "json_schema", "explain", "compare", "temp")
     unlike_report = unlike_report or given("remember", "prompt_cache", "draft_from", "draft_model")
     unlike_report = unlike_report or given("n_draft", "ngram_max", "ngram_min", "no_prior")
     unlike_report = unlike_report or given("top_p", "top_k", "min_p", "repetition_penalty")
     unlike_report = unlike_report or given(*ranges.PENALTIES, "logit_bias", "logprobs")
-    serving = given("host", "api_key", "port")
+    templating = given("no_thinking", "chat_template_config", "prefill_response")
+    unlike_report = unlike_report or templating
+    editing = given("check", "retries")
+    serving = given("host", "api_key", "port", "allowed_origins", "control_tokens")
     sharing = given("cache_memory", "parallel")
     lookups = given("draft_from", "ngram_max", "ngram_min")
     return [
@@ -236,6 +302,18 @@ def _clashes(args: Settings, defaults: dict[str, Any]) -> list[tuple[object, str
             args.raw and (args.chat or args.system),
             "--chat and --system need the chat template: drop --raw",
         ),
+        (args.raw and templating, f"--raw uses no chat template: drop it, or {templating}"),
+        (
+            args.prefill_response and args.json_schema,
+            "a schema decides how the reply begins: drop --prefill-response",
+        ),
+        (editing and not args.edit, f"add --edit, or drop {editing}"),
+        (given("check") and not (args.check or "").strip(), "--check needs a command"),
+        (args.check and not args.write, "--check runs on the written files: add --write"),
+        (given("check_timeout") and not args.check, "--check-timeout needs --check"),
+        (args.output in ("", "-"), "--output needs the path of a file"),
+        (args.output and not args.batch, "--output needs --batch"),
+        (args.adapter_path == "", "--adapter-path needs the path of a folder"),
         (args.stdin_readers > 1, "stdin can be read only once, and --chat reads it: drop a -"),
         ("" in args.stop, "--stop is empty: give it some text"),
         (args.stop and args.json_schema, "--stop could cut the JSON short: drop it"),
@@ -263,6 +341,10 @@ def _clashes(args: Settings, defaults: dict[str, Any]) -> list[tuple[object, str
             args.distributed and args.prompt_cache,
             "each rank holds only a part of a cache, which cannot be stored: drop --prompt-cache",
         ),
+        (
+            args.distributed and args.adapter_path,
+            "--distributed takes no adapter: merge it in with mlx_lm.fuse, and drop --adapter-path",
+        ),
         (sharing and not (args.serve or args.batch), f"add --serve or --batch, or drop {sharing}"),
         (serving and not args.serve, f"add --serve, or drop {serving}"),
         (
@@ -282,6 +364,8 @@ def _values(stated: argparse.Namespace) -> dict[str, Any]:
 def parse(arguments: list[str] | None = None) -> Settings:
     """The flags, checked against one another. No file is read yet, and nothing is started."""
     parser = _parser()
+    if advice := advice_for(sys.argv[1:] if arguments is None else arguments):
+        parser.error(advice)
     values = _values(parser.parse_args(arguments))
     if values["color"] is None:
         values["color"] = sys.stdout.isatty() and not os.environ.get("NO_COLOR")

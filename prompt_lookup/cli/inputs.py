@@ -6,6 +6,8 @@ It is gathered before the model loads, so that no mistake has to wait for that.
 from __future__ import annotations
 
 import os
+import shutil
+from collections.abc import Iterator
 from dataclasses import dataclass
 from io import BufferedIOBase
 from pathlib import Path
@@ -15,6 +17,7 @@ from typing import Any
 
 import prompt_lookup as pl
 from prompt_lookup.cli import listening, texts
+from prompt_lookup.cli.batch_output import Output
 from prompt_lookup.cli.command import at_end, be_quiet, note, note_later
 from prompt_lookup.cli.drafting import find_drafter
 from prompt_lookup.cli.settings import Settings
@@ -33,6 +36,8 @@ class Inputs:
     parts: list[Part]  # what to edit
     listener: socket | None
     requests: BufferedIOBase | None  # the file of --batch, open
+    n_requests: int | None  # if they can be counted beforehand
+    output: Output | None
 
     @property
     def text(self) -> str:
@@ -47,6 +52,7 @@ def gather(settings: Settings) -> Inputs:
     is_piped = settings.prompt == "-"
     prompt = texts.read_files(["-"])[0] if is_piped else texts.checked(settings.prompt or "")
     texts.checked(settings.system or "")
+    texts.checked(settings.prefill_response or "")
     if settings.chat:
         texts.stdin()
     elif not settings.asks_many:
@@ -60,15 +66,24 @@ def gather(settings: Settings) -> Inputs:
     ignores_sources = settings.drafter != "none" and kind.add_source is pl.Drafter.add_source
     if settings.draft_from and ignores_sources:
         note_later(f"--draft-from has no effect, since {kind.__name__} has no add_source.")
+    schema = None if settings.json_schema is None else texts.read_schema(settings.json_schema)
+    requests = _open_requests(settings.batch) if settings.batch else None
+    output = n_requests = None
+    if requests and settings.output:
+        check_output(settings.output, "--output", settings)
+        output = Output(settings, prompt, schema)
+        requests, n_requests = _resumed(requests, output)
     return Inputs(
         prompt,
         documents,
         sources,
         parts=_parts_to_edit(settings),
-        schema=None if settings.json_schema is None else texts.read_schema(settings.json_schema),
+        schema=schema,
         drafter=(kind, options),
         listener=listening.listen(settings) if settings.serve else None,
-        requests=_open_requests(settings.batch) if settings.batch else None,
+        requests=requests,
+        n_requests=n_requests,
+        output=output,
     )
 
 
@@ -91,6 +106,25 @@ def check_output(name: str, flag: str, settings: Settings) -> None:
 def _open_requests(path: str) -> Any:
     with reading(path, "name a file with one request on each line"):
         return texts.stdin() if path == "-" else at_end.enter_context(open(path, "rb"))
+
+
+def _resumed(requests: Any, output: Output) -> tuple[Any, int | None]:
+    """The requests from their start again, after the output has been checked against them."""
+    if not (requests.seekable() or output.done):
+        output.resume(())
+        return requests, None
+    if not requests.seekable():
+        piped, requests = requests, at_end.enter_context(TemporaryFile())  # noqa: SIM115
+        shutil.copyfileobj(piped, requests)
+        requests.seek(0)
+    start = requests.tell()
+
+    def lines() -> Iterator[bytes]:
+        yield from (line or b"" for line in texts.lines_as_they_come(requests))
+        requests.seek(start)
+
+    output.resume(lines())
+    return requests, sum(bool(line.strip()) for line in lines())
 
 
 def _parts_to_edit(settings: Settings) -> list[Part]:
@@ -130,7 +164,8 @@ def _note_surprises(settings: Settings, documents: list[str]) -> None:
 
 def is_raw(settings: Settings, tokenizer: pl.Tokenizer) -> bool:
     """Whether the text goes to the model as it is, with no chat template."""
-    if tokenizer.has_chat_template or settings.raw or settings.system:
+    needs_one = settings.system or settings.template_options or settings.prefill_response
+    if tokenizer.has_chat_template or settings.raw or needs_one:
         return settings.raw
     note("The model has no chat template, so it continues the text, as with --raw.")
     return True

@@ -84,6 +84,8 @@ def _print_statistics(args: Settings, reply: Reply) -> None:
     if not reply.picks:
         return
     line = f"Prompt: {len(reply.prompt_ids):,} tokens in {reply.prefill_seconds:.1f} s. "
+    if reply.cached_tokens:
+        line += f"A stored prefix saved {reply.cached_tokens:,}. "
     line += f"Reply: {len(reply.tokens):,} tokens"
     if reply.passes:
         line += f" at {reply.speed:.1f} tokens/s"

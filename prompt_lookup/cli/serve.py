@@ -22,6 +22,8 @@ def run(args: Settings, given: Inputs, engine: Engine) -> int:
         max_tokens=args.max_tokens,
         api_key=api_key(args),
         hosts=(host, args.host or host) if ip_address(host).is_loopback else None,
+        origins=args.allowed_origins,
+        control_tokens=args.control_tokens,
     )
     shown = HOST if ip_address(host).is_unspecified else f"[{host}]" if ":" in host else host
     url = f"http://{shown}:{port}/v1"

@@ -6,6 +6,7 @@ from typing import Any
 from prompt_lookup.ranges import PENALTIES, SAMPLING
 
 MAX_TOKENS, PARALLEL, CACHE_GB, PROMPT_CACHE_GB = 4096, 4, 2.0, 10.0
+RETRIES, CHECK_SECONDS = 1, 600
 
 
 @dataclass(frozen=True)
@@ -15,14 +16,22 @@ class Settings:
     file: tuple[str, ...]
     system: str | None
     raw: bool
+    no_thinking: bool
+    chat_template_config: dict[str, Any] | None
+    prefill_response: str | None
     chat: bool
     edit: tuple[str, ...]
     write: bool
     force: bool
+    check: str | None
+    check_timeout: float | None
+    retries: int | None
     batch: str | None
+    output: str | None
     report: bool
     # The model.
     model: str | None
+    adapter_path: str | None
     dtype: str | None
     pure_mlx: bool
     distributed: bool
@@ -64,6 +73,8 @@ class Settings:
     host: str | None
     port: int | None
     api_key: str | None
+    allowed_origins: tuple[str, ...]
+    control_tokens: bool
     cache_memory: float | None
     parallel: int | None
 
@@ -72,7 +83,14 @@ class Settings:
         """The settings for `Request.of`. A line of a batch or an HTTP request may override them."""
         same = {name: getattr(self, name) for name in (*SAMPLING, *PENALTIES, "logprobs", "stop")}
         bias = {token: amount for given in self.logit_bias for token, amount in given.items()}
+        same["chat_template_kwargs"] = self.template_options
         return same | {"logit_bias": bias, "max_tokens": self.max_tokens or MAX_TOKENS}
+
+    @property
+    def template_options(self) -> dict[str, Any]:
+        """Variables for the chat template. Templates know the switch for thought by two names."""
+        off = dict.fromkeys(("enable_thinking", "thinking"), False) if self.no_thinking else {}
+        return (self.chat_template_config or {}) | off
 
     @property
     def mode(self) -> str:

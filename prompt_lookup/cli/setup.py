@@ -14,7 +14,7 @@ from prompt_lookup.cli.settings import CACHE_GB, PARALLEL, PROMPT_CACHE_GB, Sett
 from prompt_lookup.engine.drafting import Drafting
 from prompt_lookup.engine.engine import Engine
 from prompt_lookup.engine.prefixes import Prefixes
-from prompt_lookup.engine.prompts import Prompt
+from prompt_lookup.engine.prompts import Prompt, chat_prompt
 from prompt_lookup.engine.request import Request
 from prompt_lookup.runners.load import load_draft_model
 from prompt_lookup.runners.runner import Runner
@@ -26,7 +26,8 @@ def load(settings: Settings) -> tuple[Runner, pl.Tokenizer]:
     if settings.distributed:
         model, tokenizer = ranks.load(settings)
     else:
-        model, tokenizer = pl.load(settings.model, settings.dtype, settings.pure_mlx)
+        adapter = [settings.adapter_path] if settings.adapter_path else []
+        model, tokenizer = pl.load(settings.model, settings.dtype, settings.pure_mlx, *adapter)
     model = Runner.of(model)
     if settings.context and settings.context < model.args.max_position_embeddings:
         model.args = replace(model.args, max_position_embeddings=settings.context)
@@ -71,8 +72,14 @@ def _prompt_store(settings: Settings, model: Runner) -> PromptStore | None:
     return store
 
 
-def request(
-    settings: Settings, given: Inputs, engine: Engine, prompt: Prompt, **more: Any
-) -> Request:
-    request = Request.to(engine.model, prompt, settings.of_a_request, **more)
+def prompt(settings: Settings, engine: Engine, turns: Any, prefix: str | None = None) -> Prompt:
+    """In the chat template, with the flags that shape it. `prefix` begins the reply."""
+    prefix = prefix or settings.prefill_response or ""
+    shaping: Any = {"prefix": prefix, "options": settings.template_options}
+    return chat_prompt(engine.model, engine.tokenizer, turns, settings.system, **shaping)
+
+
+def request(settings: Settings, given: Inputs, engine: Engine, prompt: Prompt) -> Request:
+    continues = bool(prompt.reading and prompt.reading.in_answer)
+    request = Request.to(engine.model, prompt, settings.of_a_request, continues=continues)
     return request.held_to(engine.tokenizer, given.schema)

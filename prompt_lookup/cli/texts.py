@@ -9,6 +9,8 @@ import stat
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from io import BufferedIOBase, UnsupportedOperation
+from select import select
 from typing import Any, BinaryIO
 
 import prompt_lookup as pl
@@ -92,3 +94,21 @@ def join(parts: Sequence[str]) -> str:
     """One message, with a blank line between its parts."""
     parts = [part for part in parts if part]
     return "\n\n".join([part.rstrip("\n") for part in parts[:-1]] + parts[-1:])
+
+
+def lines_as_they_come(file: BufferedIOBase) -> Iterator[bytes | None]:
+    """Each line; or None while a pipe has nothing yet. An overlong line is cut past the limit."""
+    begun = b""
+    while True:
+        with suppress(UnsupportedOperation):
+            while not select([file], [], [], 0)[0]:
+                yield None
+        if not (chunk := file.read1(2**16)):
+            yield begun
+            return
+        *whole, rest = chunk.split(b"\n")
+        for end in whole:
+            yield begun + end
+            begun = b""
+        if len(begun) <= MAX_BYTES:
+            begun += rest

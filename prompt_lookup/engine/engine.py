@@ -190,7 +190,7 @@ class Engine:
                 shared = common_prefix(other.tokens[: other.prompt_length], prompt)
                 if other.cache.offset < shared and is_worth_a_copy(shared, len(other.tokens)):
                     return False
-            cache, drafter = self._prefixes.take(self.model, prompt, running)
+            cache, drafter = self._prefixes.take(self.model, prompt, running, request.is_keystroke)
             plan_checkpoints(cache, request.checkpoints)
             reply.cached_tokens = cache.offset
             restoring = self._clock() - began
@@ -321,7 +321,8 @@ class Engine:
     def _retire(self, run: _Running) -> None:
         self._running.remove(run)
         is_private = bool(run.reply.request.prediction)  # no later request may draw on that
-        self._prefixes.put_back(run.generation, None if is_private else run.generation.drafter)
+        drafter = None if is_private else run.generation.drafter
+        self._prefixes.put_back(run.generation, drafter, run.reply.request.is_keystroke)
 
     @contextmanager
     def _failing_alone(self, run: _Running) -> Iterator[None]:

@@ -2,27 +2,41 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.decoder import Drafter
 from prompt_lookup.drafters.memory import Memory
+from prompt_lookup.engine.batch_lines import (
+    LABELS,
+    LINE_SETTINGS,
+    check_keys,
+    in_openai_s_shape,
+    request_of,
+)
 from prompt_lookup.engine.drafting import Drafting
 from prompt_lookup.engine.engine import Engine
 from prompt_lookup.engine.prefixes import Prefixes
-from prompt_lookup.engine.prompts import Prompt, chat_prompt, raw_prompt
 from prompt_lookup.engine.reply import Reply
-from prompt_lookup.engine.request import SETTINGS, Request
 from prompt_lookup.errors import InputError
 from prompt_lookup.ranges import PARALLEL
+from prompt_lookup.runners.load import load
+from prompt_lookup.runners.runner import Runner
 from prompt_lookup.target import Target
 
-_SETTINGS = ("system", "raw", "json_schema", "chat_template_kwargs", *SETTINGS)
-_SETTINGS += ("temperature", "top_logprobs")
-_KEYS = ("id", "prompt", "messages", *_SETTINGS)
 _MOST_HELD = 256  # results that may wait for an earlier one; then no new request is begun
 _CACHE_BYTES = 2 * 10**9
 Result = dict[str, Any]
+
+
+def generate(model: str | Path | None, prompt: str, **settings: Any) -> str:
+    """Load a model, and return its answer to one prompt. `settings` are those of a batch's line."""
+    check_keys(settings, LINE_SETTINGS)
+    (result,) = generate_many(*load(model), [prompt], **{"max_tokens": 4096, **settings})
+    if "error" in result:
+        raise InputError(result["error"])
+    return result["answer"]
 
 
 def generate_many(
@@ -39,11 +53,13 @@ def generate_many(
     `defaults`. One that fails yields an "error", and the others go on.
     """
     PARALLEL.check("parallel", parallel)
-    _check_keys(defaults, _SETTINGS)
+    check_keys(defaults, LINE_SETTINGS)
     if isinstance(requests, str | Mapping):
         raise InputError("requests is a single request; put it in a list")
     if new_drafter is None:
-        drafting = Drafting(tokenizer=tokenizer, memory=Memory())
+        drafting = Drafting(
+            tokenizer=tokenizer, memory=Memory(), identity=Runner.of(model).traits.identity
+        )
     else:
         drafting = Drafting(new_drafter)
     batch = Batch(Engine(model, tokenizer, drafting, parallel, Prefixes(_CACHE_BYTES)), defaults)
@@ -74,18 +90,26 @@ class Batch:
 
     def add(self, line: object, /, **labels: Any) -> None:
         """`labels` go into the result. An exception stands for a line that could not be read."""
-        labels = {"id": line.get("id") if isinstance(line, Mapping) else None, **labels}
+        given = line if isinstance(line, Mapping) else {}
+        labels = {"id": None, **{key: given[key] for key in LABELS if key in given}, **labels}
+        labels |= {"url": given.get("url")} if "body" in given else {}
         try:
-            request = self._request(line)
+            if isinstance(line, Exception):
+                raise line
+            request = request_of(line, self._defaults, self._engine.model, self._engine.tokenizer)
         except Exception as error:
             self._lines.append((labels, error))
         else:
             labels["seed"] = request.sampler.seed
             self._lines.append((labels, self._engine.submit(request)))
 
-    def step(self) -> Iterator[Result]:
-        """Run one pass, and yield the results whose turn has come."""
+    def step(self, in_order: bool = True) -> Iterator[Result]:
+        """Run one pass, and yield the results whose turn has come; or else all that are ready."""
         self._engine.step()
+        for line in () if in_order else list(self._lines):
+            if result := _result(*line):
+                self._lines.remove(line)
+                yield result
         while self._lines and (result := _result(*self._lines[0])):
             self._lines.popleft()
             yield result
@@ -94,36 +118,6 @@ class Batch:
         """The results that still wait for an earlier one."""
         return [result for line in self._lines if (result := _result(*line))]
 
-    def _request(self, line: object) -> Request:
-        if isinstance(line, Exception):
-            raise line
-        if not isinstance(line, Mapping):
-            raise InputError('this is not an object; give one like {"prompt": "..."}')
-        _check_keys(line, _KEYS)
-        asked = _stated(self._defaults) | _stated(line)
-        request = Request.to(self._engine.model, self._prompt(asked), asked)
-        return request.held_to(self._engine.tokenizer, asked.get("json_schema"))
-
-    def _prompt(self, asked: dict[str, Any]) -> Prompt:
-        prompt, messages, system = asked.get("prompt"), asked.get("messages"), asked.get("system")
-        if (prompt is None) == (messages is None):
-            raise InputError("give either a prompt or messages")
-        if messages is None and not (isinstance(prompt, str) and prompt.strip()):
-            raise InputError("the prompt is empty, or is not a string; give it some text")
-        if prompt is None and not isinstance(messages, list | tuple):
-            raise InputError('messages is not a list; give one of {"role": ..., "content": ...}')
-        if not (isinstance(system, str | None) and isinstance(asked.get("raw", False), bool)):
-            raise InputError("system must be a string, and raw must be true or false")
-        if asked.get("raw") and (messages or system):
-            raise InputError("messages and system need the chat template; drop raw")
-        if not isinstance(options := asked.get("chat_template_kwargs", {}), Mapping):
-            raise InputError('chat_template_kwargs is not an object; give one like {"name": true}')
-        options = {**(self._defaults.get("chat_template_kwargs") or {}), **options}
-        model, tokenizer = self._engine.model, self._engine.tokenizer
-        if prompt and (asked.get("raw") or not (tokenizer.has_chat_template or system)):
-            return raw_prompt(model, tokenizer, prompt)
-        return chat_prompt(model, tokenizer, prompt or messages or [], system, options=options)
-
 
 def _result(labels: Result, outcome: Reply | Exception) -> Result | None:
     error = outcome if isinstance(outcome, Exception) else outcome.error
@@ -131,18 +125,9 @@ def _result(labels: Result, outcome: Reply | Exception) -> Result | None:
         return labels | {"error": str(error)}
     if error:
         return labels | {"error": f"it failed ({type(error).__name__}: {error})"}
-    return labels | outcome.record() if isinstance(outcome, Reply) and outcome.is_over else None
-
-
-def _stated(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the settings that are null, and with OpenAI's names translated."""
-    stated = {name: value for name, value in settings.items() if value is not None}
-    for theirs, ours in (("temperature", "temp"), ("top_logprobs", "logprobs")):
-        if theirs in stated:
-            stated[ours] = stated.pop(theirs)
-    return stated
-
-
-def _check_keys(settings: Mapping[str, Any], known: tuple[str, ...]) -> None:
-    if unknown := [key for key in settings if key not in known]:
-        raise InputError(f"there is no setting {unknown[0]!r:.40}; use {', '.join(known)}")
+    if not (isinstance(outcome, Reply) and outcome.is_over):
+        return None
+    result = labels | outcome.record()
+    return result | (
+        {"response": in_openai_s_shape(result, labels["url"])} if "url" in labels else {}
+    )

@@ -25,6 +25,7 @@ class _Kept:
     prompt_length: int
     drafter: Drafter | None  # with its index of the text, if a later reply may use it
     priority: int
+    is_keystroke: bool
 
 
 class Prefixes:
@@ -40,13 +41,17 @@ class Prefixes:
         return sum(kept.cache.nbytes for kept in self._kept)
 
     def take(
-        self, model: Target, prompt: list[int], running: Sequence[Generation] = ()
+        self,
+        model: Target,
+        prompt: list[int],
+        running: Sequence[Generation] = (),
+        is_keystroke: bool = False,
     ) -> tuple[Cache, Drafter | None]:
         """A cache that holds as much of the prompt as any does, but never its last token.
 
         If the prompt continues an earlier conversation, that one's drafter comes with it.
         """
-        cache, drafter = self._from_memory(model, prompt, running)
+        cache, drafter = self._from_memory(model, prompt, running, is_keystroke)
         if self._disk:
             cache = self._disk.better_than(cache, prompt)
         # Where two prompts have parted, a third is likely to.
@@ -57,7 +62,7 @@ class Prefixes:
         return cache, drafter
 
     def _from_memory(
-        self, model: Target, prompt: list[int], running: Sequence[Generation]
+        self, model: Target, prompt: list[int], running: Sequence[Generation], is_keystroke: bool
     ) -> tuple[Cache, Drafter | None]:
         def usable(other: Generation | _Kept) -> int:
             return nearest(other.cache, common_prefix(other.tokens, prompt[:-1]))
@@ -79,6 +84,7 @@ class Prefixes:
         shared = common_prefix(kept.tokens, prompt)
         has_room = 2 * kept.cache.nbytes <= (self.limit or 0)
         goes_on = shared >= min(kept.prompt_length, len(kept.tokens))
+        goes_on |= is_keystroke and kept.is_keystroke
         loses_little = shared >= len(kept.tokens) * (1 - 1 / _SMALL_PART)
         if goes_on or self.limit is None or (loses_little and not has_room):
             self._kept.remove(kept)
@@ -88,7 +94,9 @@ class Prefixes:
             return copy_of_prefix(kept.cache, model, length, len(prompt)), None
         return model.make_cache(), None
 
-    def put_back(self, ended: Generation, drafter: Drafter | None) -> None:
+    def put_back(
+        self, ended: Generation, drafter: Drafter | None, is_keystroke: bool = False
+    ) -> None:
         """Keep a reply's cache, and evict others until all fit.
 
         A cache's priority is its length plus a base, and the lowest is evicted first. Each eviction
@@ -99,7 +107,8 @@ class Prefixes:
         if self._disk:
             self._disk.save(ended.cache, ended.tokens)
         tokens = ended.tokens[: ended.cache.offset] if ended.in_prefill else ended.tokens
-        newest = _Kept(ended.cache, tokens, ended.prompt_length, drafter, self._base + len(tokens))
+        priority = self._base + len(tokens)
+        newest = _Kept(ended.cache, tokens, ended.prompt_length, drafter, priority, is_keystroke)
         self._kept.append(newest)
         while len(self._kept) > 1 and self._is_over_its_limit():
             loser = min(self._kept[:-1], key=lambda other: other.priority)

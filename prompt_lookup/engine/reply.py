@@ -83,12 +83,12 @@ class Reply:
     def thought_and_answer(self) -> tuple[str, str]:
         return thought_and_answer(self.request.reading, self.text)
 
-    def as_message(self) -> dict[str, Any]:
-        """The reply as a turn of a chat's history."""
+    def as_message(self, prefix: str = "") -> dict[str, Any]:
+        """The reply as a turn of a chat's history. The prompt had begun it with `prefix`."""
         thought, answer = self.thought_and_answer()
         if answer == self.text:
-            return {"role": "assistant", "content": self.parts or [""]}
-        return {"role": "assistant", "content": answer, "reasoning_content": thought}
+            return {"role": "assistant", "content": [prefix, *self.parts]}
+        return {"role": "assistant", "content": prefix + answer, "reasoning_content": thought}
 
     def record(self) -> dict[str, Any]:
         """The keys of `--json` and `--batch`."""

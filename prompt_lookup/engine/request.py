@@ -32,9 +32,10 @@ class Request:
     continues: bool = False  # keep a space that begins the reply
     reading: Reading | None = None  # how to tell the thought, the answer and the calls apart
     has_schema: bool = False
-    # These two only save time.
+    # These only save time.
     prediction: Sequence[int] = ()  # text to copy from, for this request alone
     checkpoints: Sequence[int] = ()  # lengths of the prefixes that later prompts may share
+    is_keystroke: bool = False  # an editor's prompt, which makes its last one useless
 
     def __post_init__(self) -> None:
         Range(int, 1).check("max_tokens", self.max_tokens)

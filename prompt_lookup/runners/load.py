@@ -7,11 +7,12 @@ from pathlib import Path
 import mlx.core as mx
 
 from prompt_lookup.chat.tokenizer import Tokenizer
-from prompt_lookup.errors import InputError, reading
+from prompt_lookup.errors import InputError, reading, require
 from prompt_lookup.loading.checkpoint import eos_ids, read_model
 from prompt_lookup.loading.config import UnknownArchitectureError
-from prompt_lookup.loading.files import weight_files
+from prompt_lookup.loading.files import read_json, weight_files
 from prompt_lookup.loading.hub import locate
+from prompt_lookup.loading.lora import adapt, read_lora
 from prompt_lookup.runners.caches import PortableKVCache
 from prompt_lookup.runners.runner import Runner
 from prompt_lookup.runners.weights import describe, keep_in_memory, mlx_device
@@ -19,21 +20,33 @@ from prompt_lookup.system.machine import has_gpu
 
 
 def load(
-    name: str | Path | None = None, dtype: str | None = None, pure_mlx: bool = False
+    name: str | Path | None = None,
+    dtype: str | None = None,
+    pure_mlx: bool = False,
+    adapter_path: str | Path | None = None,
 ) -> tuple[Runner, Tokenizer]:
     """Load a folder or a Hugging Face repo. The arguments are main.py's flags of those names."""
+    lora = None if adapter_path is None else read_lora(adapter_path)
     folder = locate_any(name)
+    if lora and not lora.is_plain:
+        require("this kind of adapter", "mlx-lm", "mlx_lm")
+        from prompt_lookup.runners.mlx_lm.loading import load_with_mlx_lm
+
+        family = read_json(folder / "config.json").get("model_type")
+        return load_with_mlx_lm(folder, family, dtype, lora)
     try:
         model, _ = read_model(folder, dtype)
     except UnknownArchitectureError as error:
         _leave_to_mlx_lm(folder, error)
         from prompt_lookup.runners.mlx_lm.loading import load_with_mlx_lm
 
-        return load_with_mlx_lm(folder, error.family, dtype)
+        return load_with_mlx_lm(folder, error.family, dtype, lora)
 
     tokenizer = Tokenizer(folder)
     model.eos_ids = eos_ids(folder, tokenizer.eos_id)
-    files = frozenset(weight_files(folder))
+    files = frozenset(weight_files(folder) + (lora.files if lora else []))
+    if lora:
+        adapt(model, lora)
     if sys.platform == "linux" and not (pure_mlx or has_gpu()):
         from prompt_lookup.runners.cpu.leaves import accelerate
 

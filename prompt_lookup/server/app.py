@@ -1,18 +1,16 @@
-"""HTTP: who may ask, the routes, and the server's life.
+"""HTTP: the routes, and the server's life.
 
 The calling thread runs the model, so Ctrl-C reaches it at once. uvicorn has a thread of its own.
 """
 
 import asyncio
 import json
-import re
 import socket
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from functools import partial
-from secrets import compare_digest
 from threading import Thread
 from typing import Any
 
@@ -23,11 +21,14 @@ from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
+from starlette.types import ASGIApp
 
 from prompt_lookup.engine.engine import Engine
+from prompt_lookup.server import access, log
 from prompt_lookup.server.answer import Answer, never_silent
 from prompt_lookup.server.bodies import Refusal
 from prompt_lookup.server.chat_api import Chat, Completions
+from prompt_lookup.server.infill_api import Fim, Infill
 from prompt_lookup.server.messages_api import Messages
 from prompt_lookup.server.planner import Planner
 from prompt_lookup.server.responses_api import Responses
@@ -45,13 +46,17 @@ class Options:
     max_tokens: int | None  # if the user has set a limit
     api_key: str | None
     hosts: Collection[str] | None  # names besides loopback's own; None leaves it to the key
+    origins: Collection[str] = ()  # the web pages that may ask
+    control_tokens: bool = False
 
 
 class _Api:
     def __init__(self, engine: Engine, settings: Options) -> None:
         self._engine = engine
         self._settings = settings
-        self._planner = Planner(engine.model, engine.tokenizer, settings.defaults)
+        self._planner = Planner(
+            engine.model, engine.tokenizer, settings.defaults, settings.control_tokens
+        )
         self._context = context = engine.model.args.max_position_embeddings
         self._model: dict[str, Any] = {"id": settings.name, "object": "model", "owned_by": "local"}
         self._model |= {"created": int(time.time()), "display_name": settings.name}
@@ -68,52 +73,40 @@ class _Api:
         self._planning = asyncio.Semaphore(2)  # a long prompt takes much memory to encode
         self._open: dict[Answer, asyncio.Task[None]] = {}  # each with what watches its client
 
-    def app(self) -> Starlette:
+    def app(self) -> ASGIApp:
         def route(path: str, method: str, handler: Callable[..., Awaitable[Response]]) -> Route:
             async def guarded(request: HttpRequest) -> Response:
-                self._check_host(request)
-                self._check_key(request)
+                access.check_host(request, self._settings.hosts, self._settings.api_key)
+                access.check_key(request, self._settings.api_key)
                 return await handler(request)
 
-            return Route(f"/v1{path}", guarded, methods=[method])
+            return Route(path, guarded, methods=[method])
 
         routes = [
-            route("/models", "GET", self._models),
-            route("/models/{name:path}", "GET", self._models),
-            route("/chat/completions", "POST", partial(self._complete, Chat)),
-            route("/completions", "POST", partial(self._complete, Completions)),
-            route("/responses", "POST", partial(self._complete, Responses)),
-            route("/messages", "POST", partial(self._complete, Messages)),
-            route("/messages/count_tokens", "POST", self._count),
+            route("/v1/models", "GET", self._models),
+            route("/v1/models/{name:path}", "GET", self._models),
+            route("/v1/chat/completions", "POST", partial(self._complete, Chat)),
+            route("/v1/completions", "POST", partial(self._complete, Completions)),
+            route("/v1/responses", "POST", partial(self._complete, Responses)),
+            route("/v1/messages", "POST", partial(self._complete, Messages)),
+            route("/v1/messages/count_tokens", "POST", self._count),
+            route("/v1/fim/completions", "POST", partial(self._complete, Fim)),
+            route("/infill", "POST", partial(self._complete, Infill)),
             Route("/health", self._health),
         ]
         failures = Refusal, HTTPException, ClientDisconnect, Exception
         app = Starlette(routes=routes, exception_handlers=dict.fromkeys(failures, _failed))
         app.router.redirect_slashes = False
-        return app
-
-    def _check_host(self, request: HttpRequest) -> None:
-        """A web page can reach loopback too, under a name of its own that resolves there."""
-        hosts = self._settings.hosts
-        host = re.sub(r":\d+$", "", request.headers.get("host", "")).strip("[]").lower()
-        if hosts is not None and host not in {"localhost", "127.0.0.1", "::1", *hosts}:
-            raise Refusal("the Host header is not this machine's; use 127.0.0.1", status=403)
-
-    def _check_key(self, request: HttpRequest) -> None:
-        key = (self._settings.api_key or "").encode(errors="replace")
-        scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
-        given = [request.headers.get("x-api-key", ""), bearer if scheme.lower() == "bearer" else ""]
-        if key and not any(compare_digest(text.encode("latin-1"), key) for text in given):
-            message = "the API key is missing or wrong; send Authorization: Bearer KEY"
-            raise Refusal(message, code="invalid_api_key", status=401)
+        return access.open_to(app, self._settings.origins)
 
     async def _health(self, request: HttpRequest) -> Response:
-        self._check_host(request)
+        access.check_host(request, self._settings.hosts, self._settings.api_key)
         return _json({"status": "ok"})
 
     async def _models(self, request: HttpRequest) -> Response:
         listed = {"object": "list", "data": [self._model], "has_more": False}
         listed |= dict.fromkeys(("first_id", "last_id"), self._settings.name)
+        log.served(request)
         return _json(self._model if request.path_params else listed)
 
     async def _count(self, request: HttpRequest) -> Response:
@@ -121,11 +114,14 @@ class _Api:
         async with self._planning:
             asked = await asyncio.to_thread(Messages, body, self._settings.name)
             count = await asyncio.to_thread(self._planner.count, asked.request)
+        log.served(request)
         return _json({"input_tokens": count})
 
     async def _complete(self, protocol: Any, request: HttpRequest) -> Response:
         body = await _read_body(request)
-        plan: Any = self._planner.text if protocol is Completions else self._planner.chat
+        planner = self._planner
+        others = {Completions: planner.text, Fim: planner.text, Infill: planner.infill}
+        plan: Any = others.get(protocol, planner.chat)
         async with self._planning:
             exchange = await asyncio.to_thread(protocol, body, self._settings.name)
             asked = exchange.request
@@ -136,11 +132,13 @@ class _Api:
                 answer = Answer(await asyncio.to_thread(plan, asked))
             except Refusal as refusal:
                 if protocol is Responses and asked.stream and refusal.overflow:
+                    log.refused(request, refusal)
                     return _stream(exchange.failing(refusal))
                 raise
         self._check_room()
         for reply in answer.replies:
             self._engine.enqueue(reply)
+        request.scope["answer"] = answer
         self._open[answer] = asyncio.create_task(self._watch(request, answer))
         if asked.stream:
             return _stream(never_silent(exchange.stream(answer), exchange.beat))
@@ -151,6 +149,7 @@ class _Api:
         while (await request.receive())["type"] != "http.disconnect":
             pass
         del self._open[answer]
+        log.answered(request, answer)
         for reply in answer.replies:
             self._engine.cancel(reply)
         answer.replies[0].on_piece(Refusal("the client has gone", status=499))
@@ -192,6 +191,8 @@ async def _failed(request: HttpRequest, error: Exception) -> Response:
         error = Refusal(f"{error.detail}; use {routes}", status=error.status_code)
     if not isinstance(error, Refusal):
         error = Refusal(f"the request failed ({type(error).__name__})", status=500)
+    if "answer" not in request.scope:  # one that has begun is logged when it ends
+        log.refused(request, error)
     headers = {"Retry-After": str(_RETRY_SECONDS)} if error.status == 429 else None
     protocol = Messages if request.url.path.startswith("/v1/messages") else Chat
     return _json(protocol.error(error), error.status, headers)

@@ -158,6 +158,26 @@ class ChatBody(Body):
 class TextBody(Body):
     prompt: str | _List[int] | _List[str] | _List[_List[int]]
     suffix: str | None = None
+    fills_in: bool = False  # our own: use the model's marks for that, even with no suffix
+
+
+class Snippet(_Object):
+    text: str
+    filename: str | None = None
+
+
+class InfillBody(Body):
+    """llama.cpp's names. `prompt` is the cursor's line, up to the cursor."""
+
+    input_prefix: str = ""
+    input_suffix: str = ""
+    input_extra: _List[Snippet] | None = None
+    prompt: str = ""
+    n_predict: int | None = None
+    n_cmpl: int | None = Field(None, ge=1, le=MOST_CHOICES)
+    n_indent: int | None = None
+    t_max_predict_ms: float | None = None
+    response_fields: _List[str] | None = None
 
 
 _Kind = TypeVar("_Kind", bound=Body)

@@ -79,6 +79,12 @@ def _refuse_a_lone_picture(request: ChatBody) -> None:
                 raise InputError(f"a part of type {part.type[:40]} is not text; send only text")
 
 
+def n_left_out(request: ChatBody) -> int:
+    contents = (message.content for message in request.messages)
+    parts = (part for content in contents if isinstance(content, list) for part in content)
+    return sum(not list(_texts(part.model_dump())) for part in parts)
+
+
 def _text_of(content: Any) -> str:
     """Parts are joined by a blank line, as Mistral's own library joins them."""
     if not isinstance(content, list):

@@ -3,15 +3,21 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from prompt_lookup.chat.infill import (
+    after_snippets,
+    infill_ends,
+    spells_control_tokens,
+    with_control_tokens,
+)
 from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.engine.prompts import Prompt, all_text, chat_prompt, check_length
 from prompt_lookup.engine.request import SETTINGS, Request
 from prompt_lookup.errors import ContextFullError, InputError, SettingError
 from prompt_lookup.server import history
-from prompt_lookup.server.bodies import Body, ChatBody, Refusal, TextBody
+from prompt_lookup.server.bodies import Body, ChatBody, InfillBody, Refusal, TextBody
 from prompt_lookup.target import Target
 
 _MOST_STOPS, _LONGEST_STOP, _MOST_TOOLS = 16, 256, 1000
@@ -25,6 +31,8 @@ class Plan:
     context: int
     n: int = 1  # how many replies
     only_reads: bool = False  # the client wants the prompt in the cache, and no reply
+    is_truncated: bool = False  # some of an editor's extra context did not fit
+    remarks: list[str] = field(default_factory=list)  # for the log
 
 
 @contextmanager
@@ -46,8 +54,15 @@ def _blaming(param: str) -> Iterator[None]:
 
 
 class Planner:
-    def __init__(self, model: Target, tokenizer: Tokenizer, defaults: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        model: Target,
+        tokenizer: Tokenizer,
+        defaults: Mapping[str, Any],
+        control_tokens: bool = False,
+    ) -> None:
         """`defaults` are the settings for a request that leaves them out."""
+        self._control_tokens = control_tokens
         self._model = model
         self._tokenizer = tokenizer
         self._defaults = defaults
@@ -93,6 +108,8 @@ class Planner:
             assert prompt.reading
             plan = self._plan(body, prompt, continues=prompt.reading.in_answer)
         plan.only_reads = body.only_reads is True
+        if n_parts := history.n_left_out(body):
+            plan.remarks.append(f"parts with no text, such as pictures, left out: {n_parts}")
         if functions:
             tools = {function.name: function.parameters for function in functions}
             one_call = bool(named) or body.parallel_tool_calls is False
@@ -111,22 +128,50 @@ class Planner:
                 raise Refusal("prompt: several at once are not supported; send one", "prompt")
             prompt = prompt[0]
         with _blaming("prompt"):
-            if not (prompt or request.suffix):
+            if not (prompt or request.suffix or request.fills_in):
                 raise InputError("it is empty; give it some text")
             if isinstance(prompt, str):
                 check_length(self._model, self._tokenizer, prompt, request.suffix)
-        ends: list[str] = []
-        if request.suffix:
+        if request.suffix or request.fills_in:
             with _blaming("suffix"):
                 if not isinstance(prompt, str):
                     raise InputError("it cannot go with ids; send the prompt as text")
-                prompt, ends = self._tokenizer.encode_infill(prompt, request.suffix)
+                ids, ends = self._tokenizer.encode_infill(prompt, request.suffix or "")
+            return self._keystroke(request, ids, ends)
         with _blaming("prompt"):
-            prompt = self._tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
-            if not all(0 <= token < self._model.args.vocab_size for token in prompt):
+            spells = isinstance(prompt, str) and spells_control_tokens(self._tokenizer, prompt)
+            if spells and self._control_tokens:
+                ids = with_control_tokens(self._tokenizer, prompt)
+                if ends := infill_ends(self._tokenizer, ids):
+                    return self._keystroke(request, ids, ends)
+            else:
+                ids = self._tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
+            if not all(0 <= token < self._model.args.vocab_size for token in ids):
                 raise InputError("it has ids that the model lacks; send text")
-            plan = self._plan(request, Prompt(prompt), continues=True)
-        plan.request = replace(plan.request, stop=[*plan.request.stop, *ends])
+            plan = self._plan(request, Prompt(ids), continues=True)
+        if spells and not self._control_tokens:
+            plan.remarks.append("its prompt spells control tokens, which needs --control-tokens")
+        return plan
+
+    def infill(self, body: InfillBody) -> Plan:
+        """The oldest of the extra snippets are left out, until the rest fit the context."""
+        prefix, tokenizer = body.input_prefix + body.prompt, self._tokenizer
+        with _blaming("input_prefix"):
+            check_length(self._model, tokenizer, prefix, body.input_suffix)
+            ids, ends = tokenizer.encode_infill(prefix, body.input_suffix)
+            room = self._context - len(ids) - min(body.max_tokens or 256, self._context // 4)
+            snippets = [(each.filename or "", each.text) for each in body.input_extra or ()]
+            ids, n_kept = after_snippets(tokenizer, ids, snippets, room)
+        plan = self._keystroke(body, ids, ends)
+        plan.only_reads, plan.is_truncated = body.n_predict == 0, n_kept < len(snippets)
+        if plan.is_truncated:
+            plan.remarks.append(f"{len(snippets) - n_kept} of its extra snippets did not fit")
+        return plan
+
+    def _keystroke(self, body: Body, ids: list[int], ends: list[str]) -> Plan:
+        with _blaming("prompt"):
+            plan = self._plan(body, Prompt(ids), continues=True)
+        plan.request = replace(plan.request, stop=[*plan.request.stop, *ends], is_keystroke=True)
         return plan
 
     def _plan(self, body: Body, prompt: Prompt, continues: bool) -> Plan:

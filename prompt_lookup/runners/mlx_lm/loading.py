@@ -17,6 +17,7 @@ from prompt_lookup.errors import InputError, reading, require
 from prompt_lookup.loading.checkpoint import eos_ids, set_dtype
 from prompt_lookup.loading.config import UnknownArchitectureError
 from prompt_lookup.loading.files import matching, read_json, require_weights, weight_files
+from prompt_lookup.loading.lora import Lora
 from prompt_lookup.runners.runner import Runner
 from prompt_lookup.runners.weights import describe, keep_in_memory, mlx_device
 from prompt_lookup.system.machine import has_gpu
@@ -90,7 +91,9 @@ def check_architecture(folder: Path, error: UnknownArchitectureError) -> None:
             raise InputError(f"unsupported {error.what}, here and in mlx-lm; use another model")
 
 
-def load_with_mlx_lm(folder: Path, family: object, dtype: str | None) -> tuple[Runner, Tokenizer]:
+def load_with_mlx_lm(
+    folder: Path, family: object, dtype: str | None, lora: Lora | None = None
+) -> tuple[Runner, Tokenizer]:
     require_weights(folder)
     with reading(f"{folder} with mlx-lm, as the architecture {family!r}"):
         model, config = utils.load_model(folder, lazy=True, trust_remote_code=False)
@@ -102,7 +105,11 @@ def load_with_mlx_lm(folder: Path, family: object, dtype: str | None) -> tuple[R
             theirs = utils.load_tokenizer(folder, {"trust_remote_code": False})
             tokenizer, stops = our_tokenizer(model, theirs), stop_ids(theirs)
         mx.eval(model.parameters())
-    runner = wrap(model, stops | eos_ids(folder, tokenizer.eos_id), config, weight_files(folder))
+    if lora:
+        with reading(f"the adapter in {lora.folder}", "give one that was made for this model"):
+            utils.load_adapters(model, str(lora.folder))
+    files = weight_files(folder) + (lora.files if lora else [])
+    runner = wrap(model, stops | eos_ids(folder, tokenizer.eos_id), config, files)
     if not has_gpu():
         _log.info(f"mlx-lm runs this {family} model on MLX's kernels, which are slow with no GPU.")
     return runner, tokenizer

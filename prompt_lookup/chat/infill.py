@@ -1,0 +1,66 @@
+"""Prompts for completion in an editor, beyond what `Tokenizer.encode_infill` makes."""
+
+# ruff: noqa: SLF001  (a tokenizer's codec is private to the package)
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+
+from prompt_lookup.chat.codecs import TokenizerJSON
+from prompt_lookup.chat.tokenizer import Tokenizer
+
+_MIDDLES = ("<|fim_middle|>", "<fim_middle>")
+
+
+@lru_cache(maxsize=2)
+def _control_names(tokenizer: Tokenizer) -> re.Pattern[str]:
+    names = sorted(map(re.escape, tokenizer._codec.controls.values()), key=len, reverse=True)
+    return re.compile(f"({'|'.join(names) or '(?!)'})")
+
+
+def spells_control_tokens(tokenizer: Tokenizer, text: str) -> bool:
+    return bool(_control_names(tokenizer).search(text))
+
+
+def with_control_tokens(tokenizer: Tokenizer, text: str) -> list[int]:
+    """A prompt that its sender has laid out, so the name of a control token means that token."""
+    if isinstance(codec := tokenizer._codec, TokenizerJSON):
+        ids = codec.encode_rendered(text)
+    else:
+        ids = []
+        for i, part in enumerate(_control_names(tokenizer).split(text)):
+            ids += [tokenizer.vocabulary[part]] if i % 2 else codec.encode(part)
+    bos = tokenizer.encode("")[:1]
+    return ids if ids[:1] == bos else bos + ids
+
+
+def infill_ends(tokenizer: Tokenizer, ids: Sequence[int]) -> list[str]:
+    """The markers that may end the reply, if this prompt asks to fill in the middle."""
+    asks = any(tokenizer.vocabulary.get(name) in ids for name in _MIDDLES)
+    return tokenizer.encode_infill("", "")[1] if asks else []
+
+
+def after_snippets(
+    tokenizer: Tokenizer, ids: list[int], snippets: Sequence[tuple[str, str]], room: int
+) -> tuple[list[int], int]:
+    """The prompt, after as many of the last (file's name, text) as fit `room`, and their number.
+
+    They come first, so that their part of the cache outlasts a keystroke.
+    """
+    known = tokenizer.vocabulary
+    between = [known[name] for name in ("<|file_sep|>", "<file_sep>") if name in known][:1]
+    kept: list[list[int]] = []
+    for name, text in reversed(snippets):
+        encoded = list(between)
+        for stretch in tokenizer.stretches(f"{name}\n{text}\n"):
+            encoded += stretch
+            if len(encoded) > room:
+                break
+        if (room := room - len(encoded)) < 0:
+            break
+        kept.append(encoded)
+    before = [token for encoded in reversed(kept) for token in encoded]
+    if before and between:
+        before += [*between, *tokenizer.encode("\n", bos=False)]
+    start = int(ids[:1] == [known.get("<s>")])
+    return [*ids[:start], *before, *ids[start:]], len(kept)

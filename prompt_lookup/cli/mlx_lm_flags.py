@@ -1,0 +1,34 @@
+"""What to tell someone who gives one of mlx-lm's flags that we do not take."""
+
+from collections.abc import Sequence
+
+_INSTEAD = {
+    "--ignore-chat-template": "--raw",
+    "--extra-eos-token": "--stop",
+    "--verbose": "--quiet to print only the reply",
+    "--log-level": "--quiet to print less",
+    "--prompt-cache-file": "--prompt-cache DIR, which fills itself",
+    "--prompt-cache-bytes": "--cache-memory GB",
+    "--max-kv-size": "--context, which refuses a longer text and forgets nothing",
+    "--chat-template-args": "--chat-template-config",
+    "--chat-template": "a chat_template.jinja in the model's folder",
+    "--use-default-chat-template": "a chat_template.jinja in the model's folder, or --raw",
+    "--decode-concurrency": "--parallel",
+    "--prompt-concurrency": "--parallel",
+    "--pipeline": "--distributed",
+}
+_IN_PYTHON = "--xtc-probability --xtc-threshold --min-tokens-to-keep --prefill-step-size"
+_LACKING = "--kv-bits --kv-group-size --quantized-kv-start --quantize-activations -qa --image"
+_LACKING += " --trust-remote-code"
+
+
+def advice_for(arguments: Sequence[str]) -> str | None:
+    for argument in arguments:
+        flag = argument.partition("=")[0]
+        if flag in _INSTEAD:
+            return f"{flag} is mlx-lm's: use {_INSTEAD[flag]}"
+        if flag in _IN_PYTHON.split():
+            return f"we lack mlx-lm's {flag}: drop it, or use prompt_lookup.compat from Python"
+        if flag in _LACKING.split():
+            return f"we lack mlx-lm's {flag}: drop it, or use mlx-lm for this"
+    return None

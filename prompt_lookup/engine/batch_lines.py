@@ -1,0 +1,132 @@
+"""A line of a batch, in our form or in that of OpenAI's Batch API, as a `Request`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from prompt_lookup.chat.tokenizer import Tokenizer
+from prompt_lookup.engine.prompts import Prompt, chat_prompt, raw_prompt
+from prompt_lookup.engine.request import SETTINGS, Request
+from prompt_lookup.errors import InputError, reading
+from prompt_lookup.target import Target
+
+_OF_THE_PROMPT = ("system", "raw", "json_schema", "chat_template_kwargs", "prefill_response")
+LINE_SETTINGS = (*_OF_THE_PROMPT, *SETTINGS, "temperature", "top_logprobs", "max_completion_tokens")
+LABELS = ("id", "custom_id", "metadata")  # these come back in the result
+_KEYS = (*LABELS, "prompt", "messages", "model", "response_format", *LINE_SETTINGS)
+_OUR_NAMES = {"temperature": "temp", "top_logprobs": "logprobs"}
+_OUR_NAMES["max_completion_tokens"] = "max_tokens"
+_ROUTES = ("/v1/chat/completions", "/v1/completions")
+
+
+def request_of(
+    line: object, defaults: Mapping[str, Any], model: Target, tokenizer: Tokenizer
+) -> Request:
+    """Among the `defaults`, an "instruction" follows the user's last words in every line."""
+    if not isinstance(line, Mapping):
+        raise InputError('this is not an object; give one like {"prompt": "..."}')
+    line = _from_openai(line) if "body" in line else line
+    check_keys(line, _KEYS)
+    asked = _stated(defaults) | _stated(line)
+    if not isinstance(options := asked.get("chat_template_kwargs", {}), Mapping):
+        raise InputError('chat_template_kwargs is not an object; give one like {"name": true}')
+    asked["chat_template_kwargs"] = {**(defaults.get("chat_template_kwargs") or {}), **options}
+    prefix, schema = asked.get("prefill_response"), asked.get("json_schema")
+    if prefix and (schema is not None or asked.get("raw") or not isinstance(prefix, str)):
+        raise InputError("prefill_response must be text, with no schema and not raw; drop it")
+    request = Request.to(model, _prompt(asked, model, tokenizer), asked, continues=bool(prefix))
+    return request.held_to(tokenizer, schema)
+
+
+def check_keys(settings: Mapping[str, Any], known: tuple[str, ...]) -> None:
+    if unknown := [key for key in settings if key not in known]:
+        raise InputError(f"there is no setting {unknown[0]!r:.40}; use {', '.join(known)}")
+
+
+def _from_openai(line: Mapping[str, Any]) -> dict[str, Any]:
+    check_keys(line, (*LABELS, "method", "url", "body"))
+    if line.get("url", _ROUTES[0]) not in _ROUTES or not isinstance(line["body"], Mapping):
+        raise InputError(f"a line with a body needs an object there, for {' or '.join(_ROUTES)}")
+    idle = {"user": line["body"].get("user"), "stream": False, "store": False, "n": 1}
+    body = {key: x for key, x in line["body"].items() if key not in idle or x != idle[key]}
+    return body | ({"raw": True} if line.get("url") == _ROUTES[1] else {})
+
+
+def in_openai_s_shape(result: Mapping[str, Any], url: object) -> dict[str, Any]:
+    """The `response` that a reader of OpenAI's batch output looks for."""
+    message = {"role": "assistant", "content": result["answer"]}
+    message |= {"reasoning_content": result["thought"]} if result["thought"] else {}
+    said = {"text": result["text"]} if url == _ROUTES[1] else {"message": message}
+    usage = {"prompt_tokens": len(result["prompt_ids"]), "completion_tokens": len(result["tokens"])}
+    body = {"choices": [{"index": 0, **said, "finish_reason": result["finish_reason"]}]}
+    return {
+        "status_code": 200,
+        "body": body | {"usage": usage | {"total_tokens": sum(usage.values())}},
+    }
+
+
+def _stated(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the settings that are null, and with OpenAI's names translated."""
+    stated = {name: value for name, value in settings.items() if value is not None}
+    for theirs, ours in _OUR_NAMES.items():
+        if theirs in stated:
+            stated[ours] = stated.pop(theirs)
+    with reading("response_format", "give it a type, and for json_schema a schema"):
+        form = stated.pop("response_format", {"type": "text"})
+        if form["type"] == "json_object":
+            stated["json_schema"] = {"type": "object"}
+        elif form["type"] != "text":
+            stated["json_schema"] = form["json_schema"]["schema"]
+    return stated
+
+
+def _prompt(asked: dict[str, Any], model: Target, tokenizer: Tokenizer) -> Prompt:
+    prompt, messages, system = asked.get("prompt"), asked.get("messages"), asked.get("system")
+    if (prompt is None) == (messages is None):
+        raise InputError("give either a prompt or messages")
+    if messages is None and not (isinstance(prompt, str) and prompt.strip()):
+        raise InputError("the prompt is empty, or is not a string; give it some text")
+    if prompt is None and not isinstance(messages, list | tuple):
+        raise InputError('messages is not a list; give one of {"role": ..., "content": ...}')
+    if not (isinstance(system, str | None) and isinstance(asked.get("raw", False), bool)):
+        raise InputError("system must be a string, and raw must be true or false")
+    if asked.get("raw") and (messages or system):
+        raise InputError("messages and system need the chat template; drop raw")
+    instruction, prefix = asked.get("instruction"), asked.get("prefill_response", "")
+    if prompt and instruction:
+        prompt = f"{prompt.rstrip()}\n\n{instruction}"
+    if prompt and (asked.get("raw") or not (tokenizer.has_chat_template or system or prefix)):
+        return raw_prompt(model, tokenizer, prompt)
+    turns = prompt or _instructed([*map(_plain, messages or ())], instruction)
+    options = asked["chat_template_kwargs"]
+    return chat_prompt(model, tokenizer, turns, system, prefix=prefix, options=options)
+
+
+def _plain(turn: Any) -> Any:
+    """OpenAI's messages may be a developer's, and may have their text in parts."""
+    if not isinstance(turn, Mapping):
+        return turn
+    turn = {**turn, "role": "system"} if turn.get("role") == "developer" else dict(turn)
+    parts = turn.get("content")
+    texts = (
+        [x.get("text") if isinstance(x, Mapping) else None for x in parts or ()]
+        if isinstance(parts, list)
+        else []
+    )
+    if texts and all(isinstance(text, str) for text in texts):
+        turn["content"] = "\n\n".join(map(str, texts))
+    return turn
+
+
+def _instructed(turns: list[Any], instruction: str | None) -> list[Any]:
+    if not (turns and instruction):
+        return turns
+    last = turns[-1]
+    if isinstance(last, str) and len(turns) % 2:
+        last = {"role": "user", "content": last}
+    if (
+        isinstance(last, dict)
+        and last.get("role") == "user"
+        and isinstance(last.get("content"), str)
+    ):
+        return [*turns[:-1], last | {"content": f"{last['content'].rstrip()}\n\n{instruction}"}]
+    return [*turns, {"role": "user", "content": instruction}]
