@@ -46,25 +46,18 @@ def _check_target(args: Namespace) -> None:
 
 def _write_model(source: Path, folder: Path, args: Namespace) -> None:
     import mlx.core as mx  # here, so that --help answers at once
-    import mlx.nn as nn
     from mlx.utils import tree_flatten
 
+    from prompt_lookup.chat.tokenizer import Tokenizer
     from prompt_lookup.loading.checkpoint import hugging_face_name, read_model
+    from prompt_lookup.runners.quantizing import quantize
 
     model, config = read_model(source, args.dtype)
     if args.quantize:
         if config.get("quantization"):
             raise InputError(f"{args.hf_path} is quantized already; drop -q")
         bits, group = args.q_bits or 4, args.q_group_size or 64
-        nn.quantize(
-            model,
-            group,
-            bits,
-            class_predicate=lambda _, x: (
-                hasattr(x, "to_quantized") and x.weight.shape[1] % group == 0
-            ),
-        )
-        config["quantization"] = {"group_size": group, "bits": bits, "mode": "affine"}
+        config["quantization"] = quantize(model, Tokenizer(source), bits, group)
     if config.get("quantization"):
         config["quantization_config"] = config["quantization"]
     # mlx-lm cannot load these two spellings. Without them, the config says the same to us.

@@ -20,8 +20,10 @@ from prompt_lookup.cli.tables import print_table
 
 _MOST_TURNS, _MOST_TOKENS = 5, 1500
 _SYSTEM = (
-    "You work on the user's files through tools. Make one call at a time, and wait for its result. "
-    "Never guess what a file holds: read it first. When the task is done, say so briefly."
+    "You are a file agent. You act only by calling tools; describing a change does not make it. "
+    "Paths are relative, as the user gives them. To change a file, call read_file, and then call "
+    "write_file with the whole new text. Keep calling tools until the task is done, and only then "
+    "answer in one sentence."
 )
 _FILES = {
     "config.ini": "[server]\nhost = localhost\nport = 8080\n",
@@ -134,6 +136,7 @@ def _run(model: str, sdk: str, thinks: bool) -> list[str]:
             answer = _AGENTS[sdk](client, job, task, thinks)
             result = job.files.get(path, "") if path else answer
             is_done = bool(answer) and len(job.log) > 1 and all(x in result for x in wanted)
+            is_done &= path != "host.txt" or "8080" not in result
             finished += is_done
             note(f"{'done' if is_done else 'FAILED'}: {task} {' '.join(job.log)} {answer[:200]!r}")
         client.models.list()  # by its answer, the last reply is in the log

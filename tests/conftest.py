@@ -15,6 +15,7 @@ os.environ["MLX_ENABLE_TF32"] = "0"  # on GPUs that would round float32 matmuls
 _usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 os.environ.setdefault("HF_HOME", str(_usual / "huggingface"))
 os.environ["XDG_CACHE_HOME"] = str(Path(__file__).parent.parent / ".pytest_cache" / "user")
+os.environ["XDG_STATE_HOME"] = os.environ["XDG_CACHE_HOME"]
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # each of pytest's workers has one core
 
 

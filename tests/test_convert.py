@@ -117,3 +117,23 @@ def test_mistakes_are_refused(tmp_path, command, refused, mistral):
     again = "convert", "--hf-path", tmp_path / "q", "--mlx-path", tmp_path / "qq", "-q"
     assert "already" in refused(*again)
     assert [path.name for path in tmp_path.iterdir()] == ["q"]
+
+
+@pytest.mark.parametrize("alike", [False, True])
+def test_the_head_keeps_8_bits_only_if_4_would_blur_its_markers(alike, mistral, tmp_path):
+    import mlx.core as mx
+
+    from dialects import DIALECTS, tokenizer_for
+    from prompt_lookup.loading.checkpoint import read_model
+    from prompt_lookup.runners.quantizing import quantize
+
+    tokenizer = tokenizer_for(DIALECTS["smollm3"], tmp_path)
+    model, (a, b) = (
+        read_model(mistral)[0],
+        map(tokenizer.vocabulary.get, ("<think>", "<tool_call>")),
+    )
+    if alike:
+        model.lm_head.weight[a] = model.lm_head.weight[b] * mx.array(1.01)
+    config = quantize(model, tokenizer, 4, 32)
+    assert (model.lm_head.bits, model.embed_tokens.bits) == (8 if alike else 4, 4)
+    assert config.get("lm_head", config)["bits"] == model.lm_head.bits

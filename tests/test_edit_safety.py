@@ -6,6 +6,7 @@ import random
 import struct
 import subprocess
 import sys
+from itertools import cycle
 
 import pytest
 
@@ -50,7 +51,7 @@ def edit(tmp_path, monkeypatch, command, tokenizer):
     (tmp_path / "a.py").write_text(CODE)
 
     def run(replies, *flags, prompt="Change it.", stdin=b""):
-        coming = iter(replies.values())
+        coming = cycle(replies.values())
 
         class Replying(Scripted):
             def __call__(self, tokens, cache, *args, last_only=False):
@@ -64,7 +65,16 @@ def edit(tmp_path, monkeypatch, command, tokenizer):
         monkeypatch.setattr("prompt_lookup.runners.load.load", lambda *_: (model, tokenizer))
         edits = [x for name in replies for x in ("--edit", name)]
         result = command(
-            "main", *edits, "--prompt", prompt, "--drafter", "lookup", *flags, stdin=stdin
+            "main",
+            *edits,
+            "--prompt",
+            prompt,
+            "--drafter",
+            "lookup",
+            "--retries",
+            0,
+            *flags,
+            stdin=stdin,
         )
         result.text, result.prompt = (tmp_path / "a.py").read_text(), tokenizer.decode(model.prompt)
         return result
@@ -98,7 +108,7 @@ def test_a_part_of_a_long_file_costs_only_its_own_tokens(tmp_path, edit):
         (["a.py:5-4"], "from 1 to 27"),
         (["a.py:20-28"], "from 1 to 27"),
         (["a.py::size"], "try a.py::Box.size"),
-        (["b.js::f"], "only in Python"),
+        (["b.js::g"], "defines no g"),
         (["a.py::Box", "./a.py:12-13"], "overlap"),
         (["absent.py", "a.py"], "absent.py"),
     ],
@@ -153,13 +163,27 @@ ONE_LINE = RUN.splitlines(keepends=True)[0]
         ("def last", "def first", "Use better names.", "first would be defined twice"),
         ("LIMIT = 3", "", "Tidy up.", "LIMIT would vanish"),
         ("return x - 1", '"""Subtract."""', "Document last.", "the body of last"),
-        (RUN, "", "Document long.", "lines 19-22 would vanish"),
         (RUN, "", "Remove the unused variables.", None),
-        (ONE_LINE, "", "Rename the variable a to start.", "a statement would vanish"),
-        (ONE_LINE, "", "Add a docstring to long.", "a statement would vanish"),
-        (ONE_LINE, "", "Rename a to start, and drop what is not needed.", None),
-        (ONE_LINE, "", "Change LIMIT to 4.", "a statement would vanish"),
-        (ONE_LINE, "", "Change long to a faster method.", None),
+        (RUN, "", "Entferne die unbenutzten Variablen.", None),
+        (RUN, '        """Long."""\n', "Document long.", "lines 19-22 would give way"),
+        (RUN, "        # ... as before\n", "Do not remove anything.", "lines 19-22 would give way"),
+        (ONE_LINE, "        # b = 2\n", "Comment that out.", None),
+        (
+            "long(self):\n        a = 1\n        b = 2",
+            "long(me):\n        a = 1",
+            "self: me",
+            "line 19",
+        ),
+        (
+            "long(self):\n        a = 1\n        b = 2",
+            "long(me):\n        a = 1",
+            "self: me; b",
+            None,
+        ),
+        ("        a = 1\n", "", "Tidy up.", "a would no longer be defined"),
+        ("a = 1", "start = 1", "Rename a to start.", "a would no longer be defined"),
+        ("def last", "def final", "把last改为end", "last would be renamed to final"),
+        ("def last", "def end", "把last改为end", None),
         (ONE_LINE, "", "Make long faster.", None),
         (LAST, "", "Add nothing, but last is not needed.", None),
         ("x - 1", "x -", "Change last.", "no longer be valid Python"),

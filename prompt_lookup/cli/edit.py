@@ -1,110 +1,242 @@
-"""`--edit`: have the model write each file or part out again with a change, and show the diff.
+"""`--edit`: have the model write each file or part out again with a change, and check the result.
 
-Nearly all of such a reply is a copy, which is where prompt lookup is fastest.
+Nearly all of such a reply is a copy, which is where prompt lookup is fastest. A second try copies
+the first, so it costs little.
 """
 
-import os
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from pathlib import Path
+from typing import Any
 
 import prompt_lookup as pl
-from prompt_lookup.cli import setup
-from prompt_lookup.cli.command import harmless, note, say, to_stderr
+from prompt_lookup.cli import diffs, setup, signals
+from prompt_lookup.cli.command import note, say
 from prompt_lookup.cli.inputs import Inputs
 from prompt_lookup.cli.results import answer, exit_status, print_json
-from prompt_lookup.cli.settings import Settings
+from prompt_lookup.cli.settings import CHECK_SECONDS, RETRIES, Settings
 from prompt_lookup.cli.texts import join
-from prompt_lookup.editing import guards, saving
+from prompt_lookup.editing import checking, guards, saving
 from prompt_lookup.editing.document import Document
 from prompt_lookup.editing.ending import new_lines
-from prompt_lookup.editing.lines import unified_diff
+from prompt_lookup.editing.losses import Findings
 from prompt_lookup.editing.parts import Part
-from prompt_lookup.editing.wording import Wording, wording_for
+from prompt_lookup.editing.wording import again, wording_for
 from prompt_lookup.engine.engine import Engine
-from prompt_lookup.engine.prompts import Prompt, chat_prompt
 from prompt_lookup.engine.reply import Reply
 from prompt_lookup.errors import ContextFullError, InputError
 
 _GROWTH, _SPARE = 2, 512  # the reply may have this many times the part's tokens, and these more
-_COLORS = {"+": 32, "-": 31, "@": 36}
+_FORCE = "reword --prompt, or add --force if that is right"
+
+
+class _Talk:
+    """The conversation about one part."""
+
+    def __init__(self, args: Settings, given: Inputs, engine: Engine, part: Part) -> None:
+        self.part = part
+        self.reply: Reply | None = None  # none while it is the model's turn
+        self.lines: list[str] | None = None  # the new ones, if the reply has them for certain
+        self._given = given
+        self._engine = engine
+        self._wording = wording = wording_for(part, given.prompt)
+        self._size = len(engine.tokenizer.encode("\n".join(part.margin.shown)))
+        limit = args.max_tokens or _GROWTH * self._size + _SPARE
+        self._args = replace(args, max_tokens=limit, stop=wording.stop)
+        self._turns: list[str] = []
+        if not self._add(join([*given.documents, wording.message])):
+            context, name = engine.model.args.max_position_embeddings, part.document.name
+            raise InputError(
+                f"the model's context of {context:,} tokens cannot hold {part.name} twice; edit a "
+                f"smaller part, as in {name}:10-50 or {name}::FUNCTION, or use another --model"
+            )
+
+    def _add(self, *turns: str) -> bool:
+        """Unless that would leave no room for a reply."""
+        opening, model = self._wording.opening, self._engine.model
+        try:
+            prompt = setup.prompt(self._args, self._engine, [*self._turns, *turns], opening)
+        except ContextFullError:
+            return False
+        if len(prompt.ids) + self._size >= model.args.max_position_embeddings:
+            return False
+        self._turns += turns
+        self._prompt = prompt
+        return True
+
+    def ask(self) -> Reply:
+        request = setup.request(self._args, self._given, self._engine, self._prompt)
+        self.reply = reply = answer(self._args, self._engine, request)
+        self._text = reply.text + (reply.stop_string or "")
+        ran_out = reply.finish_reason == "length"
+        self.lines = new_lines(self._text, self.part, self._wording.fence, ran_out)
+        return reply
+
+    def complain(self, cause: str) -> bool:
+        """Returns False if there is no room for another try."""
+        said = self._wording.opening + self._text.rstrip()
+        if has_room := self._add(said, again(self.part, self._given.prompt, cause)):
+            self.reply = None
+        return has_room
+
+
+@dataclass
+class _Failure:
+    talks: list[_Talk]  # those that another try may mend
+    cause: str  # for the model
+    error: str | None  # for the user; none if the model only changed nothing
+    diff: bytes = b""
+    output: str = ""  # of the check
+
+
+@dataclass
+class _Edit:
+    args: Settings
+    instruction: str
+    talks: list[_Talk]
+    as_seen: Callable[[str], str]
+    diff: bytes = b""  # the one that was shown
+    written: bool = False
+    refuted: dict[bytes, _Failure] = field(default_factory=dict)  # by the check, by their diffs
+
+    def show(self, diff: bytes) -> None:
+        if diff != self.diff and not self.args.json:
+            diffs.show(diff, self.args.color)
+        self.diff = diff
+
+    def settle(self) -> _Failure | None:
+        """Judge the replies as they stand, and write them if that is asked for."""
+        if unclear := [talk for talk in self.talks if talk.lines is None]:
+            return _unclear(unclear)
+        versions = {}
+        for old in dict.fromkeys(talk.part.document for talk in self.talks):
+            changes = [(talk.part.span, talk.lines or []) for talk in self._about(old)]
+            if (data := old.rewritten(changes, self.as_seen)) != old.data:
+                versions[old] = data
+        if not versions:
+            return _Failure(self.talks, "you changed nothing", None)
+
+        diff = diffs.of(versions)
+        can_ask = (
+            _is_at_a_terminal() and not self.args.json and all(map(saving.is_writable, versions))
+        )
+        remarks = []
+        for old, data in () if self.args.force else versions.items():
+            found = self._findings(old, Document(old.name, data))
+            if found.faults or (found.doubts and not can_ask):
+                cause = ", and ".join(found.doubts + found.faults)
+                error = f"in {old.name}, {cause}, so nothing is written; {_FORCE}"
+                return _Failure(self._about(old), cause, error, diff)
+            if losses := found.doubts + found.remarks:
+                remarks.append(f"In {old.name}, {', and '.join(losses)}.")
+        if not self.args.check or (remarks and can_ask):
+            self.show(diff)
+        for remark in remarks:
+            say(remark)
+        must_ask = can_ask and (remarks or not self.args.write)
+        if diffs.user_agrees() if must_ask else self.args.write:
+            return self._write(versions, diff)
+        if self.args.write:
+            raise InputError("you declined, so nothing is written; reword --prompt")
+        note("Nothing is written; add --write to apply this.")
+        return None
+
+    def _about(self, document: Document) -> list[_Talk]:
+        return [talk for talk in self.talks if talk.part.document is document]
+
+    def _findings(self, old: Document, new: Document) -> Findings:
+        spans = [talk.part.span for talk in self._about(old)]
+        found, kept = guards.findings(old, new, self.instruction, spans), set(new.lines)
+        for number, line in enumerate(old.lines, 1):
+            if line not in kept and self.as_seen(line) != line:
+                found.faults.append(
+                    f"line {number} would lose characters that the model cannot spell"
+                )
+                break
+        return found
+
+    def _write(self, versions: dict[Document, bytes], diff: bytes) -> _Failure | None:
+        if diff in self.refuted:
+            return self.refuted[diff]
+        if self.args.check:
+            note("Running the check.")
+            # A signal breaks off the check at once, but waits while files are being moved.
+            with signals.deferred(), checking.on_trial(versions) as trial:
+                signals.check()
+                with signals.deferred(lambda: False):
+                    failed = checking.run_check(
+                        self.args.check, self.args.check_timeout or CHECK_SECONDS
+                    )
+                if failed:
+                    how, output = failed
+                    error = f"the check {how}, so every file is as it was; reword --prompt"
+                    cause = f"the check failed:\n{output}" if output else "the check failed"
+                    self.refuted[diff] = _Failure(self.talks, cause, error, diff, output)
+                    return self.refuted[diff]
+                trial.keep()
+        else:
+            saving.save(versions)
+        self.written = True
+        self.show(diff)
+        note(f"Wrote {', '.join(old.name for old in versions)}.")
+        return None
+
+
+def _is_at_a_terminal() -> bool:
+    """Only someone who sees the diff there is asked."""
+    return all(stream and stream.isatty() for stream in (sys.stdin, sys.stdout, sys.stderr))
+
+
+def _unclear(talks: list[_Talk]) -> _Failure:
+    ran_out = any(talk.reply and talk.reply.finish_reason == "length" for talk in talks)
+    remedy = "raise --max-tokens" if ran_out else "reword --prompt"
+    error = (
+        f"the reply ended before {talks[0].part.name} did, or its end or its indentation is "
+        f"unclear, so nothing is written; {remedy}, or use a larger model"
+    )
+    cause = "it must be all that I gave you and no more, indented as it was, in one block"
+    return _Failure([] if ran_out else talks, cause, error)
 
 
 def run(args: Settings, given: Inputs, engine: Engine) -> int:
-    model, tokenizer = engine.model, engine.tokenizer
     # All the prompts come first, so that a part that is too long is refused at once.
-    asked = [_prompt(args, given, model, tokenizer, part) for part in given.parts]
-    changes: dict[Document, list[tuple[range, list[str]]]] = {}
-    replies: list[Reply] = []
-    diff, written = b"", False
+    talks = [_Talk(args, given, engine, part) for part in given.parts]
+    edit = _Edit(args, given.prompt, talks, cache(partial(_as_seen, engine.tokenizer)))
+    replies: dict[_Talk, Reply] = {}
+    tries, worst = 0, None
     try:
-        for part, (wording, prompt, size) in zip(given.parts, asked, strict=True):
-            if len(given.parts) > 1:
-                note(f"Editing {part.name}")
-            limit = args.max_tokens or _GROWTH * size + _SPARE
-            limited = replace(args, max_tokens=limit, stop=wording.stop)
-            # The reply continues a line that the prompt has begun.
-            request = setup.request(limited, given, engine, prompt)
-            replies.append(answer(args, engine, request))
-            if status := exit_status(replies[-1]):
-                note("Nothing is written.")
-                return status
-            lines = _lines_in(replies[-1], part, wording)
-            changes.setdefault(part.document, []).append((part.span, lines))
-
-        as_seen = cache(partial(_as_seen, tokenizer))
-        versions = {old: old.rewritten(its, as_seen) for old, its in changes.items()}
-        versions = {old: data for old, data in versions.items() if data != old.data}
-        diff = _diff(versions)
-        if not args.json:
-            _print_diff(diff, args.color)
-        if not args.force:
-            for old, data in versions.items():
-                _guard(old, Document(old.name, data), given.prompt, as_seen)
-        written = _apply(versions, args)
-        return 0
+        while True:
+            tries += 1
+            for talk in (talk for talk in talks if not talk.reply):
+                if len(talks) > 1:
+                    note(f"Editing {talk.part.name}")
+                replies[talk] = talk.ask()
+                if status := exit_status(replies[talk]):
+                    note("Nothing is written.")
+                    return status
+            if not (failure := edit.settle()):
+                return 0
+            worst = max(failure, worst or failure, key=lambda x: (bool(x.diff), bool(x.error)))
+            if tries > (RETRIES if args.retries is None else args.retries):
+                break
+            if not [talk for talk in failure.talks if talk.complain(failure.cause)]:
+                break
+            note(f"Trying again: {failure.cause.splitlines()[0].rstrip(':')}.")
+        if not worst.error:
+            note("The model changed nothing. Reword --prompt, or use a larger model.")
+            return 0
+        edit.show(worst.diff)
+        for line in worst.output.splitlines():
+            note(f"  {line}")
+        raise InputError(worst.error)
     finally:
         if args.json and replies:
-            each = [
-                {"edit": p.name, **r.record()} for p, r in zip(given.parts, replies, strict=False)
+            more: dict[str, Any] = {"diff": edit.diff.decode(errors="replace"), "tries": tries}
+            more["edits"] = [
+                {"edit": x.part.name, **reply.record()} for x, reply in replies.items()
             ]
-            print_json(
-                args, replies[-1], diff=diff.decode(errors="replace"), written=written, edits=each
-            )
-
-
-def _prompt(
-    args: Settings, given: Inputs, model: pl.Target, tokenizer: pl.Tokenizer, part: Part
-) -> tuple[Wording, Prompt, int]:
-    """What is asked for a part, as text and as a prompt, and the number of tokens in the part."""
-    wording, context = wording_for(part, given.prompt), model.args.max_position_embeddings
-    message, name = join([*given.documents, wording.message]), part.document.name
-    too_long = InputError(
-        f"the model's context of {context:,} tokens cannot hold {part.name} twice; edit a smaller "
-        f"part, as in {name}:10-50 or {name}::FUNCTION, or use another --model"
-    )
-    try:
-        prompt = chat_prompt(model, tokenizer, message, args.system, prefix=wording.opening)
-    except ContextFullError:
-        raise too_long from None
-    size = len(tokenizer.encode("\n".join(part.lines)))
-    if len(prompt.ids) + size >= context:
-        raise too_long
-    return wording, prompt, size
-
-
-def _lines_in(reply: Reply, part: Part, wording: Wording) -> list[str]:
-    ran_out = reply.finish_reason == "length"
-    lines = new_lines(reply.text + (reply.stop_string or ""), part, wording.fence, ran_out)
-    if lines is None:
-        remedy = "raise --max-tokens" if ran_out else "reword --prompt"
-        raise InputError(
-            f"the reply ended before {part.name} did, or it is unclear where, so nothing is "
-            f"written; {remedy}, or use a larger model"
-        )
-    return lines
+            print_json(args, [*replies.values()][-1], written=edit.written, **more)
 
 
 def _as_seen(tokenizer: pl.Tokenizer, line: str) -> str:
@@ -112,63 +244,3 @@ def _as_seen(tokenizer: pl.Tokenizer, line: str) -> str:
     if line.isascii() and line.isprintable():
         return line
     return tokenizer.decode(tokenizer.encode(f"a\n{line}\na", bos=False)).lstrip()[2:-2]
-
-
-def _guard(old: Document, new: Document, prompt: str, as_seen: Callable[[str], str]) -> None:
-    found, kept = guards.findings(old, new, prompt), set(new.lines)
-    for number, line in enumerate(old.lines, 1):
-        if line not in kept and as_seen(line) != line:
-            found.append(f"line {number} would lose characters that the model cannot spell")
-            break
-    if found:
-        raise InputError(
-            f"in {old.name}, {', and '.join(found)}, so nothing is written; reword --prompt, or "
-            "add --force if that is right"
-        )
-
-
-def _diff(versions: dict[Document, bytes]) -> bytes:
-    """Its paths begin at the current folder, or at the nearest one above that has all files."""
-    root = Path(os.path.commonpath([Path.cwd(), *(old.path.parent for old in versions)]))
-    if root != Path.cwd():
-        note(f"The diff applies from {root}")
-    diffs = (
-        unified_diff(old.path.relative_to(root), old.data, new) for old, new in versions.items()
-    )
-    return b"".join(line for diff in diffs for line in diff)
-
-
-def _apply(versions: dict[Document, bytes], args: Settings) -> bool:
-    if not versions:
-        note("The model changed nothing. Reword --prompt, or use a larger model.")
-        return False
-    if not (args.write or _user_agrees(list(versions), args)):
-        note("Nothing is written; add --write to apply this.")
-        return False
-    saving.save(versions)
-    note(f"Wrote {', '.join(old.name for old in versions)}.")
-    return True
-
-
-def _user_agrees(documents: Sequence[Document], args: Settings) -> bool:
-    """Only someone at a terminal, who has just seen the diff there, is asked."""
-    if args.json or not (_is_at_a_terminal() and all(map(saving.is_writable, documents))):
-        return False
-    to_stderr("Apply this? [y/N] ")
-    if not (typed := sys.stdin.buffer.readline()):
-        say("")
-    return typed.strip().lower() in (b"y", b"yes")
-
-
-def _is_at_a_terminal() -> bool:
-    return all(stream and stream.isatty() for stream in (sys.stdin, sys.stdout, sys.stderr))
-
-
-def _print_diff(diff: bytes, color: bool) -> None:
-    if color or sys.stdout.isatty():
-        for line in diff.decode(errors="replace").split("\n")[:-1]:
-            shown, code = harmless(line.removesuffix("\r")), color and _COLORS.get(line[:1])
-            print(f"\x1b[{code}m{shown}\x1b[0m" if code else shown)
-    else:
-        sys.stdout.buffer.write(diff)
-    sys.stdout.flush()

@@ -21,7 +21,9 @@ from prompt_lookup.cli.batch_output import Output
 from prompt_lookup.cli.command import at_end, be_quiet, note, note_later
 from prompt_lookup.cli.drafting import find_drafter
 from prompt_lookup.cli.settings import Settings
-from prompt_lookup.editing.parts import Part, find_parts
+from prompt_lookup.editing.checking import recover
+from prompt_lookup.editing.grammars import WHEELS
+from prompt_lookup.editing.parts import Part, find_parts, path_and_selector
 from prompt_lookup.editing.saving import is_writable
 from prompt_lookup.errors import InputError, reading
 
@@ -134,7 +136,12 @@ def _parts_to_edit(settings: Settings) -> list[Part]:
         texts.as_text(data := texts.read_bytes(path), path)
         return data
 
+    if settings.edit:
+        recover([Path(os.path.realpath(path_and_selector(name)[0])) for name in settings.edit])
     parts = find_parts(settings.edit, read)
+    for old in dict.fromkeys(part.document for part in parts):
+        if old.language in WHEELS and not old.outline.is_parsed:
+            note_later(f'Without the extra "edit", the syntax of {old.name} is not checked.')
     for document in (part.document for part in parts):
         if settings.write and not is_writable(document):
             raise InputError(

@@ -1,17 +1,24 @@
 """A file under `--edit`. The model sees plain lines, and all else about the file is kept."""
 
 import os
+import re
 from codecs import BOM_UTF8
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from pathlib import Path
 
 from prompt_lookup.editing.lines import Alignment
+from prompt_lookup.editing.outline import Outline
+from prompt_lookup.editing.parsing import outline
 
 _LANGUAGES = {
     **dict.fromkeys(("py", "pyi", "pyw"), "python"),
     **dict.fromkeys(("md", "markdown"), "markdown"),
-    **{"js": "javascript", "ts": "typescript", "txt": ""},
+    **{"txt": "", "rs": "rust", "mk": "make"},
+    **dict.fromkeys(("js", "mjs", "cjs", "jsx"), "javascript"),
+    **dict.fromkeys(("ts", "mts", "cts"), "typescript"),
+    **dict.fromkeys(("cc", "cxx", "hpp", "hh", "hxx"), "cpp"),
 }
 _PROSE = ("", "markdown", "mdx", "rmd", "qmd", "rst", "adoc", "org", "text")
 
@@ -28,7 +35,17 @@ class Document:
         self.language = _LANGUAGES.get(suffix, suffix)
         if not suffix and data.startswith(b"#!") and "python" in self.lines[0]:
             self.language = "python"
+        if self.path.name.lower() in ("makefile", "gnumakefile"):
+            self.language = "make"
+        if suffix == "h":
+            self.language = (
+                "cpp" if re.search(rb"(?m)^\s*(class|namespace|template)\b", data) else "c"
+            )
         self.is_prose = self.language in _PROSE  # so a block of code may be a part of it
+
+    @cached_property
+    def outline(self) -> Outline:
+        return outline(self.language, self.lines)
 
     def rewritten(
         self, changes: Sequence[tuple[range, list[str]]], as_seen: Callable[[str], str]

@@ -7,8 +7,8 @@ that was copied from it is the text's own, and the text cannot end while the ori
 
 import re
 
-from prompt_lookup.editing.definitions import PARSED
-from prompt_lookup.editing.lines import Alignment, indent_of
+from prompt_lookup.editing.lines import Alignment
+from prompt_lookup.editing.parsing import ALWAYS_PARSED
 from prompt_lookup.editing.parts import Part
 
 _FENCE = re.compile(r"\s*`{3,}([^`]*)")  # with the language that may follow it
@@ -16,8 +16,8 @@ _THOUGHT = re.compile(r"</?think>|\[/?THINK\]")
 
 
 def new_lines(reply: str, part: Part, fence: str, ran_out: bool) -> list[str] | None:
-    """The lines to put in the part's place, or None if their end is in doubt."""
-    lines, old = re.split(r"\r\n|\r|\n", reply), part.lines
+    """The lines to put in the part's place, or None if they are in doubt."""
+    lines, old = re.split(r"\r\n|\r|\n", reply), part.margin.shown
     while lines and not lines[-1].strip():
         lines.pop()
     copied = _copied(old, lines)
@@ -50,7 +50,10 @@ def new_lines(reply: str, part: Part, fence: str, ran_out: bool) -> list[str] | 
         return None
     filled = [i for i, line in enumerate(body) if line.strip()]
     body = body[filled[0] : filled[-1] + 1] if filled else []
-    return body if part.is_whole else _without_surroundings(_indented_as(old, body), part)
+    if part.is_whole:
+        return body
+    restored = part.margin.restored(body)
+    return restored and _without_surroundings(restored, part)
 
 
 def _filled(lines: list[str]) -> list[str]:
@@ -103,32 +106,9 @@ def _is_last(
         return False
     later = [i for i in range(end + 1, len(lines)) if _FENCE.fullmatch(lines[i])]
     if later:  # if the next one opens a block, this one cannot have; a parser would also notice
-        return not _is_bare(lines[later[0]]) or part.document.language in PARSED
+        return not _is_bare(lines[later[0]]) or part.document.language in ALWAYS_PARSED
     is_cut_short = not ends_alike and len(_filled(lines[:end])) < len(_filled(part.lines))
     return not (ran_out or (is_cut_short and part.document.is_prose and lines[end + 1 :]))
-
-
-def _indented_as(old: list[str], body: list[str]) -> list[str]:
-    """Put back the part's indentation, which models remove from its first line or from all."""
-    if not (old and body) or len(indent_of(body[0])) >= len(indent_of(old[0])):
-        return body
-    margin, known = indent_of(old[0])[: len(indent_of(old[0])) - len(indent_of(body[0]))], set(old)
-
-    def shifted(line: str) -> str:
-        is_at_the_edge = line in known and not line.startswith(margin)  # as inside a long string
-        return (
-            line if not line or (is_at_the_edge and margin + line not in known) else margin + line
-        )
-
-    readings = [[*map(shifted, body)], [margin + body[0], *body[1:]]]
-    if len(old) > 1 and len(body) > 1 and not any(known & set(lines[1:]) for lines in readings):
-        step = len(indent_of(_second(old))) - len(indent_of(_second(body)))
-        return readings[0 if step > 0 else 1]  # no line was copied, so go by the second line
-    return max(readings, key=lambda lines: sum(line in known for line in lines))
-
-
-def _second(lines: list[str]) -> str:
-    return next(line for line in lines[1:] if line.strip())
 
 
 def _without_surroundings(body: list[str], part: Part) -> list[str] | None:

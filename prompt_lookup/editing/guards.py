@@ -1,84 +1,66 @@
-"""What an edit would break or lose. Any finding keeps it from being written, unless by --force."""
+"""What an edit would break or lose.
 
-import re
+The guards look at the change. Of the instruction they read only the names that the code has too,
+so they judge alike whatever its language.
+"""
+
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from difflib import SequenceMatcher
 
-from prompt_lookup.editing.definitions import Definition, ParseError, definitions, statement_lines
 from prompt_lookup.editing.document import Document
-from prompt_lookup.editing.lines import Alignment
+from prompt_lookup.editing.lines import Alignment, tokens_of
+from prompt_lookup.editing.losses import Findings, check_lines, is_named
+from prompt_lookup.editing.outline import Definition, Name, Outline, qualified
 
-_LONG_RUN = 4  # this many lines may not vanish together, blank ones aside
-_LONG_RUN_IF_ASKED = 10  # the same, if the prompt asks for something to go
-_ASKS_TO_REMOVE = re.compile(r"(?i)\b(remov|delet|drop|strip|simplif|shorten|inlin|cut|get rid)")
-_ASKS_TO_ADD = re.compile(r"(?i)\b(renam|add\b|insert\b|document\b|annotate\b)")
-_ASKS_FOR_A_VALUE = re.compile(
-    r"""(?i)\b(change|set)\b.{1,80} to ([-\d"']|true\b|false\b|none\b)"""
-)
-_ASKS_TO_REWORK = re.compile(
-    r"(?i)\b(replac|rewrit|refactor|convert|merg|combin|extract|turn|use\b|instead|in place of)"
-)
 _MOST_NAMED = 5
+_MOST_TOKENS = 5000  # in one changed stretch; a longer one is a rewrite, and no rename
+_COMMON_METHODS = {*dir(dict), *dir(list), *dir(str), *dir(set)}  # any object may have these
 
 
-def findings(old: Document, new: Document, prompt: str) -> list[str]:
-    """Each is a clause about the file, such as "the definition of f would vanish"."""
-    changes, fewer_statements = _Changes(prompt), 0
-    try:
-        before = definitions(old.language, old.lines)
-    except ParseError:
-        pass  # it was broken already, and the edit may be a step towards mending it
-    else:
-        try:
-            after = definitions(old.language, new.lines)
-        except ParseError as error:
-            loss = [*_vanished_lines(old, new, _Changes(prompt))]
-            return [*loss, f"it would no longer be valid {old.language.title()} ({error})"]
-        changes.counts = Counter(_names(after))
-        changes.counts.subtract(_names(before))
-        changes.compare(before, after, "")
-        if old.language == "python" and _asks_to_keep_the_code(prompt):
-            staying = [i for i in statement_lines(old.lines) if i not in changes.excused]
-            fewer_statements = len(staying) - len(statement_lines(new.lines))
-    found = []
-    for names, fate in ((changes.lost, "vanish"), (changes.doubled, "be defined twice")):
-        if names:
-            more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-            found.append(f"{', '.join(names[:_MOST_NAMED])}{more} would {fate}")
-    found = found or [*_vanished_lines(old, new, changes)]
-    if fewer_statements > 0 and not found:
-        count = "a statement" if fewer_statements == 1 else f"{fewer_statements} statements"
-        found.append(f"{count} would vanish, which the prompt does not ask for")
+def findings(old: Document, new: Document, instruction: str, spans: Sequence[range]) -> Findings:
+    """`spans` are the lines of `old` that the model wrote again."""
+    found, before, after = Findings(), old.outline, new.outline
+    pairs = _Pairs(instruction)
+    renames = _renames(before, after)
+    if len(after.errors) > len(before.errors):
+        cause = after.errors[-1] if before.errors else after.errors[0]
+        found.faults.append(f"it would no longer be valid {old.language.title()} ({cause})")
+    elif before.definitions or not before.errors:
+        pairs.counts = Counter(each.name for _, each in qualified(after.definitions))
+        pairs.counts.subtract(each.name for _, each in qualified(before.definitions))
+        pairs.compare(before.definitions, after.definitions, "")
+        found.faults += _listed(pairs.doubled, "would be defined twice")
+        found.faults += _stranded(before, after, pairs)
+        found.faults += _wrong_renames(before, after, renames, instruction)
+        found.doubts += _listed(pairs.lost, "would vanish")
+        found.remarks += _listed([each.name for each in pairs.dropped], "vanishes")
+    if not found.doubts:
+        check_lines(old, new, instruction, spans, renames, pairs.dropped, found)
     return found
 
 
-def _asks_to_keep_the_code(prompt: str) -> bool:
-    """To add, rename or set a value needs no statement to go. Other edits often do."""
-    asks_more = _ASKS_TO_REMOVE.search(prompt) or _ASKS_TO_REWORK.search(prompt)
-    return bool(_ASKS_TO_ADD.search(prompt) or _ASKS_FOR_A_VALUE.search(prompt)) and not asks_more
-
-
-def _names(found: list[Definition]) -> Iterator[str]:
-    for each in found:
-        yield each.name
-        yield from _names(each.inner)
+def _listed(names: list[str], fate: str) -> list[str]:
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return [f"{', '.join(names[:_MOST_NAMED])}{more} {fate}"] if names else []
 
 
 @dataclass
-class _Changes:
-    prompt: str
+class _Pairs:
+    """Each old definition with its new one: of the same name, or else in the same place."""
+
+    instruction: str
     counts: Counter[str] = field(default_factory=Counter)  # how often each name was gained
+    kept: list[tuple[Definition, Definition]] = field(default_factory=list)
+    dropped: list[Definition] = field(default_factory=list)  # and named in the instruction
     lost: list[str] = field(default_factory=list)
     doubled: list[str] = field(default_factory=list)
-    excused: set[int] = field(default_factory=set)  # the lines of definitions that may go
-    excused_keys: list[str] = field(default_factory=list)
 
-    def is_named(self, name: str) -> bool:
-        return bool(re.search(rf"(?<!\w){re.escape(name)}(?!\w)", self.prompt))
+    def _is_named(self, each: Definition) -> bool:
+        return is_named(each.name.rpartition(".")[2] or each.name, self.instruction)
 
     def compare(self, before: list[Definition], after: list[Definition], scope: str) -> None:
-        """Pair each old definition with a new one: of the same name, or else in the same place."""
         unpaired, gone = set(range(len(after))), []
         places: dict[str, list[int]] = {}
         for i, each in enumerate(after):
@@ -91,11 +73,13 @@ class _Changes:
             else:
                 gone.append((each, last))
         old_names = Counter(each.name for each in before)
-        twins = [after[i] for i in unpaired if old_names[after[i].name] == 1 and after[i].has_code]
-        self.doubled += [scope + x.name for x in twins if not self.is_named(x.name)]
+        for new in (after[i] for i in sorted(unpaired)):
+            is_twin = old_names[new.name] == 1 and new.has_code and not self._is_named(new)
+            is_within_itself = new.inner and f".{scope}".endswith(f".{new.name}.")
+            self.doubled += [scope + new.name] * bool(is_twin or is_within_itself)
 
         renamed: set[int] = set()
-        for each, last in sorted(gone, key=lambda pair: not self.is_named(pair[0].name)):
+        for each, last in sorted(gone, key=lambda pair: not self._is_named(pair[0])):
             place = last + 1
             while place in renamed:
                 place += 1
@@ -103,33 +87,86 @@ class _Changes:
                 renamed.add(place)
                 unpaired.remove(place)
                 self._compare_one(each, after[place], scope)
-            elif self.is_named(each.name) or self.counts[each.name] >= 0:  # asked for, or moved
-                self.excused.update(each.lines)
-                self.excused_keys += [] if each.lines else [each.name]
-            else:
+            elif self._is_named(each):
+                self.dropped.append(each)
+            elif self.counts[each.name] < 0:  # else it has moved
                 self.lost.append(scope + each.name)
 
     def _compare_one(self, old: Definition, new: Definition, scope: str) -> None:
-        if old.has_code and not new.has_code and not _ASKS_TO_REMOVE.search(self.prompt):
+        self.kept.append((old, new))
+        if old.has_code and not new.has_code:
             self.lost.append(f"the body of {scope}{old.name}")
         self.compare(old.inner, new.inner, f"{scope}{old.name}.")
 
 
-def _vanished_lines(old: Document, new: Document, changes: _Changes) -> Iterator[str]:
-    numbers = [i for i, line in enumerate(old.lines) if line.strip() and i not in changes.excused]
-    before = [old.lines[i].strip() for i in numbers]
-    after = [line.strip() for line in new.lines if line.strip()]
-    missing = Counter(before) - Counter(after)  # a line that has only moved is not among these
-    longest = _LONG_RUN_IF_ASKED if _ASKS_TO_REMOVE.search(changes.prompt) else _LONG_RUN
-    runs, size = [], len("".join(before))
-    for kind, i, i_end, j, j_end in Alignment(before, after).get_opcodes():
-        lost = [line for line in before[i:i_end] if kind != "equal" and missing[line]]
-        is_rewrapped = 2 * len("".join(after[j:j_end])) >= len("".join(lost))
-        if any(key in line for key in changes.excused_keys for line in lost[:2]):
-            size -= len("".join(lost))
-        elif len(lost) - (j_end - j) >= longest and not is_rewrapped:
-            runs.append(f"lines {numbers[i] + 1}-{numbers[i_end - 1] + 1} would vanish")
-    if 2 * len("".join(after)) < size and len(after) < len(before):
-        yield "most of it would vanish"
-    else:
-        yield from runs[:_MOST_NAMED]
+def _declared(names: Sequence[Name]) -> set[str]:
+    return {name.text for name in names if name.is_declared}
+
+
+def _stranded(before: Outline, after: Outline, pairs: _Pairs) -> Iterator[str]:
+    """Uses of a name that is no longer declared, in the whole file or in a function of its own."""
+    everything = qualified(before.definitions)
+    members = {full.rpartition(".")[2] for full, _ in everything if "." in full}
+    members |= {name.text for name in before.names if name.is_declared and name.is_member}
+    gone = _declared(before.names) - _declared(after.names)
+    uses = [
+        name
+        for name in after.names
+        if name.text in gone and (not name.is_member or name.text in members - _COMMON_METHODS)
+    ]
+    outer = {each.name for _, each in qualified(after.definitions)}
+    for old, new in pairs.kept:
+        is_changed = [before.code[i] for i in old.lines] != [after.code[i] for i in new.lines]
+        if old.has_code and is_changed:
+            was = [name for name in before.names if name.line in old.lines and not name.is_member]
+            now = [name for name in after.names if name.line in new.lines and not name.is_member]
+            around = [name for x, y in pairs.kept if _encloses(y, new) for name in _in(after, y)]
+            gone = _declared(was) - _declared([*now, *around]) - outer - {old.name}
+            uses += [name for name in now if name.text in gone]
+    first = {name.text: name.line for name in sorted(uses, key=lambda name: -name.line)}
+    for text, line in list(first.items())[:_MOST_NAMED]:
+        yield f"{text} would no longer be defined, though line {line + 1} still uses it"
+
+
+def _encloses(outer: Definition, inner: Definition) -> bool:
+    return outer.has_code and outer is not inner and inner.lines.start in outer.lines
+
+
+def _in(outline: Outline, definition: Definition) -> list[Name]:
+    return [name for name in outline.names if name.line in definition.lines]
+
+
+def _renames(before: Outline, after: Outline) -> dict[str, str]:
+    """Each word that another has replaced, and that is gone from the changed lines."""
+    was: list[str] = []
+    now: list[str] = []
+    for kind, i, i_end, j, j_end in Alignment(before.code, after.code).get_opcodes():
+        if kind != "equal":
+            was += tokens_of("\n".join(before.code[i:i_end]))
+            now += tokens_of("\n".join(after.code[j:j_end]))
+    if len(was) + len(now) > _MOST_TOKENS:
+        return {}
+    gone, fresh = set(was) - set(now), set(now) - set(was)
+    renames: dict[str, str] = {}
+    # With those words made alike, the two texts line up even where a statement is missing.
+    masked_was = ["" if word in gone else word for word in was]
+    masked_now = ["" if word in fresh else word for word in now]
+    for i, j, size in SequenceMatcher(None, masked_was, masked_now, False).get_matching_blocks():
+        for a, b in zip(was[i : i + size], now[j : j + size], strict=True):
+            if a != b and a.isidentifier() and b.isidentifier():
+                renames.setdefault(a, b)
+    return renames
+
+
+def _wrong_renames(
+    before: Outline, after: Outline, renames: dict[str, str], instruction: str
+) -> Iterator[str]:
+    def letters(name: str) -> str:
+        return name.replace("_", "").lower()
+
+    was, now = _declared(before.names), _declared(after.names)
+    for old, new in renames.items():
+        is_a_name = old in was and new in now
+        is_asked = is_named(new, instruction) or letters(old) == letters(new)
+        if is_a_name and is_named(old, instruction) and not is_asked:
+            yield f"{old} would be renamed to {new}, which the prompt does not name"

@@ -63,3 +63,8 @@ def _quoted(name: bytes) -> bytes:
     """In git's way: octal escapes in quotes, or a tab after a name with a space."""
     escaped = re.sub(rb'[\x00-\x1f"\\\x7f]', lambda m: b"\\%03o" % m[0][0], name)
     return b'"%s"' % escaped if escaped != name else name + b"\t" * (b" " in name)
+
+
+def tokens_of(code: str) -> list[str]:
+    """Its words, numbers and signs."""
+    return re.findall(r"\w+|[^\w\s]", code)

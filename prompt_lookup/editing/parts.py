@@ -5,10 +5,13 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
+from functools import cached_property
 from itertools import combinations
 
-from prompt_lookup.editing.definitions import Definition, ParseError, definitions
 from prompt_lookup.editing.document import Document
+from prompt_lookup.editing.grammars import WHEELS
+from prompt_lookup.editing.margin import Margin
+from prompt_lookup.editing.outline import qualified
 from prompt_lookup.errors import InputError
 
 
@@ -23,26 +26,37 @@ class Part:
     def lines(self) -> list[str]:
         return self.document.lines[self.span.start : self.span.stop]
 
+    @cached_property
+    def margin(self) -> Margin:
+        document, start = self.document, self.span.start
+        in_strings = {i - start for i in document.outline.in_strings if i in self.span}
+        return Margin(document.language, self.lines, in_strings, self.is_whole)
+
+
+def path_and_selector(name: str) -> tuple[str, str]:
+    found = None if os.path.lexists(name) else re.fullmatch(r"(?s)(.+?)(::[^/]*|:[\d-]*)", name)
+    return (found[1], found[2]) if found else (name, "")
+
 
 def find_parts(names: Sequence[str], read: Callable[[str], bytes]) -> list[Part]:
     """Parts of one file share its `Document`. `read` gives the bytes at a path."""
-    documents: dict[str, Document] = {}
+    documents: list[Document] = []
     parts = []
     for name in dict.fromkeys(names):
-        found = (
-            None if os.path.lexists(name) else re.fullmatch(r"(?s)(.+?)(::[^:/]*|:[\d-]*)", name)
-        )
-        path, selector = found.groups() if found else (name, "")
-        if (real := os.path.realpath(path)) not in documents:
-            documents[real] = Document(path, read(path))
-        document = documents[real]
+        path, selector = path_and_selector(name)
+        document = Document(path, read(path))
+        # Two spellings may name one file, as on a disk that ignores case.
+        document = next((x for x in documents if x.path.samefile(path)), document)
+        documents.append(document)
         if selector.startswith("::"):
-            span = _named(document, selector[2:])
+            spans = _named(document, selector[2:].replace("::", "."))
         else:
-            span = _numbered(document, selector[1:]) if selector else range(len(document.lines))
-        # Models drop the blank lines at either end, so those are kept out of their hands.
-        filled = [i for i in span if document.lines[i].strip()] or [span.start, span.start - 1]
-        parts.append(Part(name, document, range(filled[0], filled[-1] + 1), not selector))
+            spans = [_numbered(document, selector[1:]) if selector else range(len(document.lines))]
+        for span in spans:
+            # Models drop the blank lines at either end, so those are kept out of their hands.
+            filled = [i for i in span if document.lines[i].strip()] or [span.start, span.start - 1]
+            label = name if len(spans) == 1 else f"{name} at line {span.start + 1}"
+            parts.append(Part(label, document, range(filled[0], filled[-1] + 1), not selector))
     for a, b in combinations(parts, 2):
         apart = a.span.stop <= b.span.start or b.span.stop <= a.span.start
         if a.document is b.document and (a.span == b.span or not apart):
@@ -60,30 +74,33 @@ def _numbered(document: Document, numbers: str) -> range:
     return range(first - 1, last)
 
 
-def _named(document: Document, name: str) -> range:
-    by_lines = f"give its lines, as in {document.name}:10-20"
-    if document.language != "python":
-        raise InputError(f"a part can be found by its name only in Python; {by_lines}")
-    try:
-        known = _qualified(definitions("python", document.lines))
-    except ParseError as error:
-        raise InputError(f"{document.name} is not valid Python ({error}); {by_lines}") from None
-    spans = [span for full, span in known if full == name]
-    if not spans:
-        names = [full for full, _ in known]
-        near = [full for full in names if full.endswith(f".{name}")] or get_close_matches(
-            name, names
+def _named(document: Document, name: str) -> list[range]:
+    """The lines of all its overloads. Those that stand together are one part."""
+    by_lines, outline = f"give its lines, as in {document.name}:10-20", document.outline
+    if document.language != "python" and document.language not in WHEELS:
+        raise InputError(f"we have no parser that finds a name in {document.name}; {by_lines}")
+    if not outline.is_parsed:
+        raise InputError(
+            f'a name in {document.name} needs the extra "edit"; run: pip install ".[edit]" in the '
+            f"project's folder, or {by_lines}"
         )
+    if outline.errors and not outline.definitions:
+        language = document.language.title()
+        raise InputError(
+            f"{document.name} is not valid {language} ({outline.errors[0]}); {by_lines}"
+        )
+    known = list(qualified(outline.definitions))
+    near = list(dict.fromkeys(full for full, _ in known if full.endswith(f".{name}")))
+    if len(near) == 1 and document.language != "python" and name not in dict(known):
+        name = near[0]  # there, all code may be in some class or namespace
+    spans: list[range] = []
+    for lines in (each.lines for full, each in known if full == name):
+        if spans and not "".join(outline.code[spans[-1].stop : lines.start]).strip():
+            spans[-1] = range(spans[-1].start, max(spans[-1].stop, lines.stop))
+        else:
+            spans.append(lines)
+    if not spans:
+        near = near or get_close_matches(name, dict(known))
         remedy = f"try {document.name}::{near[0]}" if near else by_lines
         raise InputError(f"{document.name} defines no {name or 'empty name'}; {remedy}")
-    if len(spans) > 1:
-        choices = " or ".join(f"{document.name}:{s.start + 1}-{s.stop}" for s in spans[:4])
-        raise InputError(f"{name} is defined {len(spans)} times; give the lines, as in {choices}")
-    return spans[0]
-
-
-def _qualified(found: list[Definition], scope: str = "") -> list[tuple[str, range]]:
-    result = []
-    for each in found:
-        result += [(scope + each.name, each.lines), *_qualified(each.inner, f"{scope}{each.name}.")]
-    return result
+    return spans

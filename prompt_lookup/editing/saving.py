@@ -42,6 +42,15 @@ def save(versions: Mapping[Document, bytes]) -> None:
             ) from error
 
 
+def put_back(path: Path, data: bytes) -> None:
+    """Whatever is there now. A user's check may even have removed the file."""
+    if not path.exists():
+        path.write_bytes(data)
+        return
+    with ExitStack() as cleanup:
+        os.replace(_beside(path, data, cleanup), path)
+
+
 def _beside(original: Path, data: bytes, cleanup: ExitStack) -> Path:
     """A new file in the same folder, with the same owner, permissions, ACL and attributes."""
     descriptor, name = mkstemp(dir=original.parent, prefix=".edit-")
@@ -62,6 +71,9 @@ def _beside(original: Path, data: bytes, cleanup: ExitStack) -> Path:
             os.removexattr(name, "system.posix_acl_access")
     shutil.copystat(original, name)
     os.utime(name)  # or `make` would not see the change
+    now = os.stat(name).st_mtime
+    if now - 1 < int(status.st_mtime) < now + 60:  # Python's .pyc counts only whole seconds
+        os.utime(name, (now, int(status.st_mtime) + 1))
     return Path(name)
 
 

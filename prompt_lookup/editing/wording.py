@@ -20,17 +20,26 @@ class Wording:
 
 
 def wording_for(part: Part, instruction: str) -> Wording:
-    document, text = part.document, "\n".join(part.lines)
+    document, text = part.document, "\n".join(part.margin.shown)
     # The fence is longer than any in the text, or than any that prose is likely to gain.
     longest = max(map(len, re.findall("`{3,}", text)), default=3 if document.is_prose else 2)
     fence = "`" * (longest + 1)
     opening = f"{fence}{document.language}\n"
-    what = "file" if part.is_whole else "text" if document.is_prose else "code"
-    order = _ORDER.format(what, instruction.strip())
+    order = _ORDER.format(_what(part), instruction.strip())
     message = f"{_whereabouts(part)}{opening}{text}\n{fence}\n\n{order}"
     # A plain fence may also open a block inside the file, unless the file has just ended.
-    ending = "\n" if len(fence) > 3 else "\n".join(part.lines[-2:])[-200:] + "\n"
+    ending = "\n" if len(fence) > 3 else "\n".join(part.margin.shown[-2:])[-200:] + "\n"
     return Wording(message, fence, opening, (f"{ending}{fence}\n",))
+
+
+def again(part: Part, instruction: str, cause: str) -> str:
+    """The message after a try that failed."""
+    order = _ORDER.format(_what(part), instruction.strip()).replace("this", "the original", 1)
+    return f"That is not right: {cause}\n\n{order}"
+
+
+def _what(part: Part) -> str:
+    return "file" if part.is_whole else "text" if part.document.is_prose else "code"
 
 
 def _whereabouts(part: Part) -> str:

@@ -1,0 +1,140 @@
+"""The outline of a file by tree-sitter, which comes with the extra "edit".
+
+The grammars name their nodes much alike, so one walk serves them all.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+from prompt_lookup.editing.outline import Definition, Name, Outline, without
+
+# For each language: its wheel, and the function there that gives the grammar.
+WHEELS = {
+    name: (f"tree_sitter_{name}", "language")
+    for name in ("javascript", "go", "rust", "c", "cpp", "java", "swift")
+} | {name: ("tree_sitter_typescript", f"language_{name}") for name in ("typescript", "tsx")}
+
+_FUNCTION = re.compile(
+    r"(generator_)?(function|method|constructor|init|deinit|protocol_function)"
+    r"_(declaration|definition|item|signature|signature_item|elem)"
+)
+_CONTAINER = re.compile(
+    r"(abstract_)?(class|interface|enum|struct|union|record|protocol|trait|impl|mod|namespace)"
+    r"_(declaration|definition|item|specifier)|internal_module|type_spec"
+)
+_VALUE = re.compile(  # these count only outside a function
+    r"(variable|init)_declarator|(const|var)_spec|(const|static|type)_item|property_declaration"
+    r"|(type|macro|field|public_field)_definition|type_?alias(_declaration)?|preproc(_function)?_def"
+)
+_FUNCTION_VALUES = ("arrow_function", "function_expression", "generator_function")
+_WRAPPER = re.compile(  # it belongs to the lines of what it holds
+    r"export_statement|(template|lexical|variable|field|type|const|var|ambient)_declaration"
+    r"|declaration|expression_statement"
+)
+_DECLARING = re.compile(
+    r"parameter|declar|_item$|_spec|pattern|definition|_def$|import|range_clause"
+)
+_DECLARING_FIELDS = ("name", "declarator", "pattern", "bound_identifier", "parameter", "alias")
+_MEMBERS = ("property_identifier", "field_identifier")
+_DEEPEST = 300  # nodes; no definition lies deeper, and Python's stack is small
+
+
+def is_installed(language: str) -> bool:
+    return language in WHEELS and all(map(find_spec, ("tree_sitter", WHEELS[language][0])))
+
+
+@cache
+def _parser(language: str) -> Any:
+    from tree_sitter import Language, Parser
+
+    wheel, function = WHEELS[language]
+    return Parser(Language(getattr(import_module(wheel), function)()))
+
+
+def outline(language: str, lines: Sequence[str]) -> Outline:
+    root = _parser(language).parse(("\n".join(lines) + "\n").encode()).root_node
+    found = Outline(list(lines), definitions=list(_definitions(root, False, 0)))
+    waiting: list[tuple[Any, str | None, str]] = [(root, None, "")]
+    while waiting:
+        node, field, around = waiting.pop()
+        kind, line = node.type, node.start_point[0]
+        if node.is_error or node.is_missing:
+            what = f"a missing {kind}" if node.is_missing else "an error"
+            found.errors.append(f"{what} at line {line + 1}")
+        if kind.endswith("comment"):
+            without(found.code, tuple(node.start_point), tuple(node.end_point))
+            continue
+        if "string" in kind and node.is_named:
+            found.in_strings.update(range(line + 1, node.end_point[0] + 1))
+        if "identifier" in kind and not node.child_count:
+            is_bare = field is None and re.search("parameters|pattern|import_clause", around)
+            declares = bool(is_bare or (field in _DECLARING_FIELDS and _DECLARING.search(around)))
+            declares |= field == "left" and around in ("for_in_statement", "short_var")
+            is_member = kind in _MEMBERS or field in ("field", "suffix")
+            found.names.append(Name(_text(node), line, declares, is_member))
+        # In Go's `a, b := ...`, the names stand in a list on the left.
+        is_short = field == "left" and around in ("short_var_declaration", "range_clause")
+        for i, child in reversed(list(enumerate(node.children))):
+            own = ("left", "short_var") if is_short else (node.field_name_for_child(i), kind)
+            waiting.append((child, *own))
+    found.errors = found.errors or ["an error"] * root.has_error
+    return found
+
+
+def _text(node: Any) -> str:
+    return node.text.decode(errors="replace")
+
+
+def _definitions(scope: Any, is_local: bool, depth: int) -> Iterator[Definition]:
+    for node in scope.named_children if depth < _DEEPEST else ():
+        kind, body = node.type, node.child_by_field_name("body")
+        value = node.child_by_field_name("value") or node.child_by_field_name("right")
+        is_function = bool(_FUNCTION.fullmatch(kind))
+        if value is not None and value.type in _FUNCTION_VALUES:  # as in `const f = () => {}`
+            is_function, body = True, value.child_by_field_name("body")
+        is_container = _CONTAINER.fullmatch(kind) and (body or not kind.endswith("specifier"))
+        is_value = _VALUE.fullmatch(kind) and not is_local
+        name = _name_of(node) if is_function or is_container or is_value else None
+        is_inside = is_local or is_function or kind in _FUNCTION_VALUES
+        inner = _definitions(node, is_inside, depth + 1)
+        if name and name not in ("if", "for", "while", "switch"):  # a macro can mislead the parser
+            statements = body.named_children if body and is_function else ()
+            has_code = any(not each.type.endswith("comment") for each in statements)
+            has_code |= bool(is_function and body and not body.child_count)
+            yield Definition(name, _lines_of(node), list(inner), has_code)
+        else:
+            yield from inner
+
+
+def _name_of(node: Any) -> str | None:
+    """With its type before it, if it is a method that is defined outside that."""
+    field = node.child_by_field_name
+    if node.type in ("init_declaration", "deinit_declaration"):
+        return node.type.partition("_")[0]
+    named = next(filter(None, map(field, ("name", "declarator", "property", "key", "left"))), None)
+    named = field("type") if node.type == "impl_item" else named
+    while named is not None and named.type.endswith("_declarator"):  # C's pointers and brackets
+        named = named.child_by_field_name("declarator") or next(iter(named.named_children), None)
+    if named is None:
+        return None
+    name = re.sub(r"<[^()]*>|\s|\.prototype", "", _text(named)).replace("::", ".")
+    if (receiver := field("receiver")) and (types := re.findall(r"(\w+)[\[)]", _text(receiver))):
+        return f"{types[0]}.{name}"
+    return name
+
+
+def _lines_of(node: Any) -> range:
+    while node.parent and _WRAPPER.fullmatch(node.parent.type):
+        if sum(child.type == node.type for child in node.parent.named_children) > 1:
+            break
+        if node.parent.type in ("const_declaration", "type_declaration"):
+            break
+        node = node.parent
+    last, column = node.end_point
+    while (before := node.prev_named_sibling) and before.type in ("attribute_item", "decorator"):
+        node = before
+    return range(node.start_point[0], last + bool(column))

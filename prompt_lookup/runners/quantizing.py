@@ -1,0 +1,51 @@
+"""Quantize a model as mlx-lm does, unless that would blur the tokens that give a reply its shape.
+
+SmolLM3's rows for <think> and <tool_call> lie closer together than rounding to 4 bits moves them.
+It then opens a thought where it meant a call. Such a model's head gets 8 bits.
+"""
+
+import logging
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from prompt_lookup.chat.formats import TAGGED
+from prompt_lookup.chat.tokenizer import Tokenizer
+from prompt_lookup.loading.checkpoint import hugging_face_name
+from prompt_lookup.model import Mistral
+
+_log = logging.getLogger(__name__)
+
+
+def quantize(model: Mistral, tokenizer: Tokenizer, bits: int, group: int) -> dict[str, Any]:
+    """Change the model in place. Returns the `quantization` of its config."""
+    usual = {"group_size": group, "bits": bits, "mode": "affine"}
+    head = "lm_head" if "lm_head" in model else "embed_tokens"
+    own = {}
+    if bits < 8 and _blurs_markers(model[head].weight, tokenizer, bits, group):
+        _log.info(
+            f"{head} gets 8 bits, since {bits} would confuse its marks of thoughts and calls."
+        )
+        own[head] = usual | {"bits": 8}
+
+    def settings(path: str, layer: Any) -> Any:
+        fits = hasattr(layer, "to_quantized") and layer.weight.shape[1] % group == 0
+        return fits and own.get(path, usual)
+
+    nn.quantize(model, class_predicate=settings)
+    return usual | {hugging_face_name(path): its for path, its in own.items()}
+
+
+def _blurs_markers(weight: mx.array, tokenizer: Tokenizer, bits: int, group: int) -> bool:
+    format = tokenizer._format or TAGGED  # noqa: SLF001
+    names = {*format.openers, format.closer, *(mark for pair in format.thoughts for mark in pair)}
+    ids = {tokenizer.vocabulary.get(name) for name in names} | {tokenizer.eos_id}
+    markers = [i for i in ids if i is not None and i < len(weight)]
+    if len(markers) < 2 or weight.shape[1] % group:
+        return False
+    rows = weight[mx.array(markers)].astype(mx.float32)
+    rounded = mx.dequantize(*mx.quantize(rows, group, bits), group_size=group, bits=bits)
+    apart = mx.linalg.norm(rows[:, None] - rows, axis=2)
+    nearest = mx.where(apart > 0, apart, mx.inf).min(axis=1)
+    return bool((mx.linalg.norm(rounded - rows, axis=1) > nearest).any())

@@ -1,0 +1,238 @@
+"""Margins, names in every language, guards that read no English, --check and --retries."""
+
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import pytest
+
+import prompt_lookup as pl
+from dialects import DIALECTS, Actor, tokenizer_for
+from folders import ROOT
+from prompt_lookup.cli import edit as edit_command
+from prompt_lookup.editing import grammars, guards
+from prompt_lookup.editing.document import Document
+from prompt_lookup.editing.ending import new_lines
+from prompt_lookup.editing.parts import Part, find_parts
+
+
+@pytest.fixture
+def edit(tmp_path, monkeypatch, command):
+    """Run --edit --write on a file with this text. The model gives a reply for each try."""
+    tokenizer = tokenizer_for(DIALECTS["smollm3"], tmp_path / "model")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+
+    def run(part, text, replies, *flags, prompt="Change it.", stdin=b""):
+        path, replies = Path(part.partition(":")[0]), list(replies)
+        if text is not None:
+            path.write_text(text)
+
+        class Trying(Actor):
+            def __call__(self, *args, last_only=False):
+                if last_only and replies:
+                    self.line = replies.pop(0) + "```"
+                return super().__call__(*args, last_only=last_only)
+
+        model = Trying(tokenizer)
+        monkeypatch.setattr(pl, "load", lambda *_: (model, tokenizer))
+        given = "--edit", part, "-p", prompt, "--write", "--no-prior", "--n-draft", 15
+        result = command("main", *given, *flags, stdin=stdin)
+        result.text, result.prompt = path.read_text(), model.prompt
+        return result
+
+    return run
+
+
+def random_block(draw, unit, depth, counter):
+    lines = []
+    for _ in range(draw.randint(1, 3)):
+        n, here = next(counter), unit * depth
+        kind = draw.choice(["plain", "plain", "block", "string", "edge", "comment", "blank"])
+        lines.append(f"{here}v{n % 7} = {n % 5}")
+        if kind == "block" and depth < 5:
+            lines += [f"{here}if v{n}:", *random_block(draw, unit, depth + 1, counter)]
+        elif kind in ("string", "edge"):
+            inside = here if kind == "string" else ""
+            lines += [f'{here}s = """a', f"{inside}b{n}", f'{here} c"""']
+        elif kind in ("comment", "blank"):
+            lines += [f"# note {n}" * (kind == "comment"), f"{here}w = {n}"]
+    return lines
+
+
+def test_a_right_reply_gets_exactly_its_margin_back_or_is_refused():
+    draw, counter, outcomes = random.Random(0), iter(range(10**9)), []
+    for _ in range(1500):
+        unit = draw.choice(["    ", "  ", "\t"])
+        lines = ["def f():", *random_block(draw, unit, 1, counter), f"{unit}return 0"]
+        document = Document("a.py", "\n".join(lines).encode())
+        plain = [i for i, line in enumerate(lines) if line.strip().startswith(("v", "w"))]
+        start, end = sorted(draw.choices(plain, k=2))
+        part = Part("a.py", document, range(start, end + 1), False)
+        at = draw.choice([i - start for i in plain if i in part.span])
+        change = draw.choice(
+            [
+                lambda line: [line + " + 1"],
+                lambda line: [line, line.replace("=", "+=")],
+                lambda line: [line.replace(line.strip(), "if x:"), unit + line],  # noqa: B023
+                lambda line: [],
+            ]
+        )
+        reply, wanted = (
+            x[:at] + change(x[at]) + x[at + 1 :] for x in (part.margin.shown, part.lines)
+        )
+        if wanted and wanted[0] and wanted[-1]:
+            got = new_lines("\n".join([*reply, "```"]), part, "```", False)
+            assert got in (wanted, None), (part.lines, reply)
+            outcomes.append(got is not None)
+    assert sum(outcomes) > 0.95 * len(outcomes)
+
+
+def test_a_recipe_keeps_its_tab_and_a_method_costs_no_more_passes(edit):
+    make = "all:\n\tcc a.c\n\tstrip a\n"
+    assert edit("Makefile:2-3", make, ["cc b.c\nstrip a\n"]).text == make.replace("a.c", "b.c")
+    assert "needs a tab" in edit("Makefile", make, [make.replace("\t", "    ")]).err
+    old = (
+        "def f(a):\n" + "".join(f"    a = a.step({i * 37})\n" for i in range(9)) + "    return a\n"
+    )
+    passes = [
+        json.loads(edit(part, text, [old.replace("74", "75")], "--json").out)["passes"]
+        for part, text in (
+            ("a.py::f", old),
+            ("a.py::A.f", "class A:\n" + textwrap.indent(old, "    ")),
+        )
+    ]
+    assert passes[1] <= 1.2 * passes[0]
+
+
+# In each, the lines of the name begin with ">".
+SOURCES = {
+    "a.py::A.f": "def other(): ...\nclass A:\n>  @cache\n>  def f(n):\n>    return other()",
+    "a.js::f": "function other() {}\n>export const f = (n) => {\n>  return other();\n>};",
+    "a.js::A.f": "function other() {}\nclass A {\n>  async f(n) {\n>    other();\n>  }\n}",
+    "a.ts::f": "function other() {}\n>function f(n: string): void;\n"
+    ">function f(n: any) {\n>  other();\n>}",
+    "a.go::T.f": "package a\nfunc other() {}\n>func (t *T) f(n int) {\n>\tother()\n>}",
+    "a.rs::T::f": "fn other() {}\nimpl<K> T<K> {\n"
+    ">  #[inline]\n>  fn f(n: u8) {\n>    other();\n>  }\n}",
+    "a.c::f": "int *f(int);\nint other() {}\n>static int *\n>f(int n) {\n>  other();\n>}",
+    "a.cpp::T::f": "int other() {}\n>template <class K>\n"
+    ">int T::f(K n) { other(); }\nint g;\n>int T::f() {}",
+    "A.java::f": "class A {\n  void other() {}\n>  @Deprecated\n"
+    ">  void f(int n) { other(); }\n>  void f() {}\n}",
+    "a.swift::S.f": "func other() {}\nextension S {\n>  func f(n: Int) {\n>    other()\n>  }\n}",
+}
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_every_language_has_its_names_and_its_guards(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    marked = SOURCES[name].split("\n")
+    text = "".join(line.removeprefix(">") + "\n" for line in marked)
+    Path(name.partition(":")[0]).write_text(text)
+    parts = find_parts([name], lambda path: Path(path).read_bytes())
+    assert [i for part in parts for i in part.span] == [
+        i for i, x in enumerate(marked) if x[0] == ">"
+    ]
+
+    def verdict(new, instruction="?"):
+        old = parts[0].document
+        found = guards.findings(
+            old, Document(old.name, new.encode()), instruction, [range(len(marked))]
+        )
+        return " ".join(found.faults + found.doubts)
+
+    assert not verdict(text.replace("other", "another"), "other -> another")
+    assert "no longer be valid" in verdict("other((".join(text.rsplit("other()", 1)))
+    assert "still uses it" in verdict(text.replace("other", "another", 1), "other -> another")
+    assert "does not name" in verdict(text.replace("other", "others"), "other -> another")
+
+
+def test_without_the_extra_all_but_names_still_works_and_says_so(edit, monkeypatch):
+    monkeypatch.setattr(grammars, "find_spec", lambda name: None)
+    old = "function f() {\n  return 1234;\n}\nfunction g() {}\n"
+    ran = edit("a.js", old, [new := old.replace("4", "5")])
+    assert ran.text == new and 'Without the extra "edit"' in ran.err
+    assert edit("a.js", old, [new.replace("function g() {}\n", "")]).text == old
+    assert 'needs the extra "edit"' in edit("a.js::f", old, []).err
+
+
+NOISY = "def total(xs):\n    print(1)\n    print(2)\n"
+NOISY += "    kept = [x for x in xs if x]\n    return sum(kept)\n"
+QUIET = NOISY.replace("    print(1)\n    print(2)\n", "")
+
+
+@pytest.mark.parametrize("prompt", ["Do not remove anything.", "Quita lo que sobra.", "dropdown"])
+def test_no_word_of_the_instruction_sways_a_verdict(edit, prompt):
+    ran = edit("a.py", NOISY, [QUIET], prompt=prompt)
+    assert ran.text == QUIET and "lines 2-3 will vanish" in ran.err
+    for lazy in (
+        "def total(xs):\n    ...\n",
+        QUIET.replace("    kept", "    # as before\n    kept"),
+    ):
+        assert edit("a.py", NOISY, [lazy], prompt=prompt).text == NOISY
+    for reply in ("", "I am sorry, I cannot help with that.\n"):
+        assert edit("a.yaml:2-3", old := "a:\n  b: 1\n  c: 2\n", [reply], prompt=prompt).text == old
+
+
+@pytest.mark.parametrize("typed", [b"y\n", b"n\n"])
+def test_a_doubtful_loss_is_put_to_whoever_is_at_the_terminal(edit, monkeypatch, typed):
+    new = QUIET.replace("sum(kept)", "sum(kept) + 1")
+    assert edit("a.py", NOISY, [new]).text == NOISY
+    monkeypatch.setattr(edit_command, "_is_at_a_terminal", lambda: True)
+    ran = edit("a.py", NOISY, [new], stdin=typed)
+    assert (
+        "lines 2-3" in ran.err and (ran.code, ran.text) == ((0, new), (1, NOISY))[typed == b"n\n"]
+    )
+
+
+def test_the_model_is_told_why_and_tries_again_from_its_prefix(edit):
+    replies = ["x = 1\n", "x = (\n", "x = 3\n", "x = 2\n"]
+    check = "--check", "grep -q 2 a.py || { echo WANTED TWO; exit 3; }", "--json"
+    ran = edit("a.py", "x = 1\n", replies, *check, "--retries", 3)
+    record = json.loads(ran.out)
+    assert (ran.code, ran.text, record["tries"], record["written"]) == (0, "x = 2\n", 4, True)
+    assert all(x in ran.prompt for x in ("changed nothing", "no longer be valid", "WANTED TWO"))
+    assert record["cached_tokens"] > 0.7 * len(record["prompt_ids"])
+    ran = edit("a.py", "x = 1\n", replies[2:3], *check)
+    assert (ran.code, ran.text, json.loads(ran.out)["tries"]) == (1, "x = 1\n", 2)
+    assert "status 3" in ran.err and "WANTED TWO" in ran.err
+
+
+@pytest.mark.parametrize(
+    "check, status",
+    [("rm *.py; false", 1), ("sleep 30", 1), ("kill -INT $PPID; sleep 30", 130)],
+    ids=["fails", "hangs", "Ctrl-C"],
+)
+def test_however_a_check_fails_the_file_is_as_it_was(edit, signals, check, status):
+    name, given = "$(touch owned).py", ["--check-timeout", 1, "--retries", 0]
+    ran = edit(name, "x = 1\n", ["x = '$(touch owned)'\n"], "--check", check, *given)
+    assert (ran.code, ran.text) == (status, "x = 1\n")
+    assert sorted(os.listdir()) == [name, "model", "state"] and not list(Path().glob("state/*/*/*"))
+
+
+@pytest.mark.parametrize("edited_since", [False, True])
+def test_after_a_kill_the_next_run_puts_the_old_text_back_or_says_where_it_is(edit, edited_since):
+    Path("a.py").write_text("x = 1\n")
+    script = f"""
+        import sys, time
+        sys.path.insert(0, {str(ROOT)!r})
+        from prompt_lookup.editing import checking, document
+        with checking.on_trial({{document.Document("a.py", b"x = 1\\n"): b"x = 9\\n"}}):
+            time.sleep(60)
+    """
+    with subprocess.Popen([sys.executable, "-c", textwrap.dedent(script)]) as child:
+        while Path("a.py").read_text() != "x = 9\n" and child.poll() is None:
+            time.sleep(0.02)
+        assert edit("a.py", None, ["x = 9\n"]).text == "x = 9\n"  # that run is still alive
+        child.send_signal(signal.SIGKILL)
+    now = "x = 5\n" if edited_since else "x = 1\n"
+    ran = edit("a.py", now if edited_since else None, [now])
+    assert ran.text == now and "A killed run" in ran.err
+    assert [x.read_text() for x in Path().glob("state/*/*/*/0.py")] == ["x = 1\n"] * edited_since
