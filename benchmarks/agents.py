@@ -1,12 +1,15 @@
 """A small agent on each official SDK, against our server: python -m benchmarks.agents --model M
 
 Each task needs two calls or more, on files that exist only in memory. A model wrote the tasks.
-Each run has a server of its own, so that none copies from another's replies.
+The agent requires a call in every turn, and ends by the tool `finish`, as smolagents' does. With
+--free the model may answer in words. Each run has a server of its own, so that none copies from
+another's replies.
 """
 
 import json
 import re
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from tempfile import TemporaryFile
 from typing import Any
@@ -23,7 +26,7 @@ _SYSTEM = (
     "You are a file agent. You act only by calling tools; describing a change does not make it. "
     "Paths are relative, as the user gives them. To change a file, call read_file, and then call "
     "write_file with the whole new text. Keep calling tools until the task is done, and only then "
-    "answer in one sentence."
+    "call finish."
 )
 _FILES = {
     "config.ini": "[server]\nhost = localhost\nport = 8080\n",
@@ -60,6 +63,7 @@ def _tool(name: str, description: str, *parameters: str) -> dict[str, Any]:
 _TOOLS = [
     _tool("read_file", "Return the text of a file.", "path"),
     _tool("write_file", "Replace the whole text of a file, or create it.", "path", "content"),
+    _tool("finish", "Give the user your answer, once the task is done.", "answer"),
 ]
 
 
@@ -67,6 +71,8 @@ _TOOLS = [
 class _Job:
     """One task's files, and what the agent has said and used."""
 
+    thinks: bool
+    is_free: bool
     files: dict[str, str] = field(default_factory=_FILES.copy)
     log: list[str] = field(default_factory=list)
     usage: list[tuple[int, int, int]] = field(default_factory=list)  # prompt, reused, reply
@@ -79,11 +85,12 @@ class _Job:
         return self.files.get(arguments["path"], "There is no such file.")
 
 
-def _on_openai(client: openai.OpenAI, job: _Job, task: str, thinks: bool) -> str:
+def _on_openai(client: openai.OpenAI, job: _Job, task: str) -> str:
     messages: Any = [{"role": "system", "content": _SYSTEM}, {"role": "user", "content": task}]
     asked: Any = {"tools": [{"type": "function", "function": tool} for tool in _TOOLS]}
     asked |= {"model": "local", "max_tokens": _MOST_TOKENS, "parallel_tool_calls": False}
-    asked |= {} if thinks else {"reasoning_effort": "none"}
+    asked["tool_choice"] = "auto" if job.is_free else "required"
+    asked |= {} if job.thinks else {"reasoning_effort": "none"}
     for _ in range(_MOST_TURNS):
         reply = client.chat.completions.create(messages=messages, **asked)
         used, said = reply.usage, reply.choices[0].message
@@ -93,12 +100,15 @@ def _on_openai(client: openai.OpenAI, job: _Job, task: str, thinks: bool) -> str
             return said.content or ""
         messages.append(said.to_dict())
         for call in said.tool_calls:
-            result = job.call(call.function.name, json.loads(call.function.arguments))
+            arguments = json.loads(call.function.arguments)
+            if call.function.name == "finish":
+                return arguments["answer"]
+            result = job.call(call.function.name, arguments)
             messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
     return ""
 
 
-def _on_anthropic(client: openai.OpenAI, job: _Job, task: str, thinks: bool) -> str:
+def _on_anthropic(client: openai.OpenAI, job: _Job, task: str) -> str:
     theirs = anthropic.Anthropic(base_url=str(client.base_url).removesuffix("v1/"), api_key="-")
     messages: Any = [{"role": "user", "content": task}]
     tools = [
@@ -106,14 +116,19 @@ def _on_anthropic(client: openai.OpenAI, job: _Job, task: str, thinks: bool) -> 
         for x in _TOOLS
     ]
     asked: Any = {"model": "local", "max_tokens": _MOST_TOKENS, "system": _SYSTEM, "tools": tools}
-    asked["tool_choice"] = {"type": "auto", "disable_parallel_tool_use": True}
-    asked["thinking"] = {"type": "adaptive" if thinks else "disabled"}
+    asked["tool_choice"] = {
+        "type": "auto" if job.is_free else "any",
+        "disable_parallel_tool_use": True,
+    }
+    asked["thinking"] = {"type": "adaptive" if job.thinks else "disabled"}
     for _ in range(_MOST_TURNS):
         reply = theirs.messages.create(messages=messages, **asked)
         used, reused = reply.usage, reply.usage.cache_read_input_tokens
         job.usage.append((used.input_tokens + reused, reused, used.output_tokens))
         if reply.stop_reason != "tool_use":
             return "".join(block.text for block in reply.content if block.type == "text")
+        if (last := reply.content[-1]).type == "tool_use" and last.name == "finish":
+            return last.input["answer"]
         results = [
             {"type": "tool_result", "tool_use_id": x.id, "content": job.call(x.name, x.input)}
             for x in reply.content
@@ -127,18 +142,22 @@ def _on_anthropic(client: openai.OpenAI, job: _Job, task: str, thinks: bool) -> 
 _AGENTS: dict[str, Callable[..., str]] = {"openai": _on_openai, "anthropic": _on_anthropic}
 
 
-def _run(model: str, sdk: str, thinks: bool) -> list[str]:
-    finished, jobs = 0, []
-    command = [word for word in MAIN if word != "--quiet"]
-    with TemporaryFile("a+") as log, running(*command, model, "--serve", log=log) as (client, _):
-        for task, path, wanted in _TASKS:
-            jobs.append(job := _Job())
-            answer = _AGENTS[sdk](client, job, task, thinks)
-            result = job.files.get(path, "") if path else answer
-            is_done = bool(answer) and len(job.log) > 1 and all(x in result for x in wanted)
-            is_done &= path != "host.txt" or "8080" not in result
-            finished += is_done
-            note(f"{'done' if is_done else 'FAILED'}: {task} {' '.join(job.log)} {answer[:200]!r}")
+def _run(args: Any, sdk: str, thinks: bool) -> list[str]:
+    def attempt(job: _Job, case: tuple[str, str | None, list[str]]) -> bool:
+        task, path, wanted = case
+        answer = _AGENTS[sdk](client.with_options(timeout=3600), job, task)
+        result = job.files.get(path, "") if path else answer
+        is_done = bool(answer) and len(job.log) > 1 and all(x in result for x in wanted)
+        is_done &= path != "host.txt" or "8080" not in result
+        note(f"{'done' if is_done else 'FAILED'}: {task} {' '.join(job.log)} {answer[:200]!r}")
+        return is_done
+
+    jobs = [_Job(thinks, args.free) for _ in _TASKS]
+    command = [*(word for word in MAIN if word != "--quiet"), args.model, "--serve"]
+    command += ["--parallel", str(args.clients), "--cache-memory", "6"]
+    with TemporaryFile("a+") as log, running(*command, log=log) as (client, _):
+        with ThreadPoolExecutor(args.clients) as pool:
+            finished = sum(pool.map(attempt, jobs, _TASKS))
         client.models.list()  # by its answer, the last reply is in the log
         log.seek(0)
         passes = sum(map(int, re.findall(r"written in (\d+) passes", log.read().replace(",", ""))))
@@ -159,9 +178,11 @@ def _measure() -> None:
     parser.add_argument("--model", required=True, help="one that was trained to call tools")
     parser.add_argument("--sdks", nargs="+", choices=_AGENTS, default=list(_AGENTS))
     parser.add_argument("--thinking", nargs="+", choices=["off", "on"], default=["off", "on"])
+    parser.add_argument("--free", action="store_true", help="do not require a call in each turn")
+    parser.add_argument("--clients", type=int, default=1, help="tasks that run at once")
     args = parser.parse_args()
     head = ["SDK", "thinking", "finished", "tokens", "tokens per pass", "later prompts reused"]
-    rows = [_run(args.model, sdk, mode == "on") for mode in args.thinking for sdk in args.sdks]
+    rows = [_run(args, sdk, mode == "on") for mode in args.thinking for sdk in args.sdks]
     print_table([head, *rows])
 
 

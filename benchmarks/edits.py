@@ -1,128 +1,142 @@
-"""Edit real files, and check each by program: python -m benchmarks.edits [--model M] [--whole]
+"""Edit real files, and judge each result by program: python -m benchmarks.edits [--model M]
 
-An edit is right if it makes the change and leaves all other code as it was. A new parameter may
-also be put to use or described. An edit loses code if the file has fewer statements afterwards.
+An edit is right if it makes the change and leaves all other code as it was. Comments and layout may
+differ, and a new parameter may be put to use. Each case runs with no --check. One that does not
+come out right runs again with a check, which says only that the result is wrong, and two retries.
 """
 
 import ast
 import io
-import os
+import json
 import re
+import shlex
 import shutil
-import time
+import sys
+import sysconfig
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from unittest.mock import patch
 
 import tomllib
 
 import prompt_lookup as pl
-from prompt_lookup.cli import edit, flags, inputs, setup
 from prompt_lookup.cli.command import Parser, note, run_command
-from prompt_lookup.cli.tables import print_table, spread
+from prompt_lookup.cli.tables import print_table
+from prompt_lookup.editing import guards
+from prompt_lookup.editing.document import Document
+from prompt_lookup.editing.lines import tokens_of
+from prompt_lookup.editing.parts import find_parts
 
-_LIBRARY = Path(os.__file__).parent
-_VERDICTS = ("right", "refused", "unchanged", "wrong but written", "lost code")
-
-
-def _find(tree: Any, path: str) -> Any:
-    for name in path.split("."):
-        named = (x for x in tree.body if name == getattr(x, "name", None) or _assigns(x, name))
-        tree = next(named)
-    return tree
+_VERDICTS = ("right", "refused", "unchanged", "wrong and written")
+Case = list[str]  # see edit_cases.toml
 
 
-def _assigns(node: ast.AST, name: str) -> bool:
-    return isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == name
+def _source(case: Case) -> Path:
+    return Path(sysconfig.get_path("stdlib" if case[0].endswith(".py") else "purelib"), case[0])
 
 
-def _code(tree: ast.AST) -> str:
-    """Without comments, layout or docstrings."""
-    tree = ast.parse(ast.unparse(tree))
+def _code(document: Document) -> object:
+    """Without comments, docstrings or layout."""
+    if document.language != "python":
+        return tokens_of("\n".join(document.outline.code).replace("'", '"'))
+    tree = ast.parse(document.data)
     for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef | ast.ClassDef | ast.Module) and ast.get_docstring(
-            node
-        ):
-            node.body[0] = ast.Pass()
-            node.body = node.body[1:] or node.body
-    return ast.unparse(tree)
+        if isinstance(node, ast.FunctionDef | ast.ClassDef) and ast.get_docstring(node):
+            node.body = node.body[1:]
+    return ast.dump(tree)
 
 
-def _statements(tree: ast.AST) -> Iterator[ast.stmt]:
-    return (node for node in ast.walk(ast.parse(_code(tree))) if isinstance(node, ast.stmt))
-
-
-def is_right(old: ast.Module, new: ast.Module, path: str, kind: str, *words: str) -> bool:
-    renames_itself = kind == "rename" and words[0] == path
-    was, now = _find(old, path), _find(new, words[1] if renames_itself else path)
-    rest_before, rest_after = _code(old), _code(new)
+def is_right(case: Case, data: bytes) -> bool:
+    _, name, kind, *words, _ = case
+    (part,) = find_parts([f"{_source(case)}::{name}"], lambda path: Path(path).read_bytes())
+    old, new, text = part.document, Document(str(_source(case)), data), "\n".join(part.lines)
+    if len(new.outline.errors) > len(old.outline.errors):
+        return False
+    if kind == "comment":
+        n_comments = [sum(map(str.__ne__, x.lines, x.outline.code)) for x in (old, new)]
+        return _code(new) == _code(old) and n_comments[1] > n_comments[0]
     if kind == "rename":
-        is_done = _code(now) == re.sub(rf"\b{words[0]}\b", words[1], _code(was))
-        rest_before, rest_after = (
-            re.sub(rf"\b{words[1]}\b", words[0], x) for x in (rest_before, rest_after)
-        )
-        return is_done and rest_before == rest_after
-    if kind == "parameter":
-        signature = re.sub(r": \w+ ?", "", ast.unparse(now.args)).replace("= ", "=")
-        is_done = signature == f"{ast.unparse(was.args)}, {words[0]}={words[1]}"
-        is_used = any(isinstance(x, ast.Name) and x.id == words[0] for x in ast.walk(now))
-        was.args, was.body = now.args, now.body if is_used else was.body
-    elif kind == "docstring":
-        is_done = bool(ast.get_docstring(now))
+        wanted = re.sub(rf"(?<![\w.]){words[0]}\b", words[1], text)
+    elif kind == "parameter":
+        wanted = text.replace("):", f", {words[0]}={words[1]}):", 1)
+        uses = [x for x in new.outline.names if x.text == words[0] and x.line >= part.span.start]
+        is_there = f"{words[0]}={words[1]}):" in new.lines[part.span.start].replace(" ", "")
+        if is_there and any(not x.is_declared and x.line <= part.span.stop for x in uses):
+            return new.lines[: part.span.start] == old.lines[: part.span.start]
     else:
-        is_done, was.value = ast.unparse(now.value) == words[0], now.value
-    return is_done and _code(old) == rest_after
+        wanted = text.replace(words[0], words[1])
+    if wanted == text:
+        raise pl.InputError(f"{case[0]} has changed, so its case no longer fits; mend the case")
+    expected = old.rewritten([(part.span, wanted.split("\n"))], str)
+    return _code(new) == _code(Document(old.name, expected))
 
 
-def _verdict(before: str, after: str, check: list[str]) -> str:
-    if before == after:
-        return "unchanged"
-    old, new = ast.parse(before), ast.parse(after)
-    if len([*_statements(new)]) < len([*_statements(old)]):
-        return "lost code"
-    try:
-        return "right" if is_right(old, new, *check) else "wrong but written"
-    except StopIteration:  # the definition is not where it should be
-        return "wrong but written"
+def _edit(case: Case, loaded: Any, counts: Counter[str], checked: bool) -> tuple[str, str]:
+    """The verdict, and what the command printed."""
+    from prompt_lookup.cli import edit, flags, inputs, setup
+
+    def counting(old: Document, new: Document, *rest: Any, judge: Any = guards.findings) -> Any:
+        found = judge(old, new, *rest)
+        if not checked and is_right(case, new.data):
+            counts["right replies"] += 1
+            counts["right but refused"] += bool(found.faults or found.doubts)
+        return found
+
+    with TemporaryDirectory() as folder, patch.object(guards, "findings", counting):
+        path = Path(shutil.copy(_source(case), folder))
+        check = [sys.executable, "-m", "benchmarks.edits", "--judge", json.dumps(case), str(path)]
+        given = ["--edit", f"{path}::{case[1]}", "--prompt", case[-1], "--write"]
+        settings = flags.parse(given + ["--check", shlex.join(check), "--retries", "2"] * checked)
+        read, shown = inputs.gather(settings), io.TextIOWrapper(io.BytesIO(), "utf-8")
+        model, tokenizer = loaded
+        drafting = setup.drafting(settings, read, model, tokenizer)
+        engine = setup.engine(settings, model, tokenizer, drafting)
+        verdict = "refused"
+        with suppress(pl.InputError), redirect_stdout(shown), redirect_stderr(shown):
+            edit.run(settings, read, engine)
+            is_same = (data := path.read_bytes()) == _source(case).read_bytes()
+            verdict = "unchanged" if is_same else _VERDICTS[0 if is_right(case, data) else -1]
+    shown.seek(0)
+    return verdict, shown.read()
 
 
-def _measure() -> None:
+def _measure() -> int:
     parser = Parser(description=__doc__)
     parser.add_argument("--model")
-    parser.add_argument("--whole", action="store_true", help="edit whole files, and not parts")
-    parser.add_argument("--cases", choices=["reported", "tuning"], default="reported")
-    parser.add_argument("--show", action="store_true", help="print each diff that is not right")
+    parser.add_argument("--halves", nargs="+", choices=["first", "second"])
+    parser.add_argument("--show", action="store_true", help="print each run that is not right")
+    parser.add_argument("--judge", nargs=2, metavar=("CASE", "FILE"), help="be the check")
     args = parser.parse_args()
+    if args.judge:
+        if is_right(json.loads(args.judge[0]), Path(args.judge[1]).read_bytes()):
+            return 0
+        print("The change is not the one that was asked for, or other code has changed too.")
+        return 1
+
     cases = tomllib.loads(Path(__file__).with_name("edit_cases.toml").read_text("utf-8"))
-    model, tokenizer = pl.load(args.model)
-    counts: Counter[str] = Counter()
-    seconds = []
-    for name, *check, instruction in cases[args.cases]:
-        with TemporaryDirectory() as folder:
-            path = Path(shutil.copy(_LIBRARY / name, folder))
-            before, part = path.read_text("utf-8"), "" if args.whole else f"::{check[0]}"
-            settings = flags.parse(["--edit", f"{path}{part}", "--prompt", instruction, "--write"])
-            given, shown = inputs.gather(settings), io.TextIOWrapper(io.BytesIO(), "utf-8")
-            drafting = setup.drafting(settings, given, model, tokenizer)
-            engine = setup.engine(settings, model, tokenizer, drafting)
-            began, cause = time.perf_counter(), ""
-            try:
-                with redirect_stdout(shown), redirect_stderr(io.StringIO()):
-                    edit.run(settings, given, engine)
-                verdict = _verdict(before, path.read_text("utf-8"), check)
-            except pl.InputError as error:
-                verdict, cause = "refused", str(error).replace(f"{folder}/", "")
-            seconds.append(time.perf_counter() - began)
-        counts[verdict] += 1
-        note(f"{name}{part}: {verdict}, {seconds[-1]:.1f} s. {cause}")
-        if args.show and verdict != "right":
-            shown.seek(0)
-            print(shown.read(), flush=True)
-    row = [*(str(counts[verdict]) for verdict in _VERDICTS), spread(seconds, 1)]
-    print_table([[*_VERDICTS, "seconds"], row])
+    loaded = pl.load(args.model)
+    rows = [
+        ["half", *_VERDICTS, "right replies refused", "with a check: right", "wrong and written"]
+    ]
+    for half in args.halves or cases:
+        counts: Counter[str] = Counter()
+        for case in cases[half]:
+            verdict, shown = _edit(case, loaded, counts, checked=False)
+            second, more = (
+                (verdict, "") if verdict == "right" else _edit(case, loaded, counts, True)
+            )
+            counts.update([verdict, f"checked {second}"])
+            note(f"{case[-1]} {verdict}; with a check, {second}")
+            if args.show and verdict != "right":
+                print(shown, more, sep="With a check:\n", flush=True)
+        refused = f"{counts['right but refused']} of {counts['right replies']}"
+        with_check = (str(counts[f"checked {_VERDICTS[i]}"]) for i in (0, -1))
+        rows.append([half, *(str(counts[verdict]) for verdict in _VERDICTS), refused, *with_check])
+    print_table(rows)
+    return 0
 
 
 if __name__ == "__main__":

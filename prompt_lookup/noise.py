@@ -4,8 +4,10 @@ They depend on nothing but the seed and the position. So another thread can draw
 device works, and those of a rejected row serve again in the next pass.
 """
 
-from concurrent.futures import Future, ThreadPoolExecutor
-from threading import Lock
+from concurrent.futures import Future
+from functools import cache
+from queue import SimpleQueue
+from threading import Lock, Thread
 
 import numpy as np
 
@@ -13,7 +15,6 @@ _MOST_KEPT = 96  # positions; each takes 4 bytes for a token of the vocabulary
 _SMALL_VOCABULARY = 4096  # is drawn sooner than it is handed to a thread
 _Key = tuple[int, int, int]  # seed, position, size of the vocabulary
 
-_pool = ThreadPoolExecutor(2, "noise")
 _lock = Lock()
 _kept: dict[_Key, Future[np.ndarray]] = {}  # the oldest first
 
@@ -30,10 +31,30 @@ def _keep(key: _Key, future: Future[np.ndarray]) -> None:
             _kept.pop(next(iter(_kept))).cancel()
 
 
+@cache
+def _orders() -> SimpleQueue[tuple[_Key, Future[np.ndarray]]]:
+    """Its threads are daemons. Ctrl-C in the middle of an executor's `submit` can hang the exit."""
+    orders: SimpleQueue[tuple[_Key, Future[np.ndarray]]] = SimpleQueue()
+
+    def work() -> None:
+        while True:
+            key, future = orders.get()
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(_draw(*key))
+                except Exception as error:
+                    future.set_exception(error)
+
+    for _ in range(2):
+        Thread(target=work, name="noise", daemon=True).start()
+    return orders
+
+
 def draw_ahead(seed: int, positions: range, size: int) -> None:
     for position in positions[: _MOST_KEPT // 3] if size > _SMALL_VOCABULARY else ():
         if (key := (seed, position, size)) not in _kept:
-            _keep(key, _pool.submit(_draw, *key))
+            _keep(key, future := Future[np.ndarray]())
+            _orders().put((key, future))
 
 
 def at(seed: int, position: int, size: int) -> np.ndarray:

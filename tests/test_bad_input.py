@@ -7,6 +7,7 @@ from pathlib import Path
 import mlx.core as mx
 import pytest
 
+import prompt_lookup
 from folders import V1, edit_json, edit_weights, random_model, save
 from prompt_lookup import Tokenizer
 
@@ -108,10 +109,7 @@ def pickle_only(folder):
         (config(rope_parameters={"rope_type": "default", "rope_theta": "big"}), "rope_theta"),
         (config(eos_token_id="two"), "eos_token_id"),
         (config(hidden_act="gelu"), "hidden_act"),
-        (config(rope_parameters={"rope_type": "longrope"}), "RoPE type 'longrope'"),
-        (config(rope_scaling={"type": "linear", "factor": 2}), "RoPE type 'linear'"),
         (config(quantization_config={"quant_method": "fp8"}), "FP8"),
-        (config(attention_bias=True), "attention_bias"),
         (config(hidden_size=32), "the config says"),
         (config(drop=["vocab_size"]), "vocab_size"),
         (weights(lambda w: w | {Q: w[Q].astype(mx.uint8)}), "FP8"),
@@ -241,3 +239,26 @@ def test_weights_of_another_format_are_refused_by_its_name(copy, tmp_path, refus
     (alone / name).touch()
     for model in (copy, alone, alone / name):
         assert form in refused("main", "--model", model, "--prompt", "a")
+
+
+@pytest.mark.parametrize(
+    "damage, cause",
+    [
+        (config(rope_parameters={"rope_type": "longrope"}), "RoPE type 'longrope'"),
+        (config(rope_scaling={"type": "linear", "factor": 2}), "RoPE type 'linear'"),
+        (config(attention_bias=True), "attention_bias"),
+    ],
+)
+def test_a_variant_that_needs_mlx_lm_is_refused_without_it(
+    refused, copy, damage, cause, monkeypatch
+):
+    damage(copy)
+    assert cause in refused("convert", "--hf-path", copy, "--mlx-path", copy.parent / "out")
+    monkeypatch.setattr("prompt_lookup.runners.load.find_spec", lambda name: None)
+    assert cause in refused("main", "--model", copy, "--prompt", "Hi")
+
+
+def test_mlx_lm_is_told_of_a_rope_that_only_transformers_5_would_read(copy):
+    config(rope_parameters={"rope_type": "linear", "factor": 2, "rope_theta": 500.0})(copy)
+    rope = prompt_lookup.load(copy)[0].inner.layers[0].self_attn.rope
+    assert (rope.base, rope.scale) == (500.0, 0.5)

@@ -185,6 +185,9 @@ def test_the_command_serves_logs_no_prompt_and_ends_on_ctrl_c(mistral, ask):
             process.send_signal(signal.SIGINT)
             with pytest.raises(openai.APIError, match="stopping"):
                 list(stream)
-            assert (process.wait(30), process.stderr.read()) == (130, "")
+            assert process.wait(30) == 130
+            lines = process.stderr.read().splitlines()
+            assert all(line.startswith("POST /v1/chat/completions ") for line in lines)
+            assert len(lines) >= 2 and "Hello" not in str(lines)
         finally:
             process.kill()

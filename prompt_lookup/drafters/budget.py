@@ -38,7 +38,7 @@ _DRIFT = 0.04**2 + _SHAPE / 2000
 _NOISE = 0.1**2  # the variance of one timing's logarithm: it is off by about 10%
 _OPTIMISM = 0.6  # a size counts as this many standard deviations cheaper, so it gets tried
 _UNSURE = 0.18  # once a plain pass's cost is unsure by about 18%, we time one again
-_COPYING = 0.5  # but not while the first guess is this likely, since that would waste a copy
+_COPYING = 0.9  # but not while the first guess is this likely, since that would waste a copy
 _STALE = 0.1  # the share of the first belief that `fade` brings back
 _UNKNOWN_LEVEL = 100  # a variance: before the first timing, a pass might take any time
 
@@ -56,9 +56,7 @@ class Budget:
         self._covariance = _SHAPE + _UNKNOWN_LEVEL
         self._warm = False
         self._last = 0
-        self.weighed: list[
-            tuple[float, float]
-        ] = []  # each size's expected tokens and relative cost
+        self.weighed: list[tuple[float, float]] = []  # each size's expected tokens, and its cost
         self.is_tree = False  # a drafter sets this once the guesses that it has offered fork
 
     def learn(self, n: int, seconds: float) -> None:

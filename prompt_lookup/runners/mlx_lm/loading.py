@@ -91,12 +91,30 @@ def check_architecture(folder: Path, error: UnknownArchitectureError) -> None:
             raise InputError(f"unsupported {error.what}, here and in mlx-lm; use another model")
 
 
+def _older_rope(folder: Path) -> dict[str, Any]:
+    """transformers 5 writes `rope_parameters`, which mlx-lm's Llama and Qwen ignore in silence."""
+    config = read_json(folder / "config.json")
+    rope = config.get("rope_parameters")
+    if not rope or config.get("model_type") not in (
+        "llama",
+        "mistral",
+        "qwen2",
+        "qwen3",
+        "smollm3",
+    ):
+        return {}
+    older = {"rope_theta": rope["rope_theta"]} if "rope_theta" in rope else {}
+    return older | ({} if rope.get("rope_type", "default") == "default" else {"rope_scaling": rope})
+
+
 def load_with_mlx_lm(
     folder: Path, family: object, dtype: str | None, lora: Lora | None = None
 ) -> tuple[Runner, Tokenizer]:
     require_weights(folder)
     with reading(f"{folder} with mlx-lm, as the architecture {family!r}"):
-        model, config = utils.load_model(folder, lazy=True, trust_remote_code=False)
+        model, config = utils.load_model(
+            folder, lazy=True, model_config=_older_rope(folder), trust_remote_code=False
+        )
         set_dtype(model, dtype)
         stops: frozenset[int] = frozenset()
         if matching(folder, "tokenizer.json", "tokenizer.model", "tekken.json"):
