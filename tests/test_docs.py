@@ -40,7 +40,7 @@ def run(tmp_path, smol):
     return run
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/write-a-drafter.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/reference.md", "docs/write-a-drafter.md"])
 def test_the_python_runs_and_prints(run, page):
     assert "".join(
         run(sys.executable, "-c", code) for code in blocks(ROOT / page, "python")
@@ -52,6 +52,19 @@ def test_the_tutorial_s_drafter_runs_with_a_model_and_is_scored(run):
     output = run("bash", "-e", "-c", script)
     assert int(re.search(r"Drafts: (\d+) of", output)[1]) > 0
     assert "Speed-up" in output and output.count("modelled speedup") == 2
+
+
+def test_the_passes_that_the_lesson_prints_are_those_that_its_command_makes(run):
+    def passes(text):  # another CPU may round a percentage the other way
+        found = re.findall(r"^pass \d+:.*\n(?:  .*\n)+", text, re.M)
+        return {re.sub(r"\d+%", "%", x): [*map(int, re.findall(r"(\d+)%", x))] for x in found}
+
+    page = ROOT / "docs/how-it-works.md"
+    printed = passes("".join(blocks(page, "text")))
+    made = passes(run("bash", "-c", blocks(page, "sh")[0]))
+    assert len(printed) == 2
+    for text, percentages in printed.items():
+        assert made[text] == pytest.approx(percentages, abs=1)
 
 
 EXERCISES = ROOT / "docs/exercises.md"

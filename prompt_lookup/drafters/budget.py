@@ -27,12 +27,12 @@ _FORKS = (np.arange(2 * _SIZES) >= _SIZES) & (_GUESSES > 1)  # a fork takes two 
 _FIRST_GUESS = np.log1p(0.1 * _GUESSES)
 # How unsure that belief is. If it is wrong for one size, it is likely wrong for larger ones too.
 _SHAPE = 0.25**2 * np.minimum.outer(_LOG_ROWS, _LOG_ROWS)
-# The whole slope may be wrong, so a few cheap rows suggest that many are cheap too.
-_SHAPE += 0.6**2 * np.outer(_FIRST_GUESS, _FIRST_GUESS)
 # Kernels work on tiles of rows, so the cost may jump at the 9th row and at the 17th.
 _SHAPE += 0.4**2 * sum(np.outer(tile <= _GUESSES, tile <= _GUESSES) for tile in (8, 16))
 # A tree may cost some 15% more than a chain, and then so do trees of about its size.
 _SHAPE += 0.15**2 * np.outer(_FORKS, _FORKS) * np.exp(-abs(_LOG_ROWS - _LOG_ROWS[:, None]))
+# At the very start the whole slope may be wrong, so a few cheap rows suggest that many are too.
+_SLOPE = 0.6**2 * np.outer(_FIRST_GUESS, _FIRST_GUESS)
 # Each pass adds this much doubt: the machine's speed changes quickly, and the curve's shape slowly.
 _DRIFT = 0.04**2 + _SHAPE / 2000
 _NOISE = 0.1**2  # the variance of one timing's logarithm: it is off by about 10%
@@ -53,7 +53,7 @@ class Budget:
 
     def __init__(self) -> None:
         self._mean = _FIRST_GUESS.copy()
-        self._covariance = _SHAPE + _UNKNOWN_LEVEL
+        self._covariance = _SHAPE + _SLOPE + _UNKNOWN_LEVEL
         self._warm = False
         self._last = 0
         self.weighed: list[tuple[float, float]] = []  # each size's expected tokens, and its cost
