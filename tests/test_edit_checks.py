@@ -236,3 +236,18 @@ def test_after_a_kill_the_next_run_puts_the_old_text_back_or_says_where_it_is(ed
     ran = edit("a.py", now if edited_since else None, [now])
     assert ran.text == now and "A killed run" in ran.err
     assert [x.read_text() for x in Path().glob("state/*/*/*/0.py")] == ["x = 1\n"] * edited_since
+
+
+@pytest.mark.parametrize(
+    "new, prompt, cause",
+    [
+        ("def f(n):\n    return n - 2\n", "i -> n", "more than the name"),
+        ("def f(n):\n    return n - 2\n", "i -> n; 1 -> 2", None),
+        ("def f(n: int) -> int:\n    return n - 1\n", "i -> n, mit Typen", None),
+        ("def f(i, exact=False):\n    return i - 1\n", "加上exact=True", "exact would not be True"),
+        ("def f(i, exact: bool = True):\n    return i - 1\n", "加上exact=True", None),
+    ],
+)
+def test_what_the_instruction_spells_out_must_come_out_so(edit, new, prompt, cause):
+    ran = edit("a.py", old := "def f(i):\n    return i - 1\n", [new], prompt=prompt)
+    assert ran.text == (old if cause else new) and (cause or "Wrote") in ran.err

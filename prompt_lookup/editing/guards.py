@@ -7,15 +7,13 @@ so they judge alike whatever its language.
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from difflib import SequenceMatcher
 
 from prompt_lookup.editing.document import Document
-from prompt_lookup.editing.lines import Alignment, tokens_of
 from prompt_lookup.editing.losses import Findings, check_lines, is_named
-from prompt_lookup.editing.outline import Definition, Name, Outline, qualified
+from prompt_lookup.editing.naming import beside_a_rename, renames_in, wrong_renames, wrong_values
+from prompt_lookup.editing.outline import Definition, Name, Outline, declared, qualified
 
 _MOST_NAMED = 5
-_MOST_TOKENS = 5000  # in one changed stretch; a longer one is a rewrite, and no rename
 _COMMON_METHODS = {*dir(dict), *dir(list), *dir(str), *dir(set)}  # any object may have these
 
 
@@ -23,7 +21,7 @@ def findings(old: Document, new: Document, instruction: str, spans: Sequence[ran
     """`spans` are the lines of `old` that the model wrote again."""
     found, before, after = Findings(), old.outline, new.outline
     pairs = _Pairs(instruction)
-    renames = _renames(before, after)
+    renames = renames_in(before, after)
     if len(after.errors) > len(before.errors):
         cause = after.errors[-1] if before.errors else after.errors[0]
         found.faults.append(f"it would no longer be valid {old.language.title()} ({cause})")
@@ -33,11 +31,14 @@ def findings(old: Document, new: Document, instruction: str, spans: Sequence[ran
         pairs.compare(before.definitions, after.definitions, "")
         found.faults += _listed(pairs.doubled, "would be defined twice")
         found.faults += _stranded(before, after, pairs)
-        found.faults += _wrong_renames(before, after, renames, instruction)
+        found.faults += wrong_renames(before, after, renames, instruction)
+        found.faults += wrong_values(before, after, instruction)
         found.doubts += _listed(pairs.lost, "would vanish")
         found.remarks += _listed([each.name for each in pairs.dropped], "vanishes")
     if not found.doubts:
         check_lines(old, new, instruction, spans, renames, pairs.dropped, found)
+    if not (found.doubts or found.faults):
+        found.doubts += beside_a_rename(before, after, renames, instruction)
     return found
 
 
@@ -99,16 +100,12 @@ class _Pairs:
         self.compare(old.inner, new.inner, f"{scope}{old.name}.")
 
 
-def _declared(names: Sequence[Name]) -> set[str]:
-    return {name.text for name in names if name.is_declared}
-
-
 def _stranded(before: Outline, after: Outline, pairs: _Pairs) -> Iterator[str]:
     """Uses of a name that is no longer declared, in the whole file or in a function of its own."""
     everything = qualified(before.definitions)
     members = {full.rpartition(".")[2] for full, _ in everything if "." in full}
     members |= {name.text for name in before.names if name.is_declared and name.is_member}
-    gone = _declared(before.names) - _declared(after.names)
+    gone = declared(before.names) - declared(after.names)
     uses = [
         name
         for name in after.names
@@ -121,7 +118,7 @@ def _stranded(before: Outline, after: Outline, pairs: _Pairs) -> Iterator[str]:
             was = [name for name in before.names if name.line in old.lines and not name.is_member]
             now = [name for name in after.names if name.line in new.lines and not name.is_member]
             around = [name for x, y in pairs.kept if _encloses(y, new) for name in _in(after, y)]
-            gone = _declared(was) - _declared([*now, *around]) - outer - {old.name}
+            gone = declared(was) - declared([*now, *around]) - outer - {old.name}
             uses += [name for name in now if name.text in gone]
     first = {name.text: name.line for name in sorted(uses, key=lambda name: -name.line)}
     for text, line in list(first.items())[:_MOST_NAMED]:
@@ -134,39 +131,3 @@ def _encloses(outer: Definition, inner: Definition) -> bool:
 
 def _in(outline: Outline, definition: Definition) -> list[Name]:
     return [name for name in outline.names if name.line in definition.lines]
-
-
-def _renames(before: Outline, after: Outline) -> dict[str, str]:
-    """Each word that another has replaced, and that is gone from the changed lines."""
-    was: list[str] = []
-    now: list[str] = []
-    for kind, i, i_end, j, j_end in Alignment(before.code, after.code).get_opcodes():
-        if kind != "equal":
-            was += tokens_of("\n".join(before.code[i:i_end]))
-            now += tokens_of("\n".join(after.code[j:j_end]))
-    if len(was) + len(now) > _MOST_TOKENS:
-        return {}
-    gone, fresh = set(was) - set(now), set(now) - set(was)
-    renames: dict[str, str] = {}
-    # With those words made alike, the two texts line up even where a statement is missing.
-    masked_was = ["" if word in gone else word for word in was]
-    masked_now = ["" if word in fresh else word for word in now]
-    for i, j, size in SequenceMatcher(None, masked_was, masked_now, False).get_matching_blocks():
-        for a, b in zip(was[i : i + size], now[j : j + size], strict=True):
-            if a != b and a.isidentifier() and b.isidentifier():
-                renames.setdefault(a, b)
-    return renames
-
-
-def _wrong_renames(
-    before: Outline, after: Outline, renames: dict[str, str], instruction: str
-) -> Iterator[str]:
-    def letters(name: str) -> str:
-        return name.replace("_", "").lower()
-
-    was, now = _declared(before.names), _declared(after.names)
-    for old, new in renames.items():
-        is_a_name = old in was and new in now
-        is_asked = is_named(new, instruction) or letters(old) == letters(new)
-        if is_a_name and is_named(old, instruction) and not is_asked:
-            yield f"{old} would be renamed to {new}, which the prompt does not name"

@@ -34,6 +34,10 @@ class Outline:
     in_strings: set[int] = field(default_factory=set)  # the lines that begin inside a string
 
 
+def declared(names: list[Name]) -> set[str]:
+    return {name.text for name in names if name.is_declared}
+
+
 def qualified(found: list[Definition], scope: str = "") -> Iterator[tuple[str, Definition]]:
     """Every definition, under a name such as Class.method."""
     for each in found:
