@@ -67,9 +67,8 @@ def _measure(folder: Path) -> None:
     plain, auto = Drafting(Drafter), Drafting(AutoDrafter, {"n_draft": 7}, tokenizer=tokenizer)
 
     def reply(model: Runner, drafting: Drafting, sampler: Sampler) -> Iterator[Any]:
-        request = Request(
-            prompt, 1000, replace(sampler, seed=time.time_ns())
-        )  # new noise each time
+        sampler = replace(sampler, seed=time.time_ns())  # so that no noise is drawn already
+        request = Request(prompt, 1000, sampler)
         return Engine(model, tokenizer, drafting).stream(Reply(request))
 
     cases: dict[str, Callable[[], Iterator[Any]]] = {

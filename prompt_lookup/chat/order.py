@@ -71,7 +71,8 @@ def with_calls_taken_apart(messages: list[Message], format: Format) -> list[Mess
     """Each turn with calls, in a shape that the format's template writes out whole."""
     result: list[Message] = []
     waiting: list[dict[str, Any]] = []  # calls that get a turn of their own, before their result
-    for message in messages:
+    last_user = max((i for i, m in enumerate(messages) if m.role == "user"), default=0)
+    for i, message in enumerate(messages):
         if message.role == "tool" and waiting and result[-1].role == "tool":
             result.append(Message("assistant", [""], {"tool_calls": [waiting.pop(0)]}))
         if not message.calls:
@@ -81,7 +82,8 @@ def with_calls_taken_apart(messages: list[Message], format: Format) -> list[Mess
         if format.one_call_a_turn:
             calls, waiting = calls[:1], calls[1:]
         turn = Message(message.role, message.parts, message.extras | {"tool_calls": calls})
-        if format.has_channels and message.text:  # there, words beside a call would end the turn
+        # There, words beside a call end the turn. Only Gemma's takes that, for a turn that is over.
+        if format.has_channels and message.text and (format.one_call_a_turn or i > last_user):
             thoughts = filter(None, (turn.extras.get("reasoning_content"), message.text))
             turn.parts, turn.extras["reasoning_content"] = [""], "\n\n".join(thoughts)
         result.append(turn)

@@ -112,7 +112,8 @@ class Tokenizer:
         """`turns` is one message; or the user's and the assistant's in alternation; or a list of
         {"role", "content"}. `prefix` begins the model's turn for it. `options` are variables for
         the chat template, such as `enable_thinking`."""
-        return self._encode_chat(turns, system, tools, prefix, options or {}, self._format)
+        format = self._format_of_calls if tools else self._format
+        return self._encode_chat(turns, system, tools, prefix, options or {}, format)
 
     def _encode_chat(
         self,
@@ -138,7 +139,12 @@ class Tokenizer:
     def _format(self) -> Format | None:
         source = self._template.tool_source if self._template else ""
         version = self._version if self._instruct or "[TOOL_CALLS]" in source else 0
-        return own_format(source, self.vocabulary, version) or borrowed_format(source)
+        return own_format(source, self.vocabulary, version)
+
+    @cached_property
+    def _format_of_calls(self) -> Format | None:
+        """Asking mlx-lm takes seconds, so that waits until there are tools."""
+        return self._format or borrowed_format(self._template.tool_source if self._template else "")
 
     @cached_property
     def _thought(self) -> Brackets | None:
@@ -152,7 +158,7 @@ class Tokenizer:
     @property
     def tool_style(self) -> str | None:
         """How the model writes a call, by the names in formats.py."""
-        return self._format.style if self._format else None
+        return self._format_of_calls.style if self._format_of_calls else None
 
     @property
     def call_style(self) -> str:

@@ -65,9 +65,7 @@ class Feedback:
     def __init__(self, followers: Followers, timed: bool) -> None:
         """If `timed`, it rests whenever it costs more time than its guesses save."""
         self.followers, self._timed = followers, timed
-        self._correction = (
-            0.0  # added to every score, so that the probabilities stay true on any model
-        )
+        self._correction = 0.0  # added to every score, to keep probabilities true on any model
         self._own_seconds = self._spent = 0.0  # on average in a pass, and in this one
         self._passes = self._seconds = self._tokens = self._kept_guesses = 0.0  # recent sums
         self.pays = True

@@ -49,7 +49,7 @@ def chat_prompt(
         raise ContextFullError(f"over {len(turns):,}", context)
     check_length(model, tokenizer, _without_old_thoughts(turns), system, tools, prefix, options)
     options = dict(options or {})
-    format = tokenizer._format
+    format = tokenizer._format_of_calls if tools else tokenizer._format
     if holds_calls and format and format.parser:
         format = None
     ids = tokenizer._encode_chat(turns, system, tools, prefix, options, format)
