@@ -35,7 +35,17 @@ def test_json_has_the_documented_keys_and_the_stream_has_the_same_text(command, 
     assert list(reply) == [
         *("prompt_ids", "text", "tokens", "passes", "drafted", "accepted"),
         *("prefill_seconds", "decode_seconds", "finish_reason"),
-        *("compare", "model", "drafter", "seed", "versions", "hardware"),
+        *(
+            "compare",
+            "thought",
+            "answer",
+            "cached_tokens",
+            "model",
+            "drafter",
+            "seed",
+            "versions",
+            "hardware",
+        ),
     ]
     assert (reply["model"], reply["drafter"]) == (str(mistral), "auto")
     assert reply["prompt_ids"] == [1, 3, 23325, 4]

@@ -44,7 +44,7 @@ class Tags(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Format:
+class ChatFormat:
     style: str
     # Calls.
     openers: tuple[str, ...]  # the first is the usual one
@@ -71,14 +71,14 @@ class Format:
 _IN_JSON = r'\{\s*"name"\s*:\s*"([^"]+)"\s*(?:,\s*"arguments"\s*:\s*(?=\{)|(?=\}))'
 _MISTRAL = r"\[TOOL_CALLS\]\s*([^\s\[]+)\s*(?:\[CALL_ID\]\s*\w*)?\[ARGS\]\s*(?=\{)"
 
-TAGGED = Format(
+TAGGED = ChatFormat(
     "tagged",
     openers=("<tool_call>",),
     head=rf"<tool_call>\s*{_IN_JSON}",
     tail=r"\s*\}\s*</tool_call>",
     closer="</tool_call>",
 )
-XML = Format(
+XML = ChatFormat(
     "xml",
     openers=("<tool_call>", "<function="),  # Qwen3-Coder often leaves out the outer tag
     head=r"(?:<tool_call>\s*)?<function=([^>\n]+)>",
@@ -86,22 +86,22 @@ XML = Format(
     closer="</tool_call>",
     tags=Tags("<parameter=", ">\n", "", "\n</parameter>", "</function>"),
 )
-GLM = Format(
+GLM = ChatFormat(
     "glm",
     openers=("<tool_call>",),
     head=r"<tool_call>\s*([\w.:-]+)\s*(?=<arg_key>|</tool_call>)",
     tags=Tags("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", "</tool_call>"),
 )
-LIST = Format(
+LIST = ChatFormat(
     "list",
     openers=("[TOOL_CALLS]",),
     head=rf"(?:\[TOOL_CALLS\]\s*\[|,)\s*{_IN_JSON}",
     tail=r"\s*\}\s*(?:\]|(?=,))",
     is_list=True,
 )
-ID_ARGS = Format("id-args", openers=("[TOOL_CALLS]",), head=_MISTRAL)
+ID_ARGS = ChatFormat("id-args", openers=("[TOOL_CALLS]",), head=_MISTRAL)
 ARGS = replace(ID_ARGS, style="args")
-GEMMA = Format(
+GEMMA = ChatFormat(
     "gemma",
     openers=("<|tool_call>",),
     head=r"<\|tool_call>\s*call:([\w.:-]+)(?=\{)",
@@ -111,7 +111,7 @@ GEMMA = Format(
     has_channels=True,
     silent=("<channel|>", "<|tool_response>", "<turn|>"),
 )
-PYTHON = Format(
+PYTHON = ChatFormat(
     "python",
     openers=("<|tool_call_start|>",),
     head=r"(?:<\|tool_call_start\|>\s*\[|,)\s*([\w.:-]+)(?=\()",
@@ -119,7 +119,7 @@ PYTHON = Format(
     closer="<|tool_call_end|>",
     is_list=True,
 )
-CHANNELS = Format(
+CHANNELS = ChatFormat(
     "channels",
     openers=(
         "<|channel|>commentary to=functions.",
@@ -144,7 +144,9 @@ CHANNELS = Format(
 )
 
 
-def own_format(template: str, vocabulary: Collection[str], mistral_version: int) -> Format | None:
+def own_format(
+    template: str, vocabulary: Collection[str], mistral_version: int
+) -> ChatFormat | None:
     """The format that a model was trained on, if it is one of those above."""
     if mistral_version > 1:
         return LIST if mistral_version < 11 else ID_ARGS if mistral_version < 13 else ARGS
@@ -160,7 +162,7 @@ def own_format(template: str, vocabulary: Collection[str], mistral_version: int)
     return None
 
 
-def borrowed_format(template: str) -> Format | None:
+def borrowed_format(template: str) -> ChatFormat | None:
     """One that mlx-lm can read. Its calls arrive whole, and are not held to their schemas."""
     if "tool_calls" not in template or not find_spec("mlx_lm"):
         return None
@@ -169,12 +171,12 @@ def borrowed_format(template: str) -> Format | None:
         module = import_module(f"{parsers.__name__}.{found.name}")
         opener, closer = (getattr(module, f"tool_call_{x}", "") for x in ("start", "end"))
         if opener and closer and opener in template:
-            return Format(found.name, (opener,), closer=closer, parser=module.parse_tool_call)
+            return ChatFormat(found.name, (opener,), closer=closer, parser=module.parse_tool_call)
     return None
 
 
 def spelt_calls(
-    format: Format, functions: Sequence[Mapping[str, Any]], protect: Callable[[str], str] = str
+    format: ChatFormat, functions: Sequence[Mapping[str, Any]], protect: Callable[[str], str] = str
 ) -> str:
     """Calls as the model writes them, for a template that leaves a message's calls out.
 

@@ -8,7 +8,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from prompt_lookup.chat.formats import TAGGED, Format, spelt_calls
+from prompt_lookup.chat.formats import TAGGED, ChatFormat, spelt_calls
 from prompt_lookup.chat.messages import Message
 
 # What stands in for a turn that a strict template demands and the client did not send.
@@ -67,7 +67,7 @@ def with_stray_results_as_text(messages: list[Message]) -> list[Message]:
     return said
 
 
-def with_calls_taken_apart(messages: list[Message], format: Format) -> list[Message]:
+def with_calls_taken_apart(messages: list[Message], format: ChatFormat) -> list[Message]:
     """Each turn with calls, in a shape that the format's template writes out whole."""
     result: list[Message] = []
     waiting: list[dict[str, Any]] = []  # calls that get a turn of their own, before their result

@@ -13,7 +13,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from prompt_lookup.chat import order
 from prompt_lookup.chat.codecs import TokenizerJSON
-from prompt_lookup.chat.formats import EFFORTS, Format, nearest_effort, spelt_calls
+from prompt_lookup.chat.formats import EFFORTS, ChatFormat, nearest_effort, spelt_calls
 from prompt_lookup.chat.messages import Message
 from prompt_lookup.errors import InputError, reading
 from prompt_lookup.loading.files import read_json
@@ -82,7 +82,7 @@ class Template:
     def encode(
         self,
         codec: TokenizerJSON,
-        format: Format,
+        format: ChatFormat,
         messages: list[Message],
         tools: Sequence[Mapping[str, Any]],
         prefix: str,
@@ -118,7 +118,9 @@ class Template:
             text += format.answer
         return codec.encode_rendered(text + protect(prefix))
 
-    def _content(self, message: Message, codec: TokenizerJSON, format: Format, thinks: bool) -> str:
+    def _content(
+        self, message: Message, codec: TokenizerJSON, format: ChatFormat, thinks: bool
+    ) -> str:
         """With any thought or call that the template would leave out, as it was written."""
         content = codec.protect(message.parts)
         is_unmarked = message.role == "tool" and self._passes_results_off_as_the_user_s

@@ -12,7 +12,7 @@ from typing import Any
 
 from prompt_lookup.chat import order, vocabulary
 from prompt_lookup.chat.codecs import SentencePiece, TokenizerJSON
-from prompt_lookup.chat.formats import TAGGED, Brackets, Format, borrowed_format, own_format
+from prompt_lookup.chat.formats import TAGGED, Brackets, ChatFormat, borrowed_format, own_format
 from prompt_lookup.chat.instruct import KNOWN_VERSIONS, Instruct
 from prompt_lookup.chat.messages import Conversation, read_messages
 from prompt_lookup.chat.template import Template, read_templates
@@ -122,7 +122,7 @@ class Tokenizer:
         tools: Sequence[Mapping[str, Any]],
         prefix: str,
         options: Mapping[str, Any],
-        format: Format | None,
+        format: ChatFormat | None,
     ) -> list[int]:
         """With no `format`, the system prompt teaches the model to write "tagged" calls."""
         messages = read_messages(turns, system, self._codec.controls)
@@ -136,13 +136,13 @@ class Tokenizer:
         raise InputError("the model has no chat template; use --raw, or a chat model")
 
     @cached_property
-    def _format(self) -> Format | None:
+    def _format(self) -> ChatFormat | None:
         source = self._template.tool_source if self._template else ""
         version = self._version if self._instruct or "[TOOL_CALLS]" in source else 0
         return own_format(source, self.vocabulary, version)
 
     @cached_property
-    def _format_of_calls(self) -> Format | None:
+    def _format_of_calls(self) -> ChatFormat | None:
         """Asking mlx-lm takes seconds, so that waits until there are tools."""
         return self._format or borrowed_format(self._template.tool_source if self._template else "")
 

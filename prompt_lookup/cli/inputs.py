@@ -21,7 +21,6 @@ from prompt_lookup.cli.batch_output import Output
 from prompt_lookup.cli.command import at_end, be_quiet, note, note_later
 from prompt_lookup.cli.drafting import find_drafter
 from prompt_lookup.cli.settings import Settings
-from prompt_lookup.editing.checking import recover
 from prompt_lookup.editing.grammars import WHEELS
 from prompt_lookup.editing.parts import Part, find_parts, path_and_selector
 from prompt_lookup.editing.saving import is_writable
@@ -137,6 +136,8 @@ def _parts_to_edit(settings: Settings) -> list[Part]:
         return data
 
     if settings.edit:
+        from prompt_lookup.editing.checking import recover  # here, since it needs the requirements
+
         recover([Path(os.path.realpath(path_and_selector(name)[0])) for name in settings.edit])
     parts = find_parts(settings.edit, read)
     for old in dict.fromkeys(part.document for part in parts):

@@ -13,7 +13,7 @@ from prompt_lookup.editing.outline import Definition
 
 _LONG_RUN = 10  # this many lines may not vanish together unless the instruction names them
 _ALIKE = 0.6  # of their tokens; then one line is the other, changed
-_MOST_PAIRED = 10_000  # pairs of lines in one changed stretch
+_MOST_PAIRED = 10_000  # pairs of lines in one changed hunk
 _NOTHING = re.compile(r"(\.\.\.|…|pass|todo!\(\)|unimplemented!\(\)|raise NotImplementedError.*);?")
 
 
@@ -33,7 +33,7 @@ def is_named(name: str, instruction: str, ending: str = "") -> bool:
 
 
 @dataclass
-class _Stretch:
+class _Hunk:
     """One run of changed lines."""
 
     lost: list[int]  # lines of code that no new line resembles
@@ -55,8 +55,8 @@ def check_lines(
     """`dropped` are the definitions that may go."""
     excused = {i for each in dropped for i in each.lines}
     keys = [each.name for each in dropped if not each.lines]
-    stretches = list(_stretches(old, new, renames))
-    only_deletes = not renames and all(stretch.is_a_deletion for stretch in stretches)
+    hunks = list(_hunks(old, new, renames))
+    only_deletes = not renames and all(hunk.is_a_deletion for hunk in hunks)
     outside = set(range(len(old.lines))).difference(*spans)
     left = Counter(tokens_of("\n".join(_code(new))))
     left -= Counter(tokens_of("\n".join(_code(old)[i] for i in outside)))
@@ -67,24 +67,24 @@ def check_lines(
         names = (word for word in words if word.isidentifier() and not iskeyword(word))
         return any(is_named(x, instruction, "[a-z]{0,2}" * (len(x) > 3)) for x in names)
 
-    for stretch in stretches:
-        lost = [i for i in stretch.lost if i not in excused]
+    for hunk in hunks:
+        lost = [i for i in hunk.lost if i not in excused]
         if lost and any(key in old.lines[i] for key in keys for i in lost[:2]):
             excused.update(lost)
         elif lost and is_asked_for(lost):
             excused.update(lost)
-            found.remarks += [f"{_numbered(lost)} will vanish"] * (not stretch.added)
+            found.remarks += [f"{_numbered(lost)} will vanish"] * (not hunk.added)
         elif lost:
-            _judge(old, stretch, lost, only_deletes, found)
-        if comments := [i for i in stretch.lost_comments if i not in excused]:
+            _judge(old, hunk, lost, only_deletes, found)
+        if comments := [i for i in hunk.lost_comments if i not in excused]:
             found.remarks.append(f"the comments on {_numbered(comments)} will vanish")
 
     before = [old.lines[i].strip() for span in spans for i in span if i not in excused]
     size = len("".join(before))
     after = size + sum(len(old.lines[i].strip()) for i in excused)
     after += sum(len(x.strip()) for x in new.lines) - sum(len(x.strip()) for x in old.lines)
-    has_code = any(i not in excused for stretch in stretches for i in stretch.lost)
-    is_rewritten = any(stretch.added for stretch in stretches) and len(before) < _LONG_RUN
+    has_code = any(i not in excused for hunk in hunks for i in hunk.lost)
+    is_rewritten = any(hunk.added for hunk in hunks) and len(before) < _LONG_RUN
     is_checked = old.outline.is_parsed and not new.outline.errors and len(spans[0]) < len(old.lines)
     is_shorter = 2 * after < size and len(new.lines) < len(old.lines)
     if has_code and is_shorter and not (is_rewritten and is_checked):
@@ -92,17 +92,17 @@ def check_lines(
 
 
 def _judge(
-    old: Document, stretch: _Stretch, lost: list[int], only_deletes: bool, found: Findings
+    old: Document, hunk: _Hunk, lost: list[int], only_deletes: bool, found: Findings
 ) -> None:
     lines, text = _numbered(lost), "".join(old.lines[i].strip() for i in lost)
-    is_thin = 2 * len("".join(stretch.added)) < len(text)
-    is_talk = stretch.added and all(map(_is_a_sentence, stretch.added))
+    is_thin = 2 * len("".join(hunk.added)) < len(text)
+    is_talk = hunk.added and all(map(_is_a_sentence, hunk.added))
     is_talk = is_talk and not (old.is_prose or old.outline.is_parsed or _is_a_sentence(text))
-    if is_talk or (stretch.has_filler and not stretch.added):
+    if is_talk or (hunk.has_filler and not hunk.added):
         found.faults.append(f"{lines} would give way to a placeholder or a remark")
-    elif is_thin and len(lost) - len(stretch.added) >= _LONG_RUN // (1 + stretch.has_filler):
+    elif is_thin and len(lost) - len(hunk.added) >= _LONG_RUN // (1 + hunk.has_filler):
         found.doubts.append(f"{lines} would vanish")
-    elif stretch.added:
+    elif hunk.added:
         return
     elif only_deletes or (old.is_prose and len(lost) < _LONG_RUN // 2):
         found.remarks.append(f"{lines} will vanish")
@@ -122,7 +122,7 @@ def _code(document: Document) -> list[str]:
     return document.lines if document.is_prose else document.outline.code
 
 
-def _stretches(old: Document, new: Document, renames: Mapping[str, str]) -> Iterator[_Stretch]:
+def _hunks(old: Document, new: Document, renames: Mapping[str, str]) -> Iterator[_Hunk]:
     was = [tuple(renames.get(x, x) for x in tokens_of(line)) for line in _code(old)]
     now = [tuple(renames.get(x, x) for x in tokens_of(line)) for line in _code(new)]
     missing, gained = Counter(was) - Counter(now), Counter(now) - Counter(was)  # or it has moved
@@ -139,7 +139,7 @@ def _stretches(old: Document, new: Document, renames: Mapping[str, str]) -> Iter
         lost = [k for k in range(i, i_end) if _has_a_word(was[k]) and missing[was[k]]]
         lost = [k for k in lost if old_lines[k] not in said]  # else it was commented out
         taken_in = _pair_off(lost, added, was, now)
-        yield _Stretch(
+        yield _Hunk(
             [k for k in lost if was[k][0] not in taken_in],
             [new_lines[k] for k in added],
             bool(fillers),

@@ -10,7 +10,7 @@ import warnings
 from contextlib import suppress
 from typing import Any
 
-from prompt_lookup.chat.formats import GEMMA_QUOTE, Format, Tags
+from prompt_lookup.chat.formats import GEMMA_QUOTE, ChatFormat, Tags
 from prompt_lookup.replies.parameters import kind_of, parameter_kinds
 
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
@@ -155,7 +155,7 @@ def _unquoted(literal: str) -> str:
 Reader = JsonArguments | TaggedArguments | LiteralArguments
 
 
-def reader_for(format: Format, schema: Any) -> Reader:
+def reader_for(format: ChatFormat, schema: Any) -> Reader:
     if format.tags:
         return TaggedArguments(format.tags, schema)
     if format.style in ("gemma", "python"):

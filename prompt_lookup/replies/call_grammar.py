@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from prompt_lookup.chat.formats import Format
+from prompt_lookup.chat.formats import ChatFormat
 from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.errors import InputError
 from prompt_lookup.grammars.grammar import compile_grammar
@@ -54,7 +54,7 @@ def _several(item: str, between: str, one: bool) -> str:
 
 
 def _function_rules(
-    tokenizer: Tokenizer, format: Format, name: str, schema: Mapping[str, Any] | None, i: int
+    tokenizer: Tokenizer, format: ChatFormat, name: str, schema: Mapping[str, Any] | None, i: int
 ) -> str:
     """Lark that defines `call_i`."""
     rules = ArgumentRules(tokenizer, {"type": "object", **(schema or _NO_ARGUMENTS)}, f"f{i}")

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from prompt_lookup.chat.formats import Brackets, Format
+from prompt_lookup.chat.formats import Brackets, ChatFormat
 
 
 @dataclass(frozen=True)
 class Reading:
-    format: Format
+    format: ChatFormat
     open_thought: Brackets | None = None  # the prompt has opened it
     possible_thought: Brackets | None = None  # the model may open it
     in_answer: bool = False  # the prompt has begun the answer
