@@ -96,7 +96,8 @@ def _edit(case: Case, loaded: Any, counts: Counter[str], checked: bool) -> tuple
         engine = setup.engine(settings, model, tokenizer, drafting)
         verdict = "refused"
         with suppress(pl.InputError), redirect_stdout(shown), redirect_stderr(shown):
-            edit.run(settings, read, engine)
+            if edit.run(settings, read, engine):  # only a signal gives a status
+                raise KeyboardInterrupt
             is_same = (data := path.read_bytes()) == _source(case).read_bytes()
             verdict = "unchanged" if is_same else _VERDICTS[0 if is_right(case, data) else -1]
     shown.seek(0)

@@ -186,6 +186,9 @@ def test_a_schema_begins_in_the_answer_and_a_thought_may_come_first(name, tmp_pa
     line = {"prompt": "Well?", "json_schema": {"enum": ["yes", "no"]}}
     (result,) = pl.generate_many(actor, tokenizer, [line])
     assert (result["thought"], result["answer"], result["text"]) == ("Hm.", '"yes"', '"yes"')
+    actor.line = dialect.thought.format("Hm. " * 99)
+    (result,) = pl.generate_many(actor, tokenizer, [line | {"max_tokens": 120}])
+    assert len(result["thought"]) < 65 and json.loads(result["answer"]) in ("yes", "no")
     line["chat_template_kwargs"] = {"enable_thinking": False}
     (result,) = pl.generate_many(actor, tokenizer, [line])
     assert not result["thought"] and json.loads(result["answer"]) in ("yes", "no")

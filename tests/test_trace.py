@@ -185,7 +185,7 @@ def test_markup_stays_text_and_the_replay_says_what_it_counts(opened, traced, fl
 def test_a_long_run_makes_a_small_page_that_draws_only_a_part_of_its_text(
     opened, command, monkeypatch, tokenizer, tmp_path
 ):
-    model = Scripted(lambda seen: 1000 + len(seen) * len(seen) % 997, vocab=2000, context=40_000)
+    model = Scripted(lambda seen: 1000 + len(seen) * len(seen) % 997, vocab=32768)
     monkeypatch.setattr("prompt_lookup.runners.load.load", lambda *_: (model, tokenizer))
     flags = "--raw", "--prompt", "the " * 30_000, "-m", 4000, "--no-prior", "--n-draft", 4
     assert command("main", *flags, "--trace", path := tmp_path / "long.html").code == 0

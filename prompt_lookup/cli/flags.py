@@ -12,8 +12,8 @@ from typing import Any
 
 from prompt_lookup import __version__, ranges
 from prompt_lookup.cli.command import Parser, ranged
+from prompt_lookup.cli.foreign_flags import advice_for
 from prompt_lookup.cli.listening import HOST, KEY_VARIABLE, PORT
-from prompt_lookup.cli.mlx_lm_flags import advice_for
 from prompt_lookup.cli.settings import (
     CACHE_GB,
     CHECK_SECONDS,

@@ -50,8 +50,9 @@ class Drafting:
     def budget(self, replies: int = 1) -> Budget:
         """A cost curve for the passes that this many replies share."""
         if not self._identity:
-            return Budget()
-        return RememberedBudget(self._identity if replies == 1 else (self._identity, replies))
+            return Budget(_is_shared=replies > 1)
+        identity = self._identity if replies == 1 else (self._identity, replies)
+        return RememberedBudget(identity, is_shared=replies > 1)
 
     def new(self, prediction: Sequence[int] = ()) -> Drafter:
         """A `prediction` is a source for this drafter alone, and must reach no other."""

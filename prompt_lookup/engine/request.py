@@ -85,7 +85,7 @@ class Request:
 
     def held_to(self, tokenizer: Tokenizer, schema: Any, must_call: bool = False) -> "Request":
         """The same request, whose answer follows `schema`, and whose calls follow their tools'."""
-        grammar = constraint_for(tokenizer, self.reading, schema, must_call)
+        grammar = constraint_for(tokenizer, self.reading, schema, must_call, self.max_tokens)
         return replace(self, grammar=grammar, has_schema=schema is not None)
 
     def reseeded(self, step: int) -> "Request":

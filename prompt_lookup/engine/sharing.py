@@ -81,4 +81,3 @@ class SharedRows:
         self._tries += 1
         if self._saved < 0 and self._tries >= _FIRST_TRIES:
             self._to_sit_out = _PAUSE
-            self._saved *= _FADING**_PAUSE  # or one dear try would be paid for many times

@@ -17,10 +17,11 @@ from prompt_lookup.sampling import Constraint
 from prompt_lookup.target import Target
 
 _TAIL = 64  # bytes of text that are enough to find any marker
+_ROOM_FOR_AN_ANSWER = 2048  # tokens that a thought must leave, or else half of the limit
 
 
 def constraint_for(
-    tokenizer: Tokenizer, reading: Reading | None, schema: Any = None, must_call: bool = False
+    tokenizer: Tokenizer, reading: Reading | None, schema: Any, must_call: bool, max_tokens: int
 ) -> Constraint | None:
     has_tools = bool(reading and reading.tools and not reading.format.parser)
     if schema is None and not has_tools:
@@ -35,7 +36,9 @@ def constraint_for(
     if not must_call:
         bodies.append(f"{literal(tokenizer, reading.format.answer)} answer")
         rules += f"\nanswer: {Grammar.json_rule(schema)}"
-    return _HeldAfterThought(tokenizer, reading, f"body: {' | '.join(bodies)}\n{rules}")
+    rules = f"body: {' | '.join(bodies)}\n{rules}"
+    longest_thought = max(max_tokens // 2, max_tokens - _ROOM_FOR_AN_ANSWER)
+    return _HeldAfterThought(tokenizer, reading, rules, longest_thought)
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class _Position:
     thought_end: bytes = b""  # the marker that ends the thought that it is in
     grammar: GrammarState | None = None  # what holds it now
     must_go_on: bool = False
+    n_thought: int = 0  # tokens
 
 
 class _FreeUntilACall:
@@ -103,7 +107,9 @@ def _in_call(call: GrammarState) -> _Position:
 class _HeldAfterThought:
     """The rule `body` is the whole reply, but for a thought that may come first."""
 
-    def __init__(self, tokenizer: Tokenizer, reading: Reading, rules: str) -> None:
+    def __init__(self, tokenizer: Tokenizer, reading: Reading, rules: str, longest: int) -> None:
+        """A thought is closed after `longest` tokens, so that the answer is sure to come."""
+        self._longest = longest
         self.is_json = not reading.tools
         self._tokenizer = tokenizer
         self._reading = reading
@@ -122,15 +128,19 @@ class _HeldAfterThought:
 
     def next(self, place: _Position, token: int, model: Target) -> _Position:
         tail = place.tail + self._tokenizer.spelling(token)
-        if place.grammar:
+        if place.grammar and not place.thought_end:
             thought = None if place.has_begun else self._reading.possible_thought
             if thought and tail == thought.opening.encode():
                 return _Position(thought_end=thought.end.encode(), must_go_on=True)
             may_open = bool(thought and thought.opening.encode().startswith(tail))
             return _Position(tail * may_open, not may_open, grammar=place.grammar.after([token]))
-        if place.thought_end not in tail:
-            return replace(place, tail=tail[-_TAIL:])
-        return _Position(has_begun=True, grammar=self._after_thought.start(model))
+        if place.thought_end in tail:
+            return _Position(has_begun=True, grammar=self._after_thought.start(model))
+        closing = place.grammar and place.grammar.after([token])
+        if place.n_thought == self._longest:
+            end = literal(self._tokenizer, place.thought_end.decode())
+            closing = Grammar(self._tokenizer, lark=f"start: {end}").start(model)
+        return replace(place, tail=tail[-_TAIL:], grammar=closing, n_thought=place.n_thought + 1)
 
 
 class _Watcher:
