@@ -53,15 +53,19 @@ def beside_a_rename(
     before: Outline, after: Outline, renames: dict[str, str], instruction: str
 ) -> Iterator[str]:
     """A small model that is asked to rename often changes the code around the name too."""
-    asked = {old: new for old, new in renames.items() if old in declared(before.names)}
+    names = declared(before.names)
     asked = {
-        a: b for a, b in asked.items() if is_named(a, instruction) and is_named(b, instruction)
+        a: b
+        for a, b in renames.items()
+        if a in names and is_named(a, instruction) and is_named(b, instruction)
     }
+    if not asked:
+        return
     was, now = (
         [tuple(asked.get(x, x) for x in tokens_of(line.replace("'", '"'))) for line in each.code]
         for each in (before, after)
     )
-    for kind, i, i_end, j, j_end in Alignment(was, now).get_opcodes() if asked else ():
+    for kind, i, i_end, j, j_end in Alignment(was, now).get_opcodes():
         old, new = Counter(chain(*was[i:i_end])), Counter(chain(*now[j:j_end]))
         changed = {*(old - new), *(new - old)} - {*asked.values()}
         is_asked = any(is_named(x, instruction) for x in changed if re.match(r"\w", x))

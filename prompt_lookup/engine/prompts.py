@@ -75,7 +75,7 @@ def _with_thought_settled(
 ) -> Prompt:
     """Not every template has a switch. With thinking off, we close a thought and ban another."""
     format, vocabulary = reading.format, tokenizer.vocabulary
-    ending = b"".join(map(tokenizer.spelling, ids[-8:])).decode(errors="ignore").rstrip()
+    ending = "".join(tokenizer.control_name(i) or tokenizer.decode([i]) for i in ids[-8:]).rstrip()
     ending = "" if reading.in_answer else ending
     opened = next((x for x in format.thoughts if ending.endswith(x.opening)), None)
     if thinks is not False:
