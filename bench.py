@@ -1,7 +1,7 @@
 """Measure drafters: on recorded replies, on a live model, or the bare cost of a pass."""
 
 import json
-from argparse import SUPPRESS, Namespace
+from argparse import Namespace
 from itertools import islice
 from math import inf
 from pathlib import Path
@@ -131,8 +131,6 @@ def _parse() -> Namespace:
     sizes = ranged(Range(int, 0, 256))
     add("--sizes", type=sizes, nargs="+", metavar="N", help="try each as --n-draft; draw the curve")
     add("--tokenizer", metavar="T", help="a tokenizer.model, folder or repo; turns the prior on")
-    add("--short-tail", action="store_const", const=True, help="lookup: accept a short tail")
-    add("--most-recent", action="store_const", const=True, help="lookup: take the latest match")
     curves = Path(__file__).parent / "benchmarks" / "cost_curves.json"
     add("--cost-curves", type=Path, default=curves, metavar="FILE", help="default: those shipped")
     add("--curve", metavar="NAME", help="the costs to model (default: the file's first)")
@@ -146,9 +144,6 @@ def _parse() -> Namespace:
     for flag, what in (("--idle-ms", "pass"), ("--sampling-ms", "token")):
         text = f"with --pass-ms: the host's other time for each {what}, which is charged too"
         add(flag, type=ranged(Range(float, 0, 10**6)), default=0.0, metavar="MS", help=text)
-    # argparse takes any unambiguous start of a flag, and these stay as they were.
-    add("--p", dest="per_prompt", action="store_true", help=SUPPRESS)
-    add("--s", dest="short_tail", action="store_const", const=True, help=SUPPRESS)
 
     add = run.add_argument
     add("--data", type=Path, metavar="FILE", help="prompts in Spec-Bench's format")

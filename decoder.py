@@ -4,109 +4,42 @@ A pass over a few tokens costs little more than a pass over one, because both re
 once. So each pass is fed the last token, as row 0, and then a draft of what may follow it.
 A draft is a tree: each guess names the row that it follows, so one pass can try several endings.
 
+    draft = Draft(tokens=[jumps, over, a, the], parents=[0, 1, 2, 2])
+
     row       0       1       2       3       4
     fed       fox     jumps   over    a       the     the last token, and four guesses
     follows   -       row 0   row 1   row 2   row 2   "a" and "the" are rivals
     picked    jumps   over    the     cat     lazy    the model's own choice after each row
 
+    step = Step(draft, rows=[0, 1, 2, 4], tokens=[jumps, over, the, lazy])
+
 The picks lead from row 0 through rows 1, 2 and 4, so this pass yields "jumps over the lazy".
 Every token that comes out is the model's own pick. The draft only decides how many come at once.
+
+Below are the lookup, the tree's mask, the rule for accepting, the loop, and the decoder.
 """
 
-import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property, partial
-from importlib import import_module
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
 from time import perf_counter
-from typing import Any
 
 import numpy as np
 
-from prompt_lookup import proposals
-from prompt_lookup.logits import Logits, ReadAsArray
-from prompt_lookup.proposals import BOUNDARY, Limits
-from prompt_lookup.sampling import Constraint, Sampler, draw_ahead, is_greedy
-from prompt_lookup.target import Cache, Target, checked_prompt, common_prefix
+from prompt_lookup.drafter import Draft, Drafter, Limits, Step
+from prompt_lookup.last_cache import LastCache, one_reply_at_a_time
+from prompt_lookup.logits import Logits
+from prompt_lookup.ngrams import IndexedDrafter
+from prompt_lookup.proposals import begin_reply, report_step, usable_draft, use_the_wait
+from prompt_lookup.sampling import Constraint, Sampler, is_greedy
+from prompt_lookup.target import Cache, Target, checked_prompt
 
 
-@dataclass
-class Draft:
-    """A tree of guesses. Row 0 is the last token, and row i + 1 is the guess `tokens[i]`."""
+class PromptLookup(IndexedDrafter):
+    """The original rule: find the last few tokens earlier in the text, and copy what followed.
 
-    tokens: list[int] = field(default_factory=list)
-    parents: list[int] = field(default_factory=list)  # the row that each guess follows
-    probabilities: list[float] = field(default_factory=list)  # that each is kept, if known
-    # The rest is only for display, by --explain and --trace.
-    matched: int = 0  # how many of the last tokens were found earlier
-    reason: str = field(default="", compare=False)  # a few words
-    origins: list[Any] = field(default_factory=list, compare=False)  # of each guess
-    sizing: Sequence[tuple[float, float]] = field(default=(), compare=False)  # (tokens, cost)
-
-    def __post_init__(self) -> None:
-        if self.parents is None or len(self.parents) == 0:  # a chain: each follows the one before
-            self.parents = [row for row, _ in enumerate(self.tokens)]
-
-
-@dataclass(frozen=True)
-class Step:
-    """What one pass did. All of `tokens` but the last were guessed by the draft."""
-
-    draft: Draft
-    rows: list[int]  # the path through the draft that was kept
-    tokens: list[int]  # the model's pick after each of those rows
-    logits: Any = field(default=ReadAsArray(), repr=False)  # float32, (rows fed, vocabulary)
-    seconds: float = field(default=0.0, compare=False)  # drafting included
-    shared: bool = field(default=False, compare=False)  # other replies had rows in the pass too
-
-
-class Drafter:
-    """Guesses nothing, which is plain decoding. To guess, override `propose`."""
-
-    pass_limits = Limits()  # what the coming pass can check
-    n_likeliest = 0  # how many of each row's likeliest tokens the drafter wants to learn from
-
-    def __init__(self, ngram_sizes: Sequence[int] = ()) -> None:
-        """No method here needs `super()`. `ngram_sizes` is accepted, and has no effect."""
-
-    @cached_property
-    def tokens(self) -> list[int]:
-        """The prompt and the reply so far. The decoder keeps this current."""
-        return []
-
-    def propose(self) -> Draft:
-        """Guess what follows `tokens`. A wrong guess costs time, and never changes the reply."""
-        return Draft()
-
-    def on_start(self, history: Sequence[int]) -> None:
-        """A reply has begun. `history` is its prompt and its first token."""
-
-    def on_step(self, step: Step) -> None:
-        """A pass has checked the last draft. `tokens` already ends with `step.tokens`."""
-
-    def add_source(self, tokens: Sequence[int]) -> None:
-        """Offer text to copy from, which the model never sees."""
-
-
-class _IndexedText:
-    """Some tokens, and a dictionary from each short n-gram to the places that come after it."""
-
-    KEY_LENGTH = 3  # a longer n-gram is found by its last three tokens, which saves memory
-
-    def __init__(self) -> None:
-        self.tokens: list[int] = []
-        self.places: dict[tuple[int, ...], list[int]] = {}
-
-    def extend(self, tokens: Iterable[int]) -> None:
-        for token in tokens:
-            place = len(self.tokens)
-            for n in range(1, min(self.KEY_LENGTH, place) + 1):
-                self.places.setdefault(tuple(self.tokens[-n:]), []).append(place)
-            self.tokens.append(int(token))
-
-
-class PromptLookup(Drafter):
-    """The original rule: find the last few tokens earlier in the text, and copy what followed."""
+    `main.py --drafter lookup` runs it. The base class keeps a dictionary from each n-gram to the
+    places that come after it, so that a long text needs no search.
+    """
 
     def __init__(
         self,
@@ -116,37 +49,22 @@ class PromptLookup(Drafter):
         short_tail: bool = False,  # accept a match that has fewer than `n_draft` tokens after it
         most_recent: bool = False,  # take the latest match, and not the first
     ) -> None:
-        self._n_draft = n_draft
-        self._sizes = proposals.ngram_sizes(ngram_max, ngram_min)
-        self._least_tail = 1 if short_tail else n_draft
-        self._most_recent = most_recent
-        self._conversation = _IndexedText()
-        self.sources = _IndexedText()
+        super().__init__(ngram_max, ngram_min)
+        self.n_draft = n_draft
+        self.short_tail = short_tail
+        self.most_recent = most_recent
 
     def propose(self) -> Draft:
-        for text in (self._conversation, self.sources):
-            for n in self._sizes:  # the longest first
+        for text in (self.text_index, self.sources):  # the prompt and reply, then any --draft-from
+            for n in self.ngram_sizes:  # the longest first
                 ngram = self.tokens[-n:]
-                places = text.places.get(tuple(ngram[-text.KEY_LENGTH :]), [])
-                for place in reversed(places) if self._most_recent else places:
-                    has_tail = place + self._least_tail <= len(text.tokens)
-                    if has_tail and place >= n and text.tokens[place - n : place] == ngram:
-                        guesses = text.tokens[place : place + self._n_draft]
-                        copied = range(place, place + len(guesses))
-                        origins = ["source" if text is self.sources else at for at in copied]
-                        return Draft(guesses, matched=n, origins=origins)
+                places = text.after(ngram)
+                for place in reversed(places) if self.most_recent else places:
+                    guesses = text.tokens[place : place + self.n_draft]
+                    if self.short_tail or len(guesses) == self.n_draft:
+                        origins = self.origins(text, place, len(guesses))  # only for --trace
+                        return Draft(guesses, matched=len(ngram), origins=origins)
         return Draft()
-
-    def on_start(self, history: Sequence[int]) -> None:
-        if list(history[: len(self._conversation.tokens)]) != self._conversation.tokens:
-            self._conversation = _IndexedText()  # this is another conversation
-        self._conversation.extend(history[len(self._conversation.tokens) :])
-
-    def on_step(self, step: Step) -> None:
-        self._conversation.extend(step.tokens)
-
-    def add_source(self, tokens: Sequence[int]) -> None:
-        self.sources.extend([*tokens, BOUNDARY])
 
 
 def tree_mask(draft: Draft) -> np.ndarray:
@@ -157,58 +75,39 @@ def tree_mask(draft: Draft) -> np.ndarray:
     return mask
 
 
-def accept(
+def tree_depths(mask: np.ndarray) -> np.ndarray:
+    """(rows,): how many other rows each one sees. Rival guesses have the same depth."""
+    return mask.sum(axis=1) - 1
+
+
+def accepted_path(
     draft: Draft, pick: Callable[[int, list[int]], int], eos_ids: Collection[int]
 ) -> tuple[list[int], list[int]]:
     """Follow the model's picks down the draft. Returns the rows on that path, and the picks.
 
     `pick(row, kept)` is the model's choice after `row`, which the tokens `kept` have led to.
     """
-    edges = zip(draft.parents, draft.tokens, strict=True)
-    row_of = {edge: row for row, edge in enumerate(edges, 1)}
     rows = [0]
-    kept = [pick(0, [])]
-    while (rows[-1], kept[-1]) in row_of and kept[-1] not in eos_ids:
-        rows.append(row_of[rows[-1], kept[-1]])
-        kept.append(pick(rows[-1], kept))
-    return rows, kept
-
-
-@dataclass
-class Pass:
-    """What the model is fed: a chunk of the prompt (prefill), or the last token and a draft."""
-
-    tokens: list[int]
-    cache: Cache
-    draft: Draft | None = None  # None in prefill, whose rows form a chain
-    positions: np.ndarray | None = None  # where each row stands in the text
-    mask: np.ndarray | None = None  # which of the other rows each row sees
-    gives_token: bool = True  # false for each chunk of a prompt but its last
-    n_likeliest: int = 0  # these two say what the host will want of the logits
-    reads_rows: bool = False
-
-    @classmethod
-    def of_draft(cls, last_token: int, draft: Draft, cache: Cache) -> "Pass":
-        mask = tree_mask(draft)
-        depths = mask.sum(axis=1) - 1  # rival guesses stand at the same position
-        return cls([last_token, *draft.tokens], cache, draft, cache.offset + depths, mask)
-
-    def run(self, model: Target) -> Logits:
-        """The logits of each row; but in prefill, only those of the last."""
-        if self.draft is None:
-            values = model(self.tokens, self.cache, last_only=True)
-        else:
-            values = model(self.tokens, self.cache, self.positions, self.mask)
-        return Logits(values, self.n_likeliest, self.reads_rows)
+    kept: list[int] = []
+    while True:
+        token = pick(rows[-1], kept)
+        kept.append(token)
+        row = draft.child(rows[-1], token)  # the row that guessed this very token here, if any
+        if row is None or token in eos_ids:
+            return rows, kept
+        rows.append(row)
 
 
 class Generation:
-    """One reply's tokens. It says what to feed and what to keep, but never calls the model."""
+    """One reply, and the steps that make it. Between passes, the cache lacks only its last token.
+
+    That is because a token is picked by one pass, and fed by the next.
+    """
 
     def __init__(
         self,
         model: Target,
-        cache: Cache,  # it may hold the start of the prompt already
+        cache: Cache,
         prompt: list[int],
         max_tokens: int,
         drafter: Drafter,
@@ -217,15 +116,14 @@ class Generation:
     ) -> None:
         self.model = model
         self.cache = cache
+        self.cached_tokens = cache.offset  # the start of the prompt may be there already
+        self.prefill_step = model.prefill_step
         self.drafter = drafter
         self.sampler = sampler
         self.rules = grammar.start(model) if grammar else None  # how far the grammar has got
         self.tokens = list(prompt)  # the prompt, and then the reply so far
         self.prompt_length = len(prompt)
         self.end = min(len(prompt) + max_tokens, model.args.max_position_embeddings)
-        self.cache_is_sound = True  # false during a pass, and for good if that is broken off
-        self._overflowed = False
-        self._began: float | None = None  # when the work on the next step began
 
     @property
     def in_prefill(self) -> bool:
@@ -236,97 +134,87 @@ class Generation:
         ended = not self.in_prefill and self.tokens[-1] in self.model.eos_ids
         return ended or len(self.tokens) >= self.end
 
+    def prefill(self) -> Iterator[Step | None]:
+        """Feed the prompt, and yield None after each chunk. Its last row gives the first token."""
+        began = perf_counter()
+        self.cache.reserve(self.prompt_length)
+        while self.cache.offset < self.prompt_length:
+            start = self.cache.offset
+            chunk = self.tokens[start : start + self.prefill_step]
+            logits = self.model(chunk, self.cache, last_only=True)
+            self.drafter.on_prefill(self.tokens)
+            self.cache.keep(range(len(chunk)))
+            yield None
+        step = self.accept(Draft(), Logits(logits))
+        step.seconds = perf_counter() - began
+        begin_reply(self.drafter, self.tokens)
+        yield step
+
     def limits(self) -> Limits:
         room = self.end - len(self.tokens) - 1  # the pass adds one token that is no guess
         return Limits.of(self.model, room, self.rules, self.sampler)
 
     def draft(self) -> Draft:
-        """The drafter's guesses and those that a grammar forces, without any that cannot fit."""
+        """Step 1: ask the drafter, and leave out each guess that this pass cannot check."""
         self.drafter.pass_limits = self.limits()
-        return proposals.usable_draft(self.drafter.propose(), self.drafter, Draft)
+        return usable_draft(self.drafter.propose(), self.drafter)
+
+    def verify(self, draft: Draft) -> Logits:
+        """Step 2: feed the last token, as row 0, and all the guesses in one pass."""
+        tokens = [self.tokens[-1], *draft.tokens]
+        mask = tree_mask(draft)
+        positions = self.cache.offset + tree_depths(mask)
+        return self.forward(tokens, positions, mask)
+
+    def forward(self, tokens: list[int], positions: np.ndarray, mask: np.ndarray) -> Logits:
+        """Start the model. The engine overrides this, to put several replies in one pass."""
+        values = self.model(tokens, self.cache, positions, mask)  # (rows, vocabulary)
+        logits = Logits(values, self.drafter.n_likeliest)  # reading them waits for the device
+        use_the_wait(self, len(tokens))
+        return logits
+
+    def accept(self, draft: Draft, logits: Logits) -> Step:
+        """Step 3: the text gains the guesses that the model would have made, and one token more."""
+        if draft.tokens and not logits.finite:  # a guess overflowed, and may spoil the other rows
+            return self.accept(Draft(), self.verify(Draft()))
+        rows, tokens = accepted_path(draft, partial(self.pick, logits), self.model.eos_ids)
+        self.tokens += tokens
+        if self.rules:
+            self.rules.advance(tokens)
+        return Step(draft, rows, tokens, logits)
 
     def pick(self, logits: Logits, row: int, kept: list[int]) -> int:
         """The token after `row`, chosen just as plain decoding would after the tokens `kept`."""
         logits.require_finite()
         if is_greedy(self.sampler) and not self.rules:
             return logits.best[row]
-        scores = self.rules.masked(logits.row(row), kept) if self.rules else logits.row(row)
+        scores = logits.row(row)
+        if self.rules:
+            scores = self.rules.masked(scores, kept)
         return int(self.sampler(scores, self.tokens + kept))
 
-    def commit(self, step: Step) -> Step:
-        """Add a pass's tokens to the text, and tell the grammar and the drafter."""
-        is_first = self.in_prefill
-        self.tokens += step.tokens  # the only place where the text grows
-        self.cache_is_sound = True
-        if self.rules:
-            self.rules.advance(step.tokens)
-        if is_first:
-            proposals.begin_reply(self.drafter, self.tokens)
-        else:
-            proposals.report_step(self.drafter, step)
-        return step
+    def rewind(self, step: Step) -> None:
+        """Step 4: the pass wrote every row to the cache, but only the accepted ones may stay."""
+        self.cache.keep(step.rows)
 
-    def next_pass(self, prefill_step: int) -> Pass:
-        """Step 1: draft. But first the prompt goes in, `prefill_step` tokens at a time."""
-        if self._began is None:
-            self._began = perf_counter()
-        if self.in_prefill:
-            self.cache.reserve(self.prompt_length)
-            start = self.cache.offset
-            fed = Pass(self.tokens[start : start + prefill_step], self.cache)
-            fed.gives_token = start + prefill_step >= self.prompt_length
-        else:
-            draft = Draft() if self._overflowed else self.draft()
-            fed = Pass.of_draft(self.tokens[-1], draft, self.cache)
-            fed.n_likeliest = self.drafter.n_likeliest
-        fed.reads_rows = self.rules is not None or not is_greedy(self.sampler)
-        self.cache_is_sound = False
-        return fed
-
-    def meanwhile(self, fed: Pass, logits: Logits) -> None:
-        """While the device verifies, do what does not need the result."""
-        if fed.gives_token:
-            logits.start()
-            proposals.use_the_wait(self.drafter, self.tokens, self.in_prefill)
-            most = len(fed.tokens) if fed.draft else 1  # tokens that may come of this pass
-            draw_ahead(self.sampler, len(self.tokens), most, self.model.args.vocab_size)
-
-    def finish_pass(self, fed: Pass, logits: Logits) -> Step | None:
-        """Steps 3 and 4: accept and rewind. Returns None if the pass gave no token."""
-        if not fed.gives_token:
-            self.cache.keep(range(len(fed.tokens)))
-            self.cache_is_sound = True
-            return None
-        draft = fed.draft or Draft()
-        self._overflowed = bool(draft.tokens) and not logits.finite
-        if self._overflowed:  # a guess may have spoilt the other rows, so try again with none
-            return None
-
-        # 3. Accept the guesses that the model would have made, and one token more.
-        rows, tokens = accept(draft, partial(self.pick, logits), self.model.eos_ids)
-
-        # 4. Rewind the cache to the accepted rows; of a prompt, all are kept. The last pick has
-        #    not been fed yet, so the cache again holds every token but the last.
-        self.cache.keep(rows if fed.draft else range(len(fed.tokens)))
-
-        seconds = perf_counter() - (self._began or 0.0)
-        self._began = None
-        return Step(draft, rows, tokens, logits, seconds)
+    def report(self, step: Step, seconds: float) -> None:
+        """Show the drafter the new tokens, and the time that its draft cost."""
+        step.seconds = seconds
+        report_step(self.drafter, step)
 
 
-def decode(reply: Generation, on_prefill: Callable[[], None] = lambda: None) -> Iterator[Step]:
-    """The loop. It yields the prompt's pass, which gives the first token, and each later pass."""
+def decode(reply: Generation) -> Iterator[Step | None]:
+    """The loop, which every reply runs. It yields each pass's step, and None while one is due."""
+    yield from reply.prefill()
     while not reply.finished:
-        fed = reply.next_pass(reply.model.prefill_step)  # 1. Draft.
-        logits = fed.run(reply.model)  # 2. Verify all the guesses in one pass.
-        reply.meanwhile(fed, logits)
-        step = reply.finish_pass(fed, logits)  # 3. Accept, and 4. rewind.
-        if step:
-            reply.commit(step)
-        if fed.draft is None:
-            on_prefill()
-        if step:
-            yield step
+        began = perf_counter()
+        draft = reply.draft()  # 1. Guess the next tokens.
+        logits = reply.verify(draft)  # 2. Check them all in one pass.
+        yield None  # MLX is still at work, so the caller can print, or turn to other replies.
+        step = reply.accept(draft, logits)  # 3. Keep the matched prefix, and one token more.
+        reply.rewind(step)  # 4. Drop the other rows from the cache.
+        reply.report(step, perf_counter() - began)
+        yield step
 
 
 class PromptLookupDecoder:
@@ -343,49 +231,33 @@ class PromptLookupDecoder:
         self.drafter = PromptLookup() if drafter is None else drafter
         self.sampler = sampler or Sampler()
         self.grammar = grammar
-        self._last: Generation | None = None
+        self.last_cache = LastCache()
 
-    def generate(self, prompt: Sequence[int], max_tokens: int = 256) -> Iterator[int]:
-        """Yield the reply's ids, without the final EOS."""
-        for step in self.steps(prompt, max_tokens):
-            yield from self._while_current(t for t in step.tokens if t not in self.model.eos_ids)
-
+    @one_reply_at_a_time
     def steps(
         self,
         prompt: Sequence[int],
         max_tokens: int = 256,
-        progress: Callable[[int, int], None] = lambda done, total: None,  # of the prefill
+        on_wait: Callable[[Generation], None] = lambda reply: None,
     ) -> Iterator[Step]:
-        """Yield the prompt's pass, and then each later pass."""
-        ids = checked_prompt(prompt, self.model)
+        """Yield the prompt's pass, and then each later pass. Call `on_wait` while one is due."""
+        prompt = checked_prompt(prompt, self.model)
         if max_tokens < 1:
             return
-        cache = self._cache_for(ids)
-        reused = cache.offset
+        cache = self.last_cache.take(self.model, prompt)
         reply = Generation(
-            self.model, cache, ids, max_tokens, self.drafter, self.sampler, self.grammar
+            self.model, cache, prompt, max_tokens, self.drafter, self.sampler, self.grammar
         )
-        self._last = reply
-        steps = decode(reply, lambda: progress(cache.offset - reused, len(ids) - reused))
-        yield from self._while_current(steps)
+        for step in self.last_cache.track(reply, decode(reply)):
+            if step is None:
+                on_wait(reply)
+            else:
+                yield step
 
-    def _cache_for(self, prompt: list[int]) -> Cache:
-        """The last reply's cache, cut to the prefix that it shares with this prompt."""
-        last, self._last = self._last, None
-        if not (last and last.cache_is_sound):
-            return self.model.make_cache()
-        shared = common_prefix(last.tokens, prompt[:-1])  # the last token is always fed
-        last.cache.truncate(min(shared, last.cache.offset))
-        return last.cache
-
-    def _while_current(self, items: Iterator[Any]) -> Iterator[Any]:
-        """Yield the items, but refuse to go on once a later reply has taken over the cache."""
-        reply = self._last
-        for item in items:
-            yield item
-            if self._last is not reply:
-                raise RuntimeError("a later generation has ended this one; use two decoders")
-
-
-if __name__ == "decoder":  # `import decoder` gives the package's module, and not a second copy
-    sys.modules[__name__] = import_module("prompt_lookup.decoder")
+    @one_reply_at_a_time
+    def generate(self, prompt: Sequence[int], max_tokens: int = 256) -> Iterator[int]:
+        """Yield the reply's ids, without the final EOS."""
+        for step in self.steps(prompt, max_tokens):
+            for token in step.tokens:
+                if token not in self.model.eos_ids:
+                    yield token

@@ -2,51 +2,69 @@
 """The whole path from a prompt to its reply: python main.py --prompt "..."
 
 By default it drafts with `auto`, which weighs many matches at once and guesses only as much as
-pays on your machine; `--drafter lookup` runs the plain search that decoder.py shows."""
+pays on your machine. `--drafter lookup` runs the plain rule that decoder.py shows.
+"""
 
-from prompt_lookup.cli import flags, inputs, ranks
+from __future__ import annotations
+
+import prompt_lookup as pl  # it imports MLX only when that is needed, so --help is quick
+from prompt_lookup.cli import flags, inputs, modes
 from prompt_lookup.cli.command import run_command
+from prompt_lookup.cli.settings import Settings
 
 
 def run() -> int:
-    settings = flags.parse()
-    ranks.join(settings)  # with --distributed, only the first machine goes on from here
-    given = inputs.gather(settings)  # files and stdin come first, so that mistakes show at once
+    args = flags.parse()
+    if args.mode or args.distributed:  # --chat, --edit, --batch, --serve, --report, or ranks
+        return modes.run(args, answer)
+    given = inputs.gather(args)  # the prompt and the files come first, so mistakes show at once
 
-    # These import MLX, which --help and a mistaken flag should not have to wait for.
-    from prompt_lookup.cli import modes, setup
-    from prompt_lookup.cli.results import exit_status, print_results
+    # 1. Load the model, which is model.py's Mistral, and its tokenizer.
+    model, tokenizer = pl.load(args.model, args.dtype, args.pure_mlx, args.adapter_path)
+    return answer(args, given, model, tokenizer)
+
+
+def answer(args: Settings, given: inputs.Inputs, model: pl.Target, tokenizer: pl.Tokenizer) -> int:
+    from prompt_lookup.cli import from_flags, results
     from prompt_lookup.cli.screen import Screen
-    from prompt_lookup.engine.prompts import raw_prompt
-    from prompt_lookup.engine.reply import Reply
+    from prompt_lookup.decoder import PromptLookupDecoder  # this is a link to ./decoder.py
+    from prompt_lookup.engine.prompts import chat_prompt, raw_prompt
+    from prompt_lookup.runners.runner import with_context
 
-    # 1. Load the model. In a program of your own, this is prompt_lookup.load(name).
-    model, tokenizer = setup.load(settings)
+    model = with_context(model, args.context)  # --context may lower the model's own
 
-    # 2. Choose a drafter, which decides only how soon the reply comes. To try a rule of your own,
-    #    give --drafter FILE.py:CLASS. The engine runs decoder.py's four steps with it.
-    drafting = setup.drafting(settings, given, model, tokenizer)
-    engine = setup.engine(settings, model, tokenizer, drafting)
-    if settings.mode:  # --chat, --edit, --batch, --serve or --report
-        return modes.run(settings, given, engine)
-
-    # 3. Encode the prompt, with the chat template that the model was trained on.
-    if inputs.is_raw(settings, tokenizer):
+    # 2. Encode the prompt, in the chat template that the model was trained on.
+    if inputs.is_raw(args, tokenizer):
         prompt = raw_prompt(model, tokenizer, given.text)
     else:
-        prompt = setup.prompt(settings, engine, given.text)
+        prompt = chat_prompt(
+            model,
+            tokenizer,
+            given.text,
+            args.system,
+            prefix=args.prefill_response or "",
+            options=args.template_options,
+        )
 
-    # 4. Make the request. Its sampler, grammar and limits decide what the reply is.
-    reply = Reply(setup.request(settings, given, engine, prompt))
+    # 3. Make the decoder. The request's sampler, grammar and limits decide what the reply is.
+    #    The drafter decides only how soon it comes, so you may put one of your own here.
+    request = from_flags.request(args, given, model, tokenizer, prompt)
+    drafter = from_flags.drafter(args, given, model, tokenizer)
+    decoder = PromptLookupDecoder(model, drafter, request.sampler, request.grammar)
+    if args.prompt_cache:
+        decoder.last_cache = from_flags.prompt_cache(args, model, request.checkpoints)
 
-    # 5. Stream the reply. A piece is what one pass yields: the kept guesses, and one token more.
-    with Screen(settings, tokenizer, reply) as screen:
-        for piece in engine.stream(reply):
-            screen.show(piece)
+    # 4. Print what each pass yields: the guesses that were kept, and one token more.
+    #    On a GPU, the screen holds that back until `on_wait`, when the next pass is running.
+    with Screen(args, model, tokenizer, request) as screen:
+        for step in decoder.steps(prompt.ids, request.max_tokens, screen.on_wait):
+            screen.show(step)
+            if screen.reply.stop_string:
+                break
 
-    # 6. Print the statistics. With --compare, that makes the reply again with no drafts.
-    print_results(settings, engine, reply)
-    return exit_status(reply)
+    # 5. Print the statistics. With --compare, that makes the reply again with no drafts.
+    results.print_results(args, model, tokenizer, screen.reply)
+    return results.exit_status(screen.reply)
 
 
 def main() -> None:

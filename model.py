@@ -1,5 +1,8 @@
 """Mistral in MLX, and a KV cache that can drop rejected rows.
 
+With no GPU, the kernels in runners/cpu/ stand in for this file's layers and cache, but only while
+its code is unchanged. Change it, and MLX runs it as you wrote it.
+
 Shapes: L rows in this pass, S rows cached before it, H heads, D values in a head, V tokens in
 the vocabulary. There is no batch axis: a pass is a list of rows.
 """
@@ -16,9 +19,7 @@ from prompt_lookup.model_args import ModelArgs
 from prompt_lookup.rope import RoPE, Rotation
 from prompt_lookup.target import AttentionCache
 
-# Between its smallest modules and the cache, a pass only adds, slices and reshapes. NumPy arrays
-# can do that too, so where there is no GPU, runners/cpu/ swaps its own kernels into this model.
-Array = Any
+Array = Any  # an mx.array; but a NumPy array while the CPU kernels stand in
 LAYERS_QUEUED = 4  # the device starts on this many layers while Python prepares the next ones
 
 

@@ -76,7 +76,7 @@ def is_right(case: Case, data: bytes) -> bool:
 
 def _edit(case: Case, loaded: Any, counts: Counter[str], checked: bool) -> tuple[str, str]:
     """The verdict, and what the command printed."""
-    from prompt_lookup.cli import edit, flags, inputs, setup
+    from prompt_lookup.cli import edit, flags, inputs
 
     def counting(old: Document, new: Document, *rest: Any, judge: Any = guards.findings) -> Any:
         found = judge(old, new, *rest)
@@ -91,12 +91,9 @@ def _edit(case: Case, loaded: Any, counts: Counter[str], checked: bool) -> tuple
         given = ["--edit", f"{path}::{case[1]}", "--prompt", case[-1], "--write"]
         settings = flags.parse(given + ["--check", shlex.join(check), "--retries", "2"] * checked)
         read, shown = inputs.gather(settings), io.TextIOWrapper(io.BytesIO(), "utf-8")
-        model, tokenizer = loaded
-        drafting = setup.drafting(settings, read, model, tokenizer)
-        engine = setup.engine(settings, model, tokenizer, drafting)
         verdict = "refused"
         with suppress(pl.InputError), redirect_stdout(shown), redirect_stderr(shown):
-            if edit.run(settings, read, engine):  # only a signal gives a status
+            if edit.run(settings, read, *loaded):  # only a signal gives a status
                 raise KeyboardInterrupt
             is_same = (data := path.read_bytes()) == _source(case).read_bytes()
             verdict = "unchanged" if is_same else _VERDICTS[0 if is_right(case, data) else -1]

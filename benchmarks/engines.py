@@ -24,7 +24,6 @@ from prompt_lookup import (
 )
 from prompt_lookup.cli.drafting import find_drafter, source_ids
 from prompt_lookup.engine.drafting import Drafting
-from prompt_lookup.engine.request import Request
 from prompt_lookup.loading.checkpoint import eos_ids
 from prompt_lookup.measuring.timing import Contender, Run, load_mlx_lm, run_ours, timed
 from prompt_lookup.runners.load import load_draft_model
@@ -54,8 +53,7 @@ def ours(folder: Path, args: Namespace) -> dict[str, Contender]:
                 drafting.options["budget"] = Budget()
                 drafting.options["budget"].resume(learnt.belief())
             depths = Depths()
-            request = Request(prompt, limit, sampler)
-            run = run_ours(model, tokenizer, drafting, request, depths.count)
+            run = run_ours(model, drafting.new(), sampler, prompt, limit, depths.count)
             return RunOfOurs(**vars(run), depths=depths)
 
         return run

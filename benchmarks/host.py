@@ -20,12 +20,9 @@ import mlx.core as mx
 from mlx_lm.generate import generate_step
 from mlx_lm.utils import load_model
 
-from prompt_lookup import AutoDrafter, Drafter, Sampler, load
+from prompt_lookup import AutoDrafter, Drafter, PromptLookupDecoder, Sampler, load
 from prompt_lookup.cli.tables import print_table, spread
 from prompt_lookup.engine.drafting import Drafting
-from prompt_lookup.engine.engine import Engine
-from prompt_lookup.engine.reply import Reply
-from prompt_lookup.engine.request import Request
 from prompt_lookup.measuring.tasks import TASKS
 from prompt_lookup.model import Mistral
 from prompt_lookup.runners.mlx_lm.loading import wrap
@@ -68,8 +65,7 @@ def _measure(folder: Path) -> None:
 
     def reply(model: Runner, drafting: Drafting, sampler: Sampler) -> Iterator[Any]:
         sampler = replace(sampler, seed=time.time_ns())  # so that no noise is drawn already
-        request = Request(prompt, 1000, sampler)
-        return Engine(model, tokenizer, drafting).stream(Reply(request))
+        return PromptLookupDecoder(model, drafting.new(), sampler).steps(prompt, 1000)
 
     cases: dict[str, Callable[[], Iterator[Any]]] = {
         "mlx-lm itself": lambda: iter(generate_step(mx.array(prompt), theirs)),

@@ -144,18 +144,17 @@ class _Replayed(Generation):
         self._drafting_began = time.perf_counter()
         return super().draft()
 
-    def commit(self, step: Step) -> Step:
-        left = len(self.recording) - len(self.tokens)  # a pick past the recording is dropped
-        cost, drafted = self.curve(1 + len(step.draft.tokens)), time.perf_counter()
+    def report(self, step: Step, seconds: float) -> None:
+        if len(self.tokens) > len(self.recording):  # a pick past the recording is dropped
+            step = Step(step.draft, step.rows[:-1], step.tokens[:-1])
+        step.output = None
+        cost = self.curve(1 + len(step.draft.tokens))
         # The drafter is told of its own time too, so that it sizes its drafts as it would live.
-        seen = cost + self._charge(drafted - self._drafting_began)
-        step = super().commit(Step(step.draft, step.rows[:left], step.tokens[:left], None, seen))
-        if len(self.tokens) > self.prompt_length + 1:
-            seconds = time.perf_counter() - self._drafting_began
-            cost += self._charge(seconds)
-            self.score += Score(len(step.tokens), 1, len(step.draft.tokens), cost, seconds)
-            self.score.depths.count(step)
-        return step
+        super().report(step, cost + self._charge(seconds))
+        spent = time.perf_counter() - self._drafting_began
+        cost += self._charge(spent)
+        self.score += Score(len(step.tokens), 1, len(step.draft.tokens), cost, spent)
+        self.score.depths.count(step)
 
     def _charge(self, seconds: float) -> float:
         """Real time on the host, in plain passes."""

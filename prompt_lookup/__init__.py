@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from prompt_lookup.chat.tokenizer import Tokenizer as Tokenizer
-    from prompt_lookup.decoder import Draft as Draft
-    from prompt_lookup.decoder import Drafter as Drafter
     from prompt_lookup.decoder import PromptLookup as PromptLookup
     from prompt_lookup.decoder import PromptLookupDecoder as PromptLookupDecoder
-    from prompt_lookup.decoder import Step as Step
+    from prompt_lookup.drafter import Draft as Draft
+    from prompt_lookup.drafter import Drafter as Drafter
+    from prompt_lookup.drafter import Step as Step
     from prompt_lookup.drafters.auto import AutoDrafter as AutoDrafter
     from prompt_lookup.drafters.budget import Budget as Budget
-    from prompt_lookup.drafters.index import NgramIndex as NgramIndex
     from prompt_lookup.drafters.ngram import NgramDrafter as NgramDrafter
     from prompt_lookup.drafters.small_model import ModelDrafter as ModelDrafter
     from prompt_lookup.engine.many import generate as generate
@@ -25,6 +24,7 @@ if TYPE_CHECKING:
     from prompt_lookup.errors import ContextFullError as ContextFullError
     from prompt_lookup.errors import InputError as InputError
     from prompt_lookup.grammars.grammar import Grammar as Grammar
+    from prompt_lookup.ngrams import NgramIndex as NgramIndex
     from prompt_lookup.runners.load import load as load
     from prompt_lookup.runners.mlx_lm.loading import from_mlx_lm as from_mlx_lm
     from prompt_lookup.sampling import Sampler as Sampler
@@ -38,18 +38,18 @@ _HOMES = {
     "AutoDrafter": "drafters.auto",
     "Budget": "drafters.budget",
     "ContextFullError": "errors",
-    "Draft": "decoder",
-    "Drafter": "decoder",
+    "Draft": "drafter",
+    "Drafter": "drafter",
     "Grammar": "grammars.grammar",
     "InputError": "errors",
     "ModelDrafter": "drafters.small_model",
     "NgramDrafter": "drafters.ngram",
-    "NgramIndex": "drafters.index",
+    "NgramIndex": "ngrams",
     "Piece": "engine.text",
     "PromptLookup": "decoder",
     "PromptLookupDecoder": "decoder",
     "Sampler": "sampling",
-    "Step": "decoder",
+    "Step": "drafter",
     "Target": "target",
     "Tokenizer": "chat.tokenizer",
     "from_mlx_lm": "runners.mlx_lm.loading",

@@ -1,17 +1,14 @@
 """A pass's logits. They stay on the device, and the host waits for them only once."""
 
-from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
 from prompt_lookup.errors import InputError
-
-_Step = TypeVar("_Step")
 
 
 @dataclass
@@ -26,62 +23,47 @@ class Likeliest:
 class Logits:
     """MLX or NumPy logits, (rows, V). Reading anything from them waits for the device.
 
-    A drafter that learns from every row asks for the `n_likeliest` tokens of each as well. If
-    `reads_rows`, a sampler or a grammar will look at whole rows. The host shares its memory with
-    the device, so it reads them where they are.
+    A drafter that learns from every row asks for the `n_likeliest` tokens of each as well.
     """
 
-    def __init__(self, values: Any, n_likeliest: int = 0, reads_rows: bool = False) -> None:
-        self._values = values
-        self._n_likeliest = n_likeliest
-        self._reads_rows = reads_rows
-        self._wanted: tuple[Any, ...] = ()
-        self._seconds = 0.0
-        self.arrived_at = 0.0
-
-    def start(self) -> None:
+    def __init__(self, values: Any, n_likeliest: int = 0) -> None:
         """Give the device all that it has to do for this pass, and return without waiting."""
-        if not self._wanted:
-            mx.async_eval(self._ask())
-
-    def _ask(self) -> tuple[Any, ...]:
-        if not self._wanted:
-            values = self._values
-            best = values.argmax(axis=-1)
-            highest = values.max(axis=-1)
-            began = perf_counter()
-            found = _find_likeliest(values, self._n_likeliest) if self._n_likeliest else ()
-            self._seconds = perf_counter() - began
-            if self._reads_rows and isinstance(values, mx.array):
-                self._values = values.astype(mx.float32)
-            self._wanted = best, highest, found, self._values if self._reads_rows else ()
-        return self._wanted
-
-    @cached_property
-    def _arrived(self) -> tuple[Any, ...]:
-        mx.eval(*self._ask())
-        self.arrived_at = perf_counter()
-        return self._wanted
+        self._values = values
+        self._best = values.argmax(axis=-1)
+        self._highest = values.max(axis=-1)
+        began = perf_counter()
+        self._found = _find_likeliest(values, n_likeliest) if n_likeliest else ()
+        self._seconds = perf_counter() - began
+        # The host shares its memory with the device, so it reads a row where it is. But NumPy has
+        # no bfloat16, so it is shown the bits of those.
+        self._is_bfloat16 = isinstance(values, mx.array) and values.dtype == mx.bfloat16
+        self._readable = values.view(mx.uint16) if self._is_bfloat16 else values
+        self.arrived_at = 0.0
+        mx.async_eval(self._best, self._highest, self._found, self._readable)
 
     def wait(self) -> None:
-        self._arrived  # noqa: B018
+        if not self.arrived_at:
+            mx.eval(self._best, self._highest, self._found, self._readable)
+            self.arrived_at = perf_counter()
 
     @cached_property
     def best(self) -> list[int]:
         """The token with the highest logit, for each row."""
-        return self._arrived[0].tolist()
+        self.wait()
+        return self._best.tolist()
 
     @cached_property
     def finite(self) -> bool:
         """False if any logit is NaN or has overflowed. A NaN makes its row's maximum NaN."""
-        return bool(np.isfinite(self._arrived[1].tolist()).all())
+        self.wait()
+        return bool(np.isfinite(self._highest.tolist()).all())
 
     @cached_property
     def likeliest(self) -> Likeliest | None:
-        found = self._arrived[2]
-        if not (found and self.finite):
+        if not (self.finite and self._found):
             return None
-        return Likeliest(found[0].tolist(), found[1].tolist(), self._seconds)
+        tokens, probs = self._found
+        return Likeliest(tokens.tolist(), probs.tolist(), self._seconds)
 
     def require_finite(self) -> None:
         if not self.finite:
@@ -91,44 +73,22 @@ class Logits:
             )
 
     def on_device(self, i: int) -> mx.array:
-        """A row as the model gave it, unless it has been read as an array."""
+        """A row as the model gave it."""
         return self._values[i]
 
     def row(self, i: int) -> np.ndarray:
-        return np.asarray(self)[i] if self._reads_rows else to_numpy(self._values[i])
+        """As float32."""
+        self.wait()
+        return self._widened(np.asarray(self._readable)[i])
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        if self._reads_rows:
-            self.wait()
-            self._values = np.asarray(self._values, np.float32)
-        self._values = to_numpy(self._values)
-        return np.array(self._values, dtype, copy=copy)
+        self.wait()
+        return np.array(self._widened(np.asarray(self._readable)), dtype, copy=copy)
 
-
-class ReadAsArray:
-    """The field `Step.logits`, which becomes a NumPy array when it is read. Most never are."""
-
-    def __set__(self, step: object, value: Any) -> None:
-        vars(step)["logits"] = value
-
-    def __get__(self, step: object, owner: type) -> Any:
-        return self if step is None else np.asarray(vars(step)["logits"])
-
-
-def logits_of(step: object) -> Any:
-    """A step's `Logits`, without turning them into an array. In a replay, they are None."""
-    return vars(step)["logits"]
-
-
-def likeliest_of(step: object) -> Likeliest | None:
-    return getattr(logits_of(step), "likeliest", None)
-
-
-def changed(step: _Step, **fields: Any) -> _Step:
-    """As `dataclasses.replace`, but without reading the step's logits."""
-    twin = copy(step)
-    vars(twin).update(fields)
-    return twin
+    def _widened(self, values: np.ndarray) -> np.ndarray:
+        if self._is_bfloat16:  # it is the upper half of a float32
+            return np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+        return np.asarray(values, np.float32)
 
 
 @np.errstate(all="ignore")  # logits that are not finite are reported later

@@ -141,5 +141,5 @@ def is_greedy(sampler: Sampler) -> bool:
 
 def draw_ahead(sampler: Sampler, position: int, n: int, vocab_size: int) -> None:
     """Start to draw the noise for `n` positions, so that it is ready when their logits are."""
-    if isinstance(sampler, Sampler) and sampler.temp:
+    if sampler.temp:
         noise.draw_ahead(sampler.seed, range(position, position + n + 1), vocab_size)

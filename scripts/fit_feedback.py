@@ -20,6 +20,7 @@ import numpy as np
 
 from prompt_lookup import AutoDrafter, Draft, Sampler, Step, Tokenizer, load, load_prior
 from prompt_lookup.cli.command import Parser, note, run_command
+from prompt_lookup.drafter import Limits
 from prompt_lookup.drafters import feedback
 from prompt_lookup.drafters.matches import Node
 from prompt_lookup.drafters.memory import Memory
@@ -29,8 +30,8 @@ from prompt_lookup.engine.prefixes import Prefixes
 from prompt_lookup.engine.request import Request
 from prompt_lookup.engine.text import Piece
 from prompt_lookup.loading.hub import locate
-from prompt_lookup.logits import Likeliest, likeliest_of
-from prompt_lookup.proposals import Limits, begin_reply, report_step
+from prompt_lookup.logits import Likeliest
+from prompt_lookup.proposals import begin_reply, report_step
 
 _PROMPTS = Path(__file__).with_name("feedback_prompts.txt")
 _WEIGHTS = Path(__file__).parent.parent / "prompt_lookup" / "data" / "feedback.json"
@@ -49,7 +50,7 @@ def _record(name: str, prompts: slice) -> None:
         if isinstance(piece, Exception):
             raise piece
         if step := piece.step:
-            found = likeliest_of(step)
+            found = step.output and step.output.likeliest
             read = found and [found.tokens, found.probs]
             reply["passes"].append(
                 [step.draft.tokens, step.draft.parents, step.rows, step.tokens, read]
@@ -106,7 +107,7 @@ def _examples(replies: list[Any], with_prior: bool, with_memory: bool) -> Iterat
         first, *passes = reply["passes"]
         begin_reply(drafter, reply["prompt_ids"] + first[3])
         for guesses, parents, rows, tokens, read in passes:
-            logits = SimpleNamespace(likeliest=Likeliest(read[0], read[1], 0.0))
+            logits: Any = SimpleNamespace(likeliest=Likeliest(read[0], read[1], 0.0))
             step = Step(Draft(guesses, parents), rows, tokens, logits)
             yield from drafter.examples(step)
             report_step(drafter, step)

@@ -8,10 +8,12 @@ import mlx.nn as nn
 import numpy as np
 import pytest
 
-from prompt_lookup.decoder import Draft, Drafter, PromptLookupDecoder, Step
+from prompt_lookup.decoder import PromptLookupDecoder
+from prompt_lookup.drafter import Draft, Drafter, Step
 from prompt_lookup.engine.drafting import Drafting
 from prompt_lookup.engine.engine import Engine
 from prompt_lookup.engine.prefixes import Prefixes
+from prompt_lookup.engine.request import Request
 from prompt_lookup.model import Mistral, ModelArgs
 from prompt_lookup.proposals import begin_reply, report_step
 from prompt_lookup.rope import RoPEArgs
@@ -102,6 +104,11 @@ class Scripted:
         return logits
 
 
+def counting():
+    """A model that picks the number after the last one."""
+    return Scripted(lambda seen: (seen[-1] + 1) % 100)
+
+
 def reciting(prompt, reply, **options):
     """A model that answers `prompt` with `reply`, over and over."""
     return Scripted(lambda seen: reply[(len(seen) - len(prompt)) % len(reply)], **options)
@@ -131,12 +138,34 @@ class Guessing(Drafter):
     """A drafter that proposes `rule(the text so far)`: a Draft, or a list for a chain."""
 
     def __init__(self, rule):
-        super().__init__()
         self.rule = rule
 
     def propose(self):
         draft = self.rule(self.tokens)
         return draft if isinstance(draft, Draft) else Draft(list(draft))
+
+
+def oracle(text, n):
+    """Drafts the next `n` tokens of `text`."""
+    return Guessing(lambda seen: text[len(seen) : len(seen) + n])
+
+
+def random_trees(text, random):
+    """Drafts any tree of guesses at `text`: right ones, wrong ones, and ids that do not exist."""
+
+    def any_tree(seen):
+        future = text[len(seen) :] + [0] * 20
+        tokens, parents, depths = [], [], [0]
+        for row in range(random.randrange(14)):
+            parent = random.choice([row, random.randint(0, row)])
+            right, wrong = future[depths[parent]], random.randrange(24)
+            hostile = random.choice([-1, 24, 10**9])
+            tokens += random.choices([right, wrong, hostile], [30, 12, 1])
+            parents.append(parent)
+            depths.append(depths[parent] + 1)
+        return Draft(tokens, parents)
+
+    return Guessing(any_tree)
 
 
 def generate(model, prompt, limit, drafter=None, sampler=None):
@@ -165,3 +194,22 @@ def engine_for(model, tokenizer, kind=Drafter, parallel=4, cache_bytes=10**9, di
 def finish(engine):
     while engine.replies:
         engine.step()
+
+
+def run_alone(engine, request):
+    """The reply, and its pieces."""
+    pieces = []
+    reply = engine.submit(request, pieces.append)
+    finish(engine)
+    if reply.error:
+        raise reply.error
+    return reply, pieces
+
+
+def in_a_batch(model, prompts, limit, make_drafter):
+    """The replies, from the engine that runs --batch and --serve. They have no text."""
+    no_text = SimpleNamespace(decode=lambda ids: "", control_name=lambda token: None)
+    engine = engine_for(model, no_text, make_drafter)
+    replies = [engine.submit(Request(prompt, limit)) for prompt in prompts]
+    finish(engine)
+    return replies

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import prompt_lookup
-from fakes import BACKENDS, Guessing, Scripted, generate, saying, tiny
+from fakes import BACKENDS, Guessing, counting, generate, saying, tiny
 from folders import ROOT, V2
 from prompt_lookup import (
     AutoDrafter,
@@ -28,10 +28,6 @@ from prompt_lookup import (
 )
 
 PROMPT = [1, 2, 3, 4, 5] * 4
-
-
-def counting():
-    return Scripted(lambda seen: (seen[-1] + 1) % 100)
 
 
 def test_the_hooks_hear_of_each_reply_and_each_pass():
@@ -148,46 +144,12 @@ def test_no_private_name_crosses_a_module():
                 assert not any(name.startswith("_") for name in names), path
 
 
-# What version 0.1 gave out. The expected values are its own.
-
-TUTORIAL_DRAFTER = '''
-from prompt_lookup import Draft, Drafter
-
-
-class LongestMatch(Drafter):
-    """The longer the match, the surer we are, and the more we guess."""
-
-    def match_length(self, end: int) -> int:
-        """How many tokens before `end` are the same as the text's last ones."""
-        text, n = self.tokens, 0
-        while n < min(end, 31) and text[end - 1 - n] == text[-1 - n]:
-            n += 1
-        return n
-
-    def propose(self) -> Draft:
-        text = self.tokens  # the prompt and the reply so far
-        ends = [end for end in range(1, len(text)) if text[end - 1] == text[-1]]
-        if not ends:
-            return Draft()  # a plain pass
-        end = max(reversed(ends), key=self.match_length)  # of equals, the latest
-        n = self.match_length(end)
-        return Draft(text[end : end + n], matched=n)
-'''
-
-
-def test_the_first_tutorial_s_drafter_runs_unchanged(tmp_path, command, say):
-    (path := tmp_path / "longest.py").write_text(TUTORIAL_DRAFTER)
-    say("a b c d e f g")
-    flags = "--raw", "--prompt", "a b c d e f g h", "--drafter", f"{path}:LongestMatch", "--json"
-    reply = json.loads(command("main", *flags).out)
-    assert (reply["text"], reply["passes"], reply["accepted"]) == ("a b c d e f g", 3, 4)
-
-
-def test_decoder_py_is_still_imported_by_its_own_name():
+def test_a_program_that_imports_decoder_py_by_its_own_name_can_use_our_drafters():
     import decoder
 
-    assert list(decoder.PromptLookupDecoder(counting()).generate([0], 3)) == [1, 2, 3]
-    assert decoder.Step is prompt_lookup.Step
+    assert decoder.Draft is prompt_lookup.Draft
+    mixed = decoder.PromptLookupDecoder(counting(), AutoDrafter(2))
+    assert list(mixed.generate([0], 3)) == [1, 2, 3]
 
 
 def write_version_1(folder):

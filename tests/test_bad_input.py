@@ -260,5 +260,5 @@ def test_a_variant_that_needs_mlx_lm_is_refused_without_it(
 
 def test_mlx_lm_is_told_of_a_rope_that_only_transformers_5_would_read(copy):
     config(rope_parameters={"rope_type": "linear", "factor": 2, "rope_theta": 500.0})(copy)
-    rope = prompt_lookup.load(copy)[0].inner.layers[0].self_attn.rope
+    rope = prompt_lookup.load(copy)[0].target.inner.layers[0].self_attn.rope
     assert (rope.base, rope.scale) == (500.0, 0.5)

@@ -110,10 +110,16 @@ def test_an_overflow_ends_only_its_own_reply(tokenizer, backend):
     model.embed_tokens.weight[29] = mx.array(float("nan"))
     if backend == "kernels":
         accelerate(model)
-    samplers = [
-        lambda logits, text: 29 if len(text) == 8 else 5,
-        lambda logits, text: logits[:29].argmax(),
-    ]
+
+    class Reckless(Sampler):
+        def __call__(self, logits, text):
+            return 29 if len(text) == 8 else 5
+
+    class Careful(Sampler):
+        def __call__(self, logits, text):
+            return logits[:29].argmax()
+
+    samplers = [Reckless(), Careful()]
     batch, sent = engine_for(model, tokenizer, Drafter, 2, 10**9), ([], [])
     for sampler, each in zip(samplers, sent, strict=True):
         batch.submit(Request([3, 4], 20, sampler), on_piece=each.append)

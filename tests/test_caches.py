@@ -8,10 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fakes import Guessing, Watched, engine_for, finish, generate, needs_kernels, tiny
+from fakes import Guessing, Watched, engine_for, finish, generate, needs_kernels, run_alone, tiny
 from families import FAMILIES, KINDS, its_own_tokens, runner
 from prompt_lookup import AutoDrafter, Draft, Drafter, ModelDrafter, PromptLookupDecoder
-from prompt_lookup.engine.reply import Reply
 from prompt_lookup.engine.request import Request
 from prompt_lookup.runners.caches import PortableKVCache, copy_of_prefix
 from prompt_lookup.runners.runner import Runner, Traits
@@ -45,8 +44,8 @@ def model(request):
 
 def plainly(model, prompt, n):
     """For a model of mlx-lm's, that is its own decoding."""
-    if hasattr(model, "inner"):
-        return its_own_tokens(model.inner, prompt, n)
+    if hasattr(model.target, "inner"):
+        return its_own_tokens(model.target.inner, prompt, n)
     return generate(model.model, prompt, n)
 
 
@@ -72,7 +71,7 @@ def test_a_tree_is_followed_down_its_last_branch_unless_the_model_is_recurrent(m
         return Draft([(a + 1) % 64, b, a, (b + 1) % 64, b], [0, 1, 0, 3, 3])
 
     assert PROMPT + generate(model, PROMPT, 31, Guessing(guess)) == text
-    assert model.takes_trees != getattr(model, "is_recurrent", False)
+    assert model.takes_trees != getattr(model.target, "is_recurrent", False)
     assert len(model.rows) == (11 if model.takes_trees else 31)
 
 
@@ -96,7 +95,7 @@ def test_a_decoder_or_its_copy_goes_on_or_back_to_any_later_prompt(model):
 def test_a_copy_of_a_prefix_is_small_and_leaves_the_original_alone(model):
     decoder = PromptLookupDecoder(model, Drafter())
     list(decoder.generate(LONG * 2, 1))
-    cache = decoder._last.cache
+    cache = decoder.last_cache.last.cache
     before, twin = np.array(model([6], cache)), copy_of_prefix(cache, model, 10, 20)
     model([9, 9, 9], twin)
     twin.keep(range(3))
@@ -109,9 +108,8 @@ def test_a_next_turn_a_repeat_and_a_new_chat_prefill_only_what_is_new(model, tok
     first = system + LONG[200:290] + [7, 7]  # the next turn lacks the two that open the reply
     second = first[:-2] + [1, 2, 3] + LONG[:70]
     for prompt, new in [(first, 292), (second, 73), (second, 0), (system + [9] * 20, 20)]:
-        reply = Reply(Request(prompt, 20, checkpoints=[len(system)]))
         model.rows.clear()
-        list(engine.stream(reply))
+        reply, _ = run_alone(engine, Request(prompt, 20, checkpoints=[len(system)]))
         assert new <= len(prompt) - reply.cached_tokens <= new + 64
         assert sum(model.rows[: -reply.passes]) == len(prompt) - reply.cached_tokens
         assert reply.tokens == plainly(model, prompt, 20)
@@ -137,9 +135,9 @@ def test_four_replies_share_their_passes(model, tokenizer):
 def test_a_later_process_starts_from_the_disk(model, tokenizer, tmp_path):
     stored = Runner(model, Traits(weight_files=frozenset([Path(__file__)])))
     for prompt, most in [(LONG, 300), (LONG, 64), (LONG[:-5] + [1, 2], 64 + 2)]:
-        store, reply = PromptStore(tmp_path, 10**9, stored), Reply(Request(prompt, 10))
+        store = PromptStore(tmp_path, 10**9, stored)
         model.rows.clear()
-        list(engine_for(stored, tokenizer, disk=store).stream(reply))
+        reply, _ = run_alone(engine_for(stored, tokenizer, disk=store), Request(prompt, 10))
         store.close()
         assert sum(model.rows[:-9]) <= most and reply.tokens == plainly(model, prompt, 10)
 

@@ -60,11 +60,12 @@ def test_the_passes_that_the_lesson_prints_are_those_that_its_command_makes(run)
         return {re.sub(r"\d+%", "%", x): [*map(int, re.findall(r"(\d+)%", x))] for x in found}
 
     page = ROOT / "docs/how-it-works.md"
-    printed = passes("".join(blocks(page, "text")))
-    made = passes(run("bash", "-c", blocks(page, "sh")[0]))
-    assert len(printed) == 2
-    for text, percentages in printed.items():
-        assert made[text] == pytest.approx(percentages, abs=1)
+    examples = [*zip(blocks(page, "sh"), blocks(page, "text"), strict=False)]
+    assert [len(passes(printed)) for _, printed in examples] == [1, 2]
+    for command, printed in examples:
+        made = passes(run("bash", "-c", command))
+        for text, percentages in passes(printed).items():
+            assert made[text] == pytest.approx(percentages, abs=1)
 
 
 EXERCISES = ROOT / "docs/exercises.md"

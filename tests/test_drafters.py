@@ -20,8 +20,9 @@ from prompt_lookup import (
     PromptLookupDecoder,
     Step,
 )
+from prompt_lookup.drafter import Limits
 from prompt_lookup.drafters import small_model
-from prompt_lookup.proposals import Limits, report_step, usable_guesses
+from prompt_lookup.proposals import report_step, usable_guesses
 from prompt_lookup.storage.learnt import RememberedBudget
 
 CURVES = read_curves()

@@ -10,11 +10,11 @@ import time
 import openai
 import pytest
 
-from fakes import Scripted, Watched, engine_for, finish, tiny
+from fakes import Scripted, Watched, engine_for, finish, run_alone, tiny
 from prompt_lookup import AutoDrafter, Drafter, NgramDrafter, PromptLookup, generate_many
 from prompt_lookup.engine.drafting import Drafting
 from prompt_lookup.engine.engine import Engine
-from prompt_lookup.engine.reply import Reply
+from prompt_lookup.engine.prefixes import Prefixes
 from prompt_lookup.engine.request import Request
 from prompt_lookup.runners.caches import PortableKVCache
 from prompt_lookup.runners.runner import Runner, Traits
@@ -55,9 +55,8 @@ def test_sources_are_indexed_once_and_a_prediction_reaches_no_other_request(toke
     assert drafting.new().sources is drafting.new().sources
 
     def accepted(first, prediction=()):
-        engine = Engine(Scripted(lambda seen: seen[-1] + 1), tokenizer, drafting)
-        list(engine.stream(reply := Reply(Request([first], 13, prediction=prediction))))
-        return reply.accepted
+        engine = Engine(Scripted(lambda seen: seen[-1] + 1), tokenizer, drafting, 1, Prefixes(0))
+        return run_alone(engine, Request([first], 13, prediction=prediction))[0].accepted
 
     predicted = list(range(50, 70))
     assert accepted(10, predicted) > 6 and accepted(50, predicted) > 6

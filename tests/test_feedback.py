@@ -12,7 +12,7 @@ from fakes import BACKENDS, Scripted, generate, tiny
 from prompt_lookup import AutoDrafter, PromptLookupDecoder, Sampler, load, load_prior
 from prompt_lookup import logits as logits_module
 from prompt_lookup.drafters import feedback, followers
-from prompt_lookup.logits import Logits, likeliest_of
+from prompt_lookup.logits import Logits
 
 
 @pytest.mark.parametrize("array", [np.array, mx.array, lambda x: mx.array(x).astype(mx.bfloat16)])
@@ -36,7 +36,7 @@ def test_a_pass_still_waits_once_and_no_row_leaves_the_device(monkeypatch):
     monkeypatch.setattr(logits_module, "to_numpy", None)
     Logits(logits, 16).wait()
     ((best, highest, likeliest, rows),) = waits
-    assert not rows
+    assert rows is logits  # no copy is made
     assert max(x.size for x in (best, highest, *likeliest)) == 8 * 16
 
 
@@ -93,7 +93,9 @@ def test_it_rests_where_the_clock_says_that_it_does_not_pay(monkeypatch, tick, i
     monkeypatch.setattr(decoder_module, "perf_counter", count(step=1.0).__next__)
     monkeypatch.setattr(logits_module, "perf_counter", lambda: 0.0)
     monkeypatch.setattr(feedback, "perf_counter", count(step=tick).__next__)
-    used = [likeliest_of(step) is not None for step in passes(wanderer(), AutoDrafter(), limit=200)]
+    used = [
+        step.output.likeliest is not None for step in passes(wanderer(), AutoDrafter(), limit=200)
+    ]
     assert (sum(used) > 0.9 * len(used)) if is_used else (0 < sum(used) < 0.1 * len(used))
 
 

@@ -5,11 +5,10 @@ import numpy as np
 import pytest
 
 from benchmarks.replay import Recording, read_curves, replay
-from fakes import engine_for, tiny
+from fakes import engine_for, finish, tiny
 from families import KINDS, new_model, runner, wrapped
 from prompt_lookup import AutoDrafter, Drafter, Grammar, PromptLookupDecoder, Sampler, noise
 from prompt_lookup.drafters.followers import Followers
-from prompt_lookup.engine.reply import Reply
 from prompt_lookup.engine.request import Request
 from prompt_lookup.sampling import Adjusted
 
@@ -54,11 +53,11 @@ def test_a_pass_waits_for_the_device_once(tokenizer, monkeypatch, family, settin
     model.eos_ids = frozenset([2])
     if "grammar" in settings:
         settings = {"grammar": Grammar(tokenizer, settings["grammar"])}
-    reply, waits, wait = Reply(Request([5, 6, 7], 15, **settings)), [], mx.eval
-    pieces = engine_for(model, tokenizer, lambda: AutoDrafter(5)).stream(reply)
-    next(pieces)
+    engine, waits, wait = engine_for(model, tokenizer, lambda: AutoDrafter(5)), [], mx.eval
+    reply = engine.submit(Request([5, 6, 7], 15, **settings))
+    engine.step()
     monkeypatch.setattr(mx, "eval", lambda *arrays: waits.append(1) or wait(*arrays))
-    list(pieces)
+    finish(engine)
     assert len(waits) == reply.passes > 1
 
 
@@ -66,7 +65,7 @@ def test_most_layers_of_an_mlx_lm_model_are_built_while_the_device_works(monkeyp
     model = wrapped(new_model("phi3", num_hidden_layers=10)[0])
     steps, events = PromptLookupDecoder(model, Drafter()).steps([1, 2], 2), []
     next(steps)
-    layer = type(model.inner.layers[1])
+    layer = type(model.target.inner.layers[1])
     build, start = layer.__call__, mx.async_eval
     monkeypatch.setattr(layer, "__call__", lambda *args: events.append("built") or build(*args))
     monkeypatch.setattr(mx, "async_eval", lambda *args: events.append("started") or start(*args))

@@ -117,7 +117,7 @@ def test_mlx_never_holds_more_than_a_few_of_the_weights(tmp_path):
     write_mistral(tmp_path, NARROW)
     mx.reset_peak_memory()
     before, (model, _) = mx.get_active_memory(), load(tmp_path)
-    assert mx.get_peak_memory() - before < 0.6 * weight_memory(model).nbytes
+    assert mx.get_peak_memory() - before < 0.6 * weight_memory(model.target).nbytes
 
 
 def weight_memory(model):

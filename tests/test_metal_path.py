@@ -44,7 +44,7 @@ def test_an_error_in_evaluation_is_raised(tmp_path, sampler):
 def test_an_error_in_evaluation_is_one_line(tmp_path, refused, monkeypatch, mistral):
     model, tokenizer = load(mistral, pure_mlx=True)
     monkeypatch.setattr(
-        "prompt_lookup.runners.load.load", lambda *_: (failing(tmp_path, model), tokenizer)
+        "prompt_lookup.runners.load.load", lambda *_: (failing(tmp_path, model.target), tokenizer)
     )
     assert "failed to run" in refused("main", "--prompt", "Hi")
 
@@ -61,7 +61,7 @@ def test_memory_grows_only_by_the_cache():
         def watch(*_):
             nonlocal most
             held = mx.get_active_memory() + mx.get_cache_memory() - before
-            most = max(most, held - decoder._last.cache.nbytes)
+            most = max(most, held - decoder.last_cache.last.cache.nbytes)
 
         list(decoder.steps([1] * length, 2, watch))
         return most

@@ -100,10 +100,12 @@ def test_the_hooked_model_still_serves_mlx_lm_itself_on_another_thread(family):
     ours, expected = runner(family), its_own_tokens(new_model(family)[0], PROMPT, 15)
 
     def one_by_one():
-        cache, text = ours.inner.make_cache(), list(PROMPT)
+        cache, text = ours.target.inner.make_cache(), list(PROMPT)
         fed = text
         for _ in range(15):
-            text += (fed := [ours.inner(mx.array([fed]), cache=cache)[0, -1].argmax().item()])
+            text += (
+                fed := [ours.target.inner(mx.array([fed]), cache=cache)[0, -1].argmax().item()]
+            )
         return text[len(PROMPT) :]
 
     with ThreadPoolExecutor(1) as pool:
@@ -128,7 +130,7 @@ def test_a_sliding_layer_stores_and_attends_to_little_more_than_its_window(monke
     decoder = PromptLookupDecoder(ours, Drafter())
     assert list(decoder.generate(prompt, 60)) == expected
     assert ours.rows == [2048] + [1] * 59 and max(widths[:4]) < 512 + 128 and widths[-2] == 128
-    assert decoder._last.cache.nbytes < 1.3 * sum(layer.nbytes for layer in theirs)
+    assert decoder.last_cache.last.cache.nbytes < 1.3 * sum(layer.nbytes for layer in theirs)
 
 
 def test_a_context_that_is_unstated_is_the_family_s_real_one():

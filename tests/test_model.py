@@ -12,7 +12,8 @@ import transformers
 from mlx.utils import tree_flatten
 from mlx_lm.utils import load_model
 
-from fakes import BACKENDS, generate, needs_kernels, rounds_bfloat16_inputs
+from by_the_book import mistral_by_the_book
+from fakes import BACKENDS, generate, needs_kernels, rounds_bfloat16_inputs, tiny
 from folders import IDS, edit_json, edit_weights, random_model, reference_logits, save, save_native
 from prompt_lookup import load
 from prompt_lookup.logits import to_numpy
@@ -227,8 +228,8 @@ def test_the_real_smollm2_gives_the_same_tokens_with_and_without_drafts(smol):
 def test_pure_mlx_keeps_quantized_layers_in_mlx(tmp_path, command, mistral):
     command("convert", "--hf-path", mistral, "--mlx-path", tmp_path, "-q")
     model, _ = load(tmp_path, pure_mlx=True)
-    assert isinstance(model.lm_head, nn.QuantizedLinear)
-    stored = sum(tensor.nbytes for _, tensor in tree_flatten(model.parameters()))
+    assert isinstance(model.target.lm_head, nn.QuantizedLinear)
+    stored = sum(tensor.nbytes for _, tensor in tree_flatten(model.target.parameters()))
     assert stored < (mistral / "model.safetensors").stat().st_size / 6
 
 
@@ -254,3 +255,14 @@ def test_tied_weights_are_read_as_transformers_reads_them(tmp_path, kept):
     edit_weights(tmp_path, lambda w: {k: w[k] for k in w if kept == "both" or "embed" not in k})
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     assert_close(logits(tmp_path, "pure-mlx"), reference_logits(model))
+
+
+@pytest.mark.parametrize("window", [None, 1, 3, 6, 7])
+@pytest.mark.parametrize("options", [{}, {"qkv_bias": True, "qk_norm": True, "tied": True}])
+def test_the_logits_are_those_of_the_textbook_s_mistral(window, options):
+    model, text = tiny(window=window, **options), [3, 1, 4, 1, 5, 9, 2]
+    expected, cache = mistral_by_the_book(model, text), model.make_cache()
+    for start, end in [(0, 3), (3, 4), (4, 7)]:
+        logits = to_numpy(model(text[start:end], cache))
+        np.testing.assert_allclose(logits, expected[start:end], atol=2e-3)
+        cache.keep(range(end - start))

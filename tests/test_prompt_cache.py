@@ -7,10 +7,9 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from fakes import BACKENDS, engine_for
+from fakes import BACKENDS, engine_for, run_alone
 from folders import V2, edit_weights
 from prompt_lookup import Tokenizer, load
-from prompt_lookup.engine.reply import Reply
 from prompt_lookup.engine.request import Request
 from prompt_lookup.storage.prompts import BLOCK, PromptStore
 from servers import serving
@@ -24,8 +23,9 @@ mistral_s_tokenizer = cache(lambda: Tokenizer(V2))
 
 def run(model, folder, prompt, limit=10**9):
     """As a new process would. Returns how many tokens it read, and its logits."""
-    store, reply = PromptStore(folder, limit, model), Reply(Request(prompt, 3))
-    pieces = engine_for(model, mistral_s_tokenizer(), disk=store).stream(reply)
+    store = PromptStore(folder, limit, model)
+    engine = engine_for(model, mistral_s_tokenizer(), disk=store)
+    reply, pieces = run_alone(engine, Request(prompt, 3))
     logits = [piece.step.logits for piece in pieces if piece.step]
     store.close()
     return len(prompt) - reply.cached_tokens, np.concatenate(logits)

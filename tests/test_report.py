@@ -126,7 +126,7 @@ def test_a_failed_check_gives_the_status_1(
 ):
     model, tokenizer = load(mistral)
     loaded = Runner(Sabotaged(model, spoil)), tokenizer
-    monkeypatch.setattr("prompt_lookup.cli.setup.load", lambda _: loaded)
+    monkeypatch.setattr("prompt_lookup.runners.load.load", lambda *_: loaded)
     monkeypatch.setattr(report, "_LONG", 638)
     # By the clock, auto might make no guess at all for a random model.
     monkeypatch.setattr(report, "AutoDrafter", partial(report.AutoDrafter, 3))
@@ -140,7 +140,7 @@ def test_a_failed_check_gives_the_status_1(
 @pytest.mark.slow
 def test_mlx_lm_is_timed_where_there_is_a_gpu(command, mistral, quick, monkeypatch):
     loaded = load(mistral, pure_mlx=True)
-    monkeypatch.setattr("prompt_lookup.cli.setup.load", lambda _: loaded)
+    monkeypatch.setattr("prompt_lookup.runners.load.load", lambda *_: loaded)
     monkeypatch.setattr("prompt_lookup.system.machine.has_gpu", lambda: True)
     found = json.loads(command("main", "--model", mistral, *quick, "--json").out)
     assert found["passed"] and [gain["engine"] for gain in found["gains"]].count("mlx-lm") == 3

@@ -45,5 +45,5 @@ def test_only_decoder_py_accepts_and_only_one_folder_knows_mlx_lm_s_insides():
     for module, tree in MODULES.items():
         for node in ast.walk(tree):
             if isinstance(node, ast.ImportFrom):
-                assert "accept" not in [alias.name for alias in node.names], module
+                assert "accepted_path" not in [alias.name for alias in node.names], module
                 assert not node.module.startswith("mlx_lm.models") or ".mlx_lm." in module

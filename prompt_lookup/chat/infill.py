@@ -1,7 +1,5 @@
 """Prompts for completion in an editor, beyond what `Tokenizer.encode_infill` makes."""
 
-# ruff: noqa: SLF001  (a tokenizer's codec is private to the package)
-
 import re
 from collections.abc import Sequence
 from functools import lru_cache
@@ -14,7 +12,7 @@ _MIDDLES = ("<|fim_middle|>", "<fim_middle>")
 
 @lru_cache(maxsize=2)
 def _control_names(tokenizer: Tokenizer) -> re.Pattern[str]:
-    names = sorted(map(re.escape, tokenizer._codec.controls.values()), key=len, reverse=True)
+    names = sorted(map(re.escape, tokenizer.codec.controls.values()), key=len, reverse=True)
     return re.compile(f"({'|'.join(names) or '(?!)'})")
 
 
@@ -24,7 +22,7 @@ def spells_control_tokens(tokenizer: Tokenizer, text: str) -> bool:
 
 def with_control_tokens(tokenizer: Tokenizer, text: str) -> list[int]:
     """A prompt that its sender has laid out, so the name of a control token means that token."""
-    if isinstance(codec := tokenizer._codec, TokenizerJSON):
+    if isinstance(codec := tokenizer.codec, TokenizerJSON):
         ids = codec.encode_rendered(text)
     else:
         ids = []

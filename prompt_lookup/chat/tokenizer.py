@@ -25,7 +25,7 @@ _STRETCH = 50_000  # characters of a long text that are encoded at once, which b
 class Tokenizer:
     def __init__(self, path: Path) -> None:
         """`path` is a model's folder, or a SentencePiece file by itself."""
-        self._codec: SentencePiece | TokenizerJSON
+        self.codec: SentencePiece | TokenizerJSON
         with reading(f"the tokenizer in {path}"):
             settings = vocabulary.read_settings(path)
             named, sources = vocabulary.named_tokens(settings), read_templates(path, settings)
@@ -42,13 +42,13 @@ class Tokenizer:
             beyond = {i: token for i, token in added if pieces and i >= pieces.size}
             ours = plain and all(token.special for token in beyond.values())
             if pieces and ours and (template or "stral" in family or "[INST]" in pieces.vocabulary):
-                self._codec = pieces
+                self.codec = pieces
                 pieces.controls |= {i: token.content for i, token in beyond.items()}
             else:
-                self._codec = TokenizerJSON(vocabulary.build(path, settings, pieces, family))
-            self.vocabulary = {name: i for i, name in self._codec.controls.items()}
-            self.vocabulary |= self._codec.vocabulary
-            mistral = self._codec is pieces or self.vocabulary.get("[INST]") == 3
+                self.codec = TokenizerJSON(vocabulary.build(path, settings, pieces, family))
+            self.vocabulary = {name: i for i, name in self.codec.controls.items()}
+            self.vocabulary |= self.codec.vocabulary
+            mistral = self.codec is pieces or self.vocabulary.get("[INST]") == 3
             tekken = read_json(path / "tekken.json") if mistral else {}
             self._version = self._mistral_version(tekken, files) if mistral else 0
 
@@ -60,7 +60,7 @@ class Tokenizer:
                     "update this package, or use a copy of the model that has a chat template"
                 )
             self._instruct = Instruct(
-                self._codec, self._version, tekken.get("model_settings_builder") or {}
+                self.codec, self._version, tekken.get("model_settings_builder") or {}
             )
         self._adds_bos = settings.get("add_bos_token") is not False or bool(
             matching(path, "tokenizer.json")  # then transformers ignores that setting
@@ -88,17 +88,17 @@ class Tokenizer:
 
     def encode(self, text: str, bos: bool = True) -> list[int]:
         """Plain text, after the BOS token if the model uses one."""
-        if isinstance(self._codec, TokenizerJSON) and not self._instruct:
-            return self._codec.encode(text, bos)
-        return [self.vocabulary["<s>"]] * (bos and self._adds_bos) + self._codec.encode(text)
+        if isinstance(self.codec, TokenizerJSON) and not self._instruct:
+            return self.codec.encode(text, bos)
+        return [self.vocabulary["<s>"]] * (bos and self._adds_bos) + self.codec.encode(text)
 
     def decode(self, ids: Sequence[int]) -> str:
         """Control tokens, and ids that only pad the model's vocabulary, have no text."""
-        return self._codec.decode([int(i) for i in ids if 0 <= i < self._codec.size])
+        return self.codec.decode([int(i) for i in ids if 0 <= i < self.codec.size])
 
     def control_name(self, token: int) -> str | None:
         """Such as "[THINK]". An ordinary token has none."""
-        return self._codec.controls.get(token)
+        return self.codec.controls.get(token)
 
     def encode_chat(
         self,
@@ -112,10 +112,10 @@ class Tokenizer:
         """`turns` is one message; or the user's and the assistant's in alternation; or a list of
         {"role", "content"}. `prefix` begins the model's turn for it. `options` are variables for
         the chat template, such as `enable_thinking`."""
-        format = self._format_of_calls if tools else self._format
-        return self._encode_chat(turns, system, tools, prefix, options or {}, format)
+        format = self.format_of_calls if tools else self.format
+        return self.encode_in_format(turns, system, tools, prefix, options or {}, format)
 
-    def _encode_chat(
+    def encode_in_format(
         self,
         turns: Conversation,
         system: str | None,
@@ -125,32 +125,32 @@ class Tokenizer:
         format: ChatFormat | None,
     ) -> list[int]:
         """With no `format`, the system prompt teaches the model to write "tagged" calls."""
-        messages = read_messages(turns, system, self._codec.controls)
+        messages = read_messages(turns, system, self.codec.controls)
         if not format and (tools or any(m.calls or m.role == "tool" for m in messages)):
             messages, tools = order.with_tools_as_text(messages, tools), ()
         if self._instruct:
             return self._instruct.encode(messages, tools, prefix, options)
-        if self._template and isinstance(self._codec, TokenizerJSON):
+        if self._template and isinstance(self.codec, TokenizerJSON):
             format = format or TAGGED
-            return self._template.encode(self._codec, format, messages, tools, prefix, options)
+            return self._template.encode(self.codec, format, messages, tools, prefix, options)
         raise InputError("the model has no chat template; use --raw, or a chat model")
 
     @cached_property
-    def _format(self) -> ChatFormat | None:
+    def format(self) -> ChatFormat | None:
         source = self._template.tool_source if self._template else ""
         version = self._version if self._instruct or "[TOOL_CALLS]" in source else 0
         return own_format(source, self.vocabulary, version)
 
     @cached_property
-    def _format_of_calls(self) -> ChatFormat | None:
+    def format_of_calls(self) -> ChatFormat | None:
         """Asking mlx-lm takes seconds, so that waits until there are tools."""
-        return self._format or borrowed_format(self._template.tool_source if self._template else "")
+        return self.format or borrowed_format(self._template.tool_source if self._template else "")
 
     @cached_property
-    def _thought(self) -> Brackets | None:
+    def thought(self) -> Brackets | None:
         """The one that this model was trained to write, if any."""
         source = self._template.source if self._template else ""
-        for thought in (self._format or TAGGED).thoughts:
+        for thought in (self.format or TAGGED).thoughts:
             if thought.end in self.vocabulary or thought.end in source:
                 return thought
         return None
@@ -158,12 +158,7 @@ class Tokenizer:
     @property
     def tool_style(self) -> str | None:
         """How the model writes a call, by the names in formats.py."""
-        return self._format_of_calls.style if self._format_of_calls else None
-
-    @property
-    def call_style(self) -> str:
-        """The same; but a model with no way of its own is taught "tagged" in its system prompt."""
-        return self.tool_style or "tagged"
+        return self.format_of_calls.style if self.format_of_calls else None
 
     def encode_infill(self, prefix: str, suffix: str) -> tuple[list[int], list[str]]:
         """A prompt for the text between two others, and the markers that may end that text."""
@@ -211,7 +206,7 @@ class Tokenizer:
     @cached_property
     def token_bytes(self) -> dict[int, bytes]:
         """What each ordinary token spells."""
-        return {i: b for i, b in self._codec.token_bytes().items() if not self.control_name(i)}
+        return {i: b for i, b in self.codec.token_bytes().items() if not self.control_name(i)}
 
     @cached_property
     def fingerprint(self) -> str:

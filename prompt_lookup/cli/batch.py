@@ -7,24 +7,26 @@ from select import select
 from time import monotonic
 from typing import Any
 
-from prompt_lookup.cli import signals, texts
+from prompt_lookup.chat.tokenizer import Tokenizer
+from prompt_lookup.cli import from_flags, signals, texts
 from prompt_lookup.cli.batch_output import Output
 from prompt_lookup.cli.command import do_chores, note, release_notes, say, to_stderr
 from prompt_lookup.cli.inputs import Inputs
 from prompt_lookup.cli.results import provenance
 from prompt_lookup.cli.settings import Settings
-from prompt_lookup.engine.engine import Engine
 from prompt_lookup.engine.many import Batch
 from prompt_lookup.errors import InputError, reading
+from prompt_lookup.runners.runner import Runner
 
 _PAUSE = 10  # seconds between two lines of progress, where stderr is not a terminal
 _IDLE = 0.1  # seconds to wait for a pipe, when there is nothing else to do
 
 
-def run(args: Settings, given: Inputs, engine: Engine) -> int:
+def run(args: Settings, given: Inputs, model: Runner, tokenizer: Tokenizer) -> int:
     assert given.requests
     defaults = args.of_a_request | {"system": args.system, "raw": args.raw}
     defaults |= {"instruction": given.prompt, "prefill_response": args.prefill_response}
+    engine = from_flags.engine(args, given, model, tokenizer)
     batch = Batch(engine, defaults | {"json_schema": given.schema})
     printer = _Printer(args, given.output, given.n_requests)
     release_notes()
@@ -120,7 +122,7 @@ class _Printer:
         if self._overwrites:
             to_stderr("\r\x1b[K")
         saved = f" Stored prefixes saved {self._reused:,} tokens." if self._reused else ""
-        note(self._state() + saved + more)
+        note(f"{self._state()} The drafter was {self._provenance['drafter']}.{saved}{more}")
         if self.failed:
             say(f'error: {self.failed:,} of the requests failed; see "error" in their results')
 

@@ -1,6 +1,6 @@
 """A conversation in the terminal, or from a pipe.
 
-Each turn encodes the whole history afresh, so its reply is that of a new run. The engine and
+Each turn encodes the whole history afresh, so its reply is that of a new run. The decoder and
 the drafter skip the prefix that they have seen.
 """
 
@@ -14,14 +14,16 @@ from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
-from prompt_lookup.cli import setup, signals
+from prompt_lookup.chat.tokenizer import Tokenizer
+from prompt_lookup.cli import signals
 from prompt_lookup.cli.command import do_chores, note, say, to_stderr
 from prompt_lookup.cli.inputs import Inputs
-from prompt_lookup.cli.results import answer, exit_status
+from prompt_lookup.cli.results import exit_status
+from prompt_lookup.cli.session import Session
 from prompt_lookup.cli.settings import Settings
 from prompt_lookup.cli.texts import checked, join, read_files, read_lines
-from prompt_lookup.engine.engine import Engine
 from prompt_lookup.errors import InputError
+from prompt_lookup.runners.runner import Runner
 
 _RETRY_TEMP = 0.7
 _COMMANDS = {
@@ -35,11 +37,10 @@ _COMMANDS = {
 
 
 class _Conversation:
-    def __init__(self, args: Settings, given: Inputs, engine: Engine) -> None:
+    def __init__(self, args: Settings, given: Inputs, session: Session) -> None:
         self.status = 0
         self._args = args
-        self._given = given
-        self._engine = engine
+        self._session = session
         self._files: list[str] = given.documents  # for the next message
         self._turns: list[tuple[list[str], str, dict[str, Any]]] = []  # files, line, reply
 
@@ -51,11 +52,12 @@ class _Conversation:
             messages.append({"role": "user", "content": join([*files, said])})
             messages.append(reply_turn)
         messages.append({"role": "user", "content": join([*self._files, line])})
-        args, engine = self._args, self._engine
+        args = self._args
         if afresh:  # a greedy reply would only come again
             args = replace(args, temp=args.temp or _RETRY_TEMP, seed=secrets.randbelow(10**6))
-        prompt = setup.prompt(args, engine, messages)
-        reply = answer(args, engine, setup.request(args, self._given, engine, prompt))
+        reply = self._session.answer(
+            args, self._session.prompt(messages, args.prefill_response or "")
+        )
         if exit_status(reply) == 1:
             self.status = 1
         if reply.picks:
@@ -99,9 +101,9 @@ class _Conversation:
                 say(f"{name:8}{meaning}")
 
 
-def run(args: Settings, given: Inputs, engine: Engine) -> int:
-    engine.tokenizer.encode_chat("?", args.system)  # with no chat template, refuse at once
-    chat = _Conversation(args, given, engine)
+def run(args: Settings, given: Inputs, model: Runner, tokenizer: Tokenizer) -> int:
+    tokenizer.encode_chat("?", args.system)  # with no chat template, refuse at once
+    chat = _Conversation(args, given, Session(args, given, model, tokenizer))
     chat.send(given.prompt)
     if not sys.stdin.isatty():
         for line in read_lines():

@@ -1,14 +1,14 @@
 """`--compare`: decode again with no drafts, and judge any difference."""
 
-from dataclasses import replace
 from typing import Any
 
+from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.cli.command import note, say
-from prompt_lookup.decoder import Drafter
-from prompt_lookup.engine.drafting import Drafting
-from prompt_lookup.engine.engine import Engine
-from prompt_lookup.engine.reply import Reply
+from prompt_lookup.decoder import PromptLookupDecoder
+from prompt_lookup.drafter import Drafter
+from prompt_lookup.engine.reply import Reply, Transcriber
 from prompt_lookup.measuring.ties import judge
+from prompt_lookup.target import Target
 
 _MEANING = {
     "near-tie": "That is a near-tie, which rounding can flip.",
@@ -16,18 +16,24 @@ _MEANING = {
 }
 
 
-def compare(engine: Engine, reply: Reply) -> None:
+def compare(model: Target, tokenizer: Tokenizer, reply: Reply) -> None:
     """Report on stderr, and fill in `reply.compare`."""
     if reply.interrupted:
         return
     note("Decoding again without drafts...")
-    plain = Reply(replace(reply.request, prediction=()))
+    request = reply.request
+    plain = Reply(request)
+    transcriber = Transcriber(plain, tokenizer, model.eos_ids)
+    decoder = PromptLookupDecoder(model, Drafter(), request.sampler, request.grammar)
     found: dict[str, Any] = {}
     try:
-        pieces = Engine(engine.model, engine.tokenizer, Drafting(Drafter)).stream(plain)
-        for i, step in enumerate(piece.step for piece in pieces if piece.step):
+        for i, step in enumerate(decoder.steps(request.prompt_ids, request.max_tokens)):
             if not found and step.tokens != reply.picks[i : i + 1]:
-                found = judge(reply.request, step, reply.picks, i)
+                found = judge(request, step, reply.picks, i)
+            transcriber.add(step, is_last=False)
+            transcriber.flush()
+            if plain.is_over:
+                break
     except KeyboardInterrupt:
         reply.compare = {"verdict": "interrupted"}
         return

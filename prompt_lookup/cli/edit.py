@@ -10,11 +10,12 @@ from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any
 
-import prompt_lookup as pl
-from prompt_lookup.cli import diffs, setup, signals
+from prompt_lookup.chat.tokenizer import Tokenizer
+from prompt_lookup.cli import diffs, signals
 from prompt_lookup.cli.command import note, say
 from prompt_lookup.cli.inputs import Inputs
-from prompt_lookup.cli.results import answer, exit_status, print_json
+from prompt_lookup.cli.results import exit_status, print_json
+from prompt_lookup.cli.session import Session
 from prompt_lookup.cli.settings import CHECK_SECONDS, RETRIES, Settings
 from prompt_lookup.cli.texts import join
 from prompt_lookup.editing import checking, guards, saving
@@ -23,9 +24,9 @@ from prompt_lookup.editing.ending import new_lines
 from prompt_lookup.editing.losses import Findings
 from prompt_lookup.editing.parts import Part
 from prompt_lookup.editing.wording import again, wording_for
-from prompt_lookup.engine.engine import Engine
 from prompt_lookup.engine.reply import Reply
 from prompt_lookup.errors import ContextFullError, InputError
+from prompt_lookup.runners.runner import Runner
 
 _GROWTH, _SPARE = 2, 512  # the reply may have this many times the part's tokens, and these more
 _FORCE = "reword --prompt, or add --force if that is right"
@@ -34,19 +35,19 @@ _FORCE = "reword --prompt, or add --force if that is right"
 class _Talk:
     """The conversation about one part."""
 
-    def __init__(self, args: Settings, given: Inputs, engine: Engine, part: Part) -> None:
+    def __init__(self, args: Settings, given: Inputs, session: Session, part: Part) -> None:
         self.part = part
         self.reply: Reply | None = None  # none while it is the model's turn
         self.lines: list[str] | None = None  # the new ones, if the reply has them for certain
         self._given = given
-        self._engine = engine
+        self._session = session
         self._wording = wording = wording_for(part, given.prompt)
-        self._size = len(engine.tokenizer.encode("\n".join(part.margin.shown)))
+        self._size = len(session.tokenizer.encode("\n".join(part.margin.shown)))
         limit = args.max_tokens or _GROWTH * self._size + _SPARE
         self._args = replace(args, max_tokens=limit, stop=wording.stop)
         self._turns: list[str] = []
         if not self._add(join([*given.documents, wording.message])):
-            context, name = engine.model.args.max_position_embeddings, part.document.name
+            context, name = session.model.args.max_position_embeddings, part.document.name
             raise InputError(
                 f"the model's context of {context:,} tokens cannot hold {part.name} twice; edit a "
                 f"smaller part, as in {name}:10-50 or {name}::FUNCTION, or use another --model"
@@ -54,9 +55,9 @@ class _Talk:
 
     def _add(self, *turns: str) -> bool:
         """Unless that would leave no room for a reply."""
-        opening, model = self._wording.opening, self._engine.model
+        opening, model = self._wording.opening, self._session.model
         try:
-            prompt = setup.prompt(self._args, self._engine, [*self._turns, *turns], opening)
+            prompt = self._session.prompt([*self._turns, *turns], opening)
         except ContextFullError:
             return False
         if len(prompt.ids) + self._size >= model.args.max_position_embeddings:
@@ -66,8 +67,7 @@ class _Talk:
         return True
 
     def ask(self) -> Reply:
-        request = setup.request(self._args, self._given, self._engine, self._prompt)
-        self.reply = reply = answer(self._args, self._engine, request)
+        self.reply = reply = self._session.answer(self._args, self._prompt)
         self._text = reply.text + (reply.stop_string or "")
         ran_out = reply.finish_reason == "length"
         self.lines = new_lines(self._text, self.part, self._wording.fence, ran_out)
@@ -199,10 +199,11 @@ def _unclear(talks: list[_Talk]) -> _Failure:
     return _Failure([] if ran_out else talks, cause, error)
 
 
-def run(args: Settings, given: Inputs, engine: Engine) -> int:
+def run(args: Settings, given: Inputs, model: Runner, tokenizer: Tokenizer) -> int:
     # All the prompts come first, so that a part that is too long is refused at once.
-    talks = [_Talk(args, given, engine, part) for part in given.parts]
-    edit = _Edit(args, given.prompt, talks, cache(partial(_as_seen, engine.tokenizer)))
+    session = Session(args, given, model, tokenizer)
+    talks = [_Talk(args, given, session, part) for part in given.parts]
+    edit = _Edit(args, given.prompt, talks, cache(partial(_as_seen, tokenizer)))
     replies: dict[_Talk, Reply] = {}
     tries, worst = 0, None
     try:
@@ -239,7 +240,7 @@ def run(args: Settings, given: Inputs, engine: Engine) -> int:
             print_json(args, [*replies.values()][-1], written=edit.written, **more)
 
 
-def _as_seen(tokenizer: pl.Tokenizer, line: str) -> str:
+def _as_seen(tokenizer: Tokenizer, line: str) -> str:
     """The line after a trip through the tokenizer, which may not spell every character."""
     if line.isascii() and line.isprintable():
         return line

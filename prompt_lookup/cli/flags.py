@@ -7,7 +7,6 @@ import re
 import secrets
 import sys
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from prompt_lookup import __version__, ranges
@@ -45,6 +44,7 @@ def add_drafter_flags(group: argparse._ActionsContainer) -> None:
     add = group.add_argument
     add(
         "--n-draft",
+        "--num-draft-tokens",
         type=ranged(Range(int, 0, 256)),
         metavar="N",
         help="guesses in a pass (default: auto measures what pays, lookup 10, ngram 7, model 3)",
@@ -52,6 +52,9 @@ def add_drafter_flags(group: argparse._ActionsContainer) -> None:
     size = ranged(Range(int, 1, 32))
     add("--ngram-max", type=size, metavar="N", help="longest context looked up (4; lookup 3)")
     add("--ngram-min", type=size, metavar="N", help="shortest context looked up (1)")
+    switch: Any = {"action": "store_const", "const": True}  # so that it is None unless given
+    add("--short-tail", **switch, help="lookup: use a match with fewer than N tokens after it too")
+    add("--most-recent", **switch, help="lookup: take the latest match, and not the first")
     add("--no-prior", action="store_true", help="auto: guess from the text alone")
     add(
         "--draft-from",
@@ -133,7 +136,7 @@ def _parser() -> Parser:
         metavar="PATH",
         help=f"UTF-8 text to put before the prompt; - reads stdin; repeatable, {LIMIT} in all",
     )
-    add("--system", metavar="TEXT", help="a system prompt")
+    add("--system", "--system-prompt", metavar="TEXT", help="a system prompt")
     add("--raw", action="store_true", help="continue the text as it is, with no chat template")
     add("--no-thinking", action="store_true", help="have a model that thinks answer at once")
     add(
@@ -255,17 +258,6 @@ def _parser() -> Parser:
     )
     add("--quiet", action="store_true", help="print no statistics, progress or notes")
     _add_server_flags(parser)
-    # argparse takes any unambiguous start of a flag. These stay as they are, though newer flags
-    # begin with them too.
-    keep = partial(parser.add_argument, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
-    keep("--f", dest="file", action="append")
-    keep("--pr", "--pro", "--prom", "--promp", dest="prompt")
-    keep("--re", "--rep", dest="repetition_penalty", type=ranged(SAMPLING["repetition_penalty"]))
-    keep("--a", dest="api_key")
-    keep("--ch", "--cha", dest="chat", action="store_true")
-    keep("--con", "--cont", dest="context", type=ranged(Range(int, 2)))
-    keep("--sy", "--sys", "--syst", "--syste", "--system-prompt", dest="system")
-    keep("--num-draft-tokens", dest="n_draft", type=ranged(Range(int, 0, 256)))
     return parser
 
 
@@ -294,6 +286,7 @@ def _clashes(args: Settings, defaults: dict[str, Any]) -> list[tuple[object, str
     editing = given("check", "retries")
     serving = given("host", "api_key", "port", "allowed_origins", "control_tokens")
     sharing = given("cache_memory", "parallel")
+    rule = given("short_tail", "most_recent")
     lookups = given("draft_from", "ngram_max", "ngram_min")
     return [
         (args.edit and not args.prompt, "--edit needs a --prompt that says the change"),
@@ -353,6 +346,10 @@ def _clashes(args: Settings, defaults: dict[str, Any]) -> list[tuple[object, str
         ),
         (args.remember in ("", "-"), "--remember needs the path of a file"),
         (args.remember and args.drafter != "auto", "--remember needs --drafter auto: drop one"),
+        (
+            rule and args.drafter in ("auto", "ngram", "model", "none"),
+            f"add --drafter lookup, or drop {rule}",
+        ),
         (args.drafter == "model" and lookups, f"--drafter model looks nothing up: drop {lookups}"),
     ]
 

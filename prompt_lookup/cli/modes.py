@@ -1,12 +1,29 @@
-"""What main.py hands over to when the job is more than one plain prompt and its reply."""
+"""What main.py hands over to when the job is more than one prompt on one machine."""
 
-from prompt_lookup.cli import batch, chat, edit, report, serve
-from prompt_lookup.cli.inputs import Inputs
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import prompt_lookup as pl
+from prompt_lookup.cli import inputs, ranks
 from prompt_lookup.cli.settings import Settings
-from prompt_lookup.engine.engine import Engine
-
-_MODES = {"batch": batch, "chat": chat, "edit": edit, "report": report, "serve": serve}
 
 
-def run(settings: Settings, given: Inputs, engine: Engine) -> int:
-    return _MODES[settings.mode].run(settings, given, engine)
+def run(
+    args: Settings, answer: Callable[[Settings, inputs.Inputs, pl.Target, pl.Tokenizer], int]
+) -> int:
+    """`answer` is main.py's, for one prompt that several ranks work on."""
+    ranks.join(args)  # with --distributed, only the first machine goes on from here
+    given = inputs.gather(args)
+    if args.distributed:
+        model, tokenizer = ranks.load(args)
+    else:
+        model, tokenizer = pl.load(args.model, args.dtype, args.pure_mlx, args.adapter_path)
+    if not args.mode:
+        return answer(args, given, model, tokenizer)
+
+    from prompt_lookup.cli import batch, chat, edit, report, serve  # here, since they import MLX
+    from prompt_lookup.runners.runner import with_context
+
+    modes = {"batch": batch, "chat": chat, "edit": edit, "report": report, "serve": serve}
+    return modes[args.mode].run(args, given, with_context(model, args.context), tokenizer)

@@ -9,7 +9,7 @@ import threading
 from contextlib import AbstractContextManager, suppress
 from functools import cache
 from time import sleep
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import prompt_lookup as pl
 from prompt_lookup.cli import signals
@@ -19,6 +19,7 @@ from prompt_lookup.errors import InputError
 
 if TYPE_CHECKING:
     from prompt_lookup.runners.ranks.link import Link
+    from prompt_lookup.runners.runner import Runner
 
 _GRACE = 3  # seconds that the main thread gets to save its work and end by itself
 _first_to_end = threading.Lock()
@@ -45,7 +46,7 @@ def join(settings: Settings) -> None:
     last_words.append(_end_all)
 
 
-def load(settings: Settings) -> tuple[Any, pl.Tokenizer]:
+def load(settings: Settings) -> tuple[Runner, pl.Tokenizer]:
     from prompt_lookup.runners.ranks.mirror import Leader
     from prompt_lookup.runners.ranks.shards import load_share
     from prompt_lookup.runners.runner import Runner

@@ -8,24 +8,24 @@ from typing import Any
 
 import mlx.core as mx
 
+from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.cli.command import note, release_notes, say
 from prompt_lookup.cli.inputs import Inputs
 from prompt_lookup.cli.settings import Settings
 from prompt_lookup.cli.tables import print_table, spread
-from prompt_lookup.engine.engine import Engine
 from prompt_lookup.loading.hub import default_model
 from prompt_lookup.measuring.report import measure
 from prompt_lookup.measuring.timing import load_mlx_lm
 from prompt_lookup.runners.load import locate_any
+from prompt_lookup.runners.runner import Runner
 from prompt_lookup.system import machine
 
 _LIMIT = 64  # tokens in a reply, unless --max-tokens says otherwise
 _SHOWN = (1, 2, 3, 4, 6, 8, 9, 12, 16, 17, 24, 32)  # row counts in the table of costs
 
 
-def run(args: Settings, given: Inputs, engine: Engine) -> int:
+def run(args: Settings, given: Inputs, model: Runner, tokenizer: Tokenizer) -> int:
     release_notes()
-    model = engine.model
     report = {
         "hardware": machine.hardware() | machine.details(),
         "versions": machine.versions("mlx-lm"),
@@ -34,7 +34,7 @@ def run(args: Settings, given: Inputs, engine: Engine) -> int:
         "features": model.features,
     }
     limit = args.max_tokens or _LIMIT
-    report |= measure(model, engine.tokenizer, limit, _peers(args))
+    report |= measure(model, tokenizer, limit, _peers(args))
     if args.json:
         print(json.dumps(report))
     else:

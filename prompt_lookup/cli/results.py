@@ -5,30 +5,19 @@ import os
 from pathlib import Path
 from typing import Any
 
+from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.cli import signals
 from prompt_lookup.cli.command import INTERRUPTED, note
 from prompt_lookup.cli.compare import compare
-from prompt_lookup.cli.screen import Screen
 from prompt_lookup.cli.settings import Settings
-from prompt_lookup.engine.engine import Engine
 from prompt_lookup.engine.reply import Reply
-from prompt_lookup.engine.request import Request
 from prompt_lookup.errors import InputError
 from prompt_lookup.loading.hub import default_model
 from prompt_lookup.system.cache_folder import write_atomically
 from prompt_lookup.system.machine import hardware, versions
+from prompt_lookup.target import Target
 from prompt_lookup.trace.page import page
 from prompt_lookup.trace.record import reply_record
-
-
-def answer(args: Settings, engine: Engine, request: Request) -> Reply:
-    """The last two steps of main.py, for a chat or an edit, which takes them again and again."""
-    reply = Reply(request)
-    with Screen(args, engine.tokenizer, reply) as screen:
-        for piece in engine.stream(reply):
-            screen.show(piece)
-    print_results(args, engine, reply)
-    return reply
 
 
 def print_json(args: Settings, reply: Reply, **more: Any) -> None:
@@ -42,18 +31,18 @@ def provenance(args: Settings, **choices: Any) -> dict[str, Any]:
     return made_by | {"versions": versions(), "hardware": hardware()}
 
 
-def print_results(args: Settings, engine: Engine, reply: Reply) -> None:
+def print_results(args: Settings, model: Target, tokenizer: Tokenizer, reply: Reply) -> None:
     """All that follows a reply's text: the statistics, and what some flags add."""
     _print_statistics(args, reply)
     if args.compare:
-        compare(engine, reply)
+        compare(model, tokenizer, reply)
     if args.json and not args.edit:
         print_json(args, reply)
     if args.trace:
-        _write_trace(args, engine, reply)
+        _write_trace(args, tokenizer, reply)
 
 
-def _write_trace(args: Settings, engine: Engine, reply: Reply) -> None:
+def _write_trace(args: Settings, tokenizer: Tokenizer, reply: Reply) -> None:
     """In a chat or an edit of several parts, each reply's page replaces the last."""
     assert args.trace
     name = str(args.model or default_model())
@@ -61,7 +50,7 @@ def _write_trace(args: Settings, engine: Engine, reply: Reply) -> None:
     about["model"] = os.path.basename(os.path.abspath(name)) if os.path.exists(name) else name
     if speedup := (reply.compare or {}).get("speedup"):
         about["plain_seconds"] = round(speedup / reply.speed, 5)
-    html = page(reply_record(reply, reply.trace, engine.tokenizer, **about))
+    html = page(reply_record(reply, reply.trace, tokenizer, **about))
     try:
         with signals.deferred():
             write_atomically(Path(args.trace).resolve(), html.encode())
@@ -90,11 +79,13 @@ def _print_statistics(args: Settings, reply: Reply) -> None:
     if reply.passes:
         line += f" at {reply.speed:.1f} tokens/s"
     note(line + (f", seed {reply.request.sampler.seed}." if args.temp else "."))
+    drafts = "none"
     if reply.drafted:
-        note(
-            f"Drafts: {reply.accepted:,} of {reply.drafted:,} guesses kept, "
-            f"{reply.passes:,} passes, {1 + reply.accepted / reply.passes:.2f} tokens per pass."
+        drafts = (
+            f"{reply.accepted:,} of {reply.drafted:,} guesses kept, "
+            f"{reply.passes:,} passes, {1 + reply.accepted / reply.passes:.2f} tokens per pass"
         )
+    note(f"Drafts: {drafts}, with --drafter {args.drafter}.")
 
 
 def exit_status(reply: Reply) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Sequence
 from itertools import groupby, zip_longest
+from time import perf_counter
 from typing import Any
 
 import prompt_lookup as pl
@@ -12,9 +13,13 @@ from prompt_lookup.cli import signals
 from prompt_lookup.cli.command import harmless, note, release_notes, say, to_stderr
 from prompt_lookup.cli.explain import LEGEND, explain, green
 from prompt_lookup.cli.settings import Settings
-from prompt_lookup.engine.reply import Reply
+from prompt_lookup.decoder import Generation
+from prompt_lookup.engine.reply import Reply, Transcriber
+from prompt_lookup.engine.request import Request
+from prompt_lookup.engine.text import prefill_progress
 from prompt_lookup.replies.events import Text, Thought
 from prompt_lookup.replies.splitter import Splitter
+from prompt_lookup.runners.runner import Runner
 from prompt_lookup.trace.record import pass_record
 
 _LONG_PROMPT = 500  # tokens
@@ -23,12 +28,19 @@ _LONG_PROMPT = 500  # tokens
 class Screen:
     """A signal ends the `with` block after the current pass, and keeps the reply so far."""
 
-    def __init__(self, args: Settings, tokenizer: pl.Tokenizer, reply: Reply) -> None:
-        self._args, self._tokenizer, self._reply = args, tokenizer, reply
+    def __init__(
+        self, args: Settings, model: Runner, tokenizer: pl.Tokenizer, request: Request
+    ) -> None:
+        self.reply = reply = Reply(request, self._show_piece)
+        self._args = args
+        self._tokenizer = tokenizer
+        self._transcriber = Transcriber(reply, tokenizer, model.eos_ids)
+        self._works_ahead = model.traits.works_ahead
+        self._generation: Generation | None = None
+        self._began = perf_counter()
         self._has_status = False
         self._before = reply.prompt_ids  # the text before the next piece that is explained
         self._passes = 0
-        self._shown = 0  # tokens; a signal waits until all that were made have been shown
         self._withheld: list[Any] = []  # with --explain, the text is printed only at the end
         self._prints_text = not (args.json or args.edit)
         # A chat's answers and a schema's JSON are all that stdout gets. A thought goes to stderr.
@@ -39,7 +51,6 @@ class Screen:
         self._in_thought = False
         # Breaking off a pass spoils the cache. A chat needs it again, so there we end the pass.
         self._deferred = signals.deferred(lambda: args.chat or bool(reply.picks))
-        reply.on_prefill = self._progress
 
     def __enter__(self) -> Screen:
         self._deferred.__enter__()
@@ -47,11 +58,33 @@ class Screen:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> bool:
         self._deferred.__exit__(None, None, None)
+        self._transcriber.flush()
         self._status("")
-        if self._reply.picks and self._prints_text:
+        if self.reply.picks and self._prints_text:
             self._write(self._withheld, "stop")
             print(flush=True)
         return kind is KeyboardInterrupt
+
+    def show(self, step: pl.Step) -> None:
+        """Print a pass's text. A device that works ahead gets its next pass first."""
+        assert self._generation
+        is_first = not self.reply.picks
+        if is_first:  # restoring a stored prefix takes time too
+            step.seconds = perf_counter() - self._began
+        self._transcriber.add(step, self._generation.finished)
+        if is_first or not (self._works_ahead and self._transcriber.can_wait):
+            self._transcriber.flush()
+        if not self.reply.is_over:
+            signals.check()
+
+    def on_wait(self, generation: Generation) -> None:
+        """The device has read a chunk of the prompt, or is busy with a pass."""
+        self._generation = generation
+        if generation.in_prefill:
+            self.reply.cached_tokens = generation.cached_tokens
+            self._progress(*prefill_progress(generation))
+        else:
+            self._transcriber.flush()
 
     def _progress(self, done: int, total: int) -> None:
         if total > _LONG_PROMPT:
@@ -62,9 +95,11 @@ class Screen:
         if done < total:
             signals.check()
 
-    def show(self, piece: pl.Piece) -> None:
-        """Show a piece, after it has been added to the reply."""
-        args, reply = self._args, self._reply
+    def _show_piece(self, piece: pl.Piece | Exception) -> None:
+        """It has been added to the reply already."""
+        assert not isinstance(piece, Exception)  # only the engine passes errors on so
+        args = self._args
+        reply = self.reply
         release_notes()
         if args.trace and piece.step:
             reply.trace.append(pass_record(piece))
@@ -82,9 +117,6 @@ class Screen:
             self._write(piece.spans)
         elif args.edit:
             self._status(f"Editing: line {reply.text.count(chr(10)) + 1:,}")
-        self._shown += len(piece.tokens)
-        if self._shown == len(reply.tokens) and not reply.is_over:
-            signals.check()
 
     def _write(self, spans: Sequence[Any], finish_reason: str | None = None) -> None:
         text = "".join(span.text for span in spans)

@@ -3,15 +3,17 @@
 import json
 from ipaddress import ip_address
 
+from prompt_lookup.chat.tokenizer import Tokenizer
+from prompt_lookup.cli import from_flags
 from prompt_lookup.cli.command import INTERRUPTED, do_chores, release_notes, say
 from prompt_lookup.cli.inputs import Inputs
 from prompt_lookup.cli.listening import HOST, api_key
 from prompt_lookup.cli.settings import Settings
-from prompt_lookup.engine.engine import Engine
 from prompt_lookup.loading.hub import default_model
+from prompt_lookup.runners.runner import Runner
 
 
-def run(args: Settings, given: Inputs, engine: Engine) -> int:
+def run(args: Settings, given: Inputs, model: Runner, tokenizer: Tokenizer) -> int:
     from prompt_lookup.server.app import Options, serve  # here, since its libraries are an extra
 
     assert given.listener
@@ -36,5 +38,6 @@ def run(args: Settings, given: Inputs, engine: Engine) -> int:
         if not args.quiet:
             say(f"curl {url}/chat/completions -H 'Content-Type: application/json'{key} -d '{body}'")
 
+    engine = from_flags.engine(args, given, model, tokenizer)
     serve(engine, options, given.listener, announce, do_chores)
     return INTERRUPTED

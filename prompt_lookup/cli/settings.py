@@ -57,6 +57,8 @@ class Settings:
     n_draft: int | None
     ngram_max: int | None
     ngram_min: int | None
+    short_tail: bool | None
+    most_recent: bool | None
     no_prior: bool
     draft_from: tuple[str, ...]
     draft_model: str | None

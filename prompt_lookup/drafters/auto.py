@@ -11,17 +11,16 @@ from heapq import heappop, heappush
 from itertools import islice
 from operator import itemgetter
 
-from prompt_lookup.decoder import Draft, Step
+from prompt_lookup.drafter import Draft, Limits, Origin, Step
 from prompt_lookup.drafters.budget import MAX_GUESSES, Budget
 from prompt_lookup.drafters.feedback import LIKELIEST, Feedback, Question
 from prompt_lookup.drafters.followers import Followers
-from prompt_lookup.drafters.index import IndexedDrafter
 from prompt_lookup.drafters.matches import CONVINCING, SOURCES_START, Matcher, Node
 from prompt_lookup.drafters.memory import Memory
 from prompt_lookup.drafters.prior import LONGEST, Prior
 from prompt_lookup.drafters.scoring import Scorer
 from prompt_lookup.drafters.small_model import Adviser
-from prompt_lookup.proposals import BOUNDARY, Limits
+from prompt_lookup.ngrams import BOUNDARY, IndexedDrafter
 from prompt_lookup.sampling import Sampler
 from prompt_lookup.target import Target
 
@@ -73,22 +72,23 @@ class AutoDrafter(IndexedDrafter):
         self._tail_length = max(ngram_max, LONGEST)
         self._common: _Probs = {}  # a fair guess even with no match
         self._tree = Draft()
+        self._origins: list[Origin] = []  # of the tree's guesses
         self._advice: dict[_Path, _Probs] = {}  # what the draft model said, for this tree
         self._granted: int | None = None
         self._sits_out = False
 
     @property
     def sizes_itself(self) -> bool:
-        """Whether the engine may size its drafts. A subclass might draft in a way of its own."""
-        return self._n_draft is None and type(self).propose is AutoDrafter.propose
+        """Whether the engine may size its drafts."""
+        return self._n_draft is None
 
     def keep_to_itself(self) -> None:
-        """Leave no trace in the memory, because this drafter's sources are not for others."""
         self._shares, self._feedback.followers = False, Followers()
 
     def offer(self, limits: Limits) -> Iterator[float]:
         """Begin a new tree. Each probability that is read from the result adds that guess to it."""
         self.pass_limits, self._tree, self._budget.is_tree = limits, Draft(), False
+        self._origins = []
         self._advice = self._consult(self._adviser) if self._adviser else {}
         return self._grow(self._tree, self._advice)
 
@@ -114,8 +114,15 @@ class AutoDrafter(IndexedDrafter):
         self._expand_root()
         matched = max(self._root.matches.values(), default=0)
         reason = self._reason(tree, n, bool(self._advice))
-        guesses = tree.tokens[:n], tree.parents[:n], tree.probabilities[:n]
-        return Draft(*guesses, matched, reason, tree.origins[:n], sizing)
+        return Draft(
+            tree.tokens[:n],
+            tree.parents[:n],
+            probabilities=tree.probabilities[:n],
+            matched=matched,
+            reason=reason,
+            origins=self._origins[:n],
+            sizing=sizing,
+        )
 
     def _grow(self, tree: Draft, advice: dict[_Path, _Probs]) -> Iterator[float]:
         """Add the guess whose whole path is likeliest, yield that probability, and repeat."""
@@ -149,7 +156,7 @@ class AutoDrafter(IndexedDrafter):
                 offer(parent, rank + 1)
             node, path, _ = rows[parent]
             token, reach = followers[parent][rank][0], -negated
-            tree.origins.append(self._origin(node, path, token, followers[parent][rank][1]))
+            self._origins.append(self._origin(node, path, token, followers[parent][rank][1]))
             rows.append((node := _child(node, token), (*path, token), reach))
             self._budget.is_tree |= parent != len(tree.tokens)
             tree.tokens.append(token)
@@ -186,7 +193,7 @@ class AutoDrafter(IndexedDrafter):
         return probs
 
     def _ask_feedback(self, node: Node, path: _Path, looked_up: _Probs) -> _Probs:
-        depth, temp = len(path) - len(self._tail), getattr(self.pass_limits.sampler, "temp", 0)
+        depth, temp = len(path) - len(self._tail), self.pass_limits.sampler.temp
         priors = self._scorer.priors(node, path[-1])
         return self._feedback.probs(Question(path, depth, node.longest, temp, looked_up, priors))
 
@@ -245,7 +252,7 @@ class AutoDrafter(IndexedDrafter):
             f"the best guess has a probability of {tree.probabilities[0]:.0%}, too low for its row"
         )
 
-    def catch_up(self) -> None:
+    def on_wait(self) -> None:
         """The learning that the last draft did not need."""
         self._feedback.followers.catch_up()
 

@@ -51,10 +51,10 @@ def _shape_about(c: np.ndarray, n: int) -> np.ndarray:
 class Budget:
     """Sizes any source of scored guesses: `choose` before a pass, and `learn` after it."""
 
-    def __init__(self, *, _is_shared: bool = False) -> None:
+    def __init__(self, *, is_shared: bool = False) -> None:
         """A pass that is shared has few cheap rows left, so there a bold start only loses."""
         self._mean = _FIRST_GUESS.copy()
-        self._covariance = _SHAPE + _UNKNOWN_LEVEL + (0 if _is_shared else _SLOPE)
+        self._covariance = _SHAPE + _UNKNOWN_LEVEL + (0 if is_shared else _SLOPE)
         self._warm = False
         self._last = 0
         self.weighed: list[tuple[float, float]] = []  # each size's expected tokens, and its cost

@@ -23,9 +23,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from prompt_lookup.decoder import Step
+from prompt_lookup.drafter import Step
 from prompt_lookup.drafters.followers import LISTED, Context, Followers, Probs, likeliest
-from prompt_lookup.logits import likeliest_of
 
 LIKELIEST = 16  # tokens that are read from each row
 _MOST_ROWS = 16  # learnt from in one pass; a larger draft is a copy, which needs no help
@@ -132,7 +131,8 @@ class Feedback:
 
     def learn(self, step: Step, tail: Context) -> None:
         """Take in a pass's logits. `tail` is the end of the text before it."""
-        began, read = perf_counter(), likeliest_of(step)
+        began = perf_counter()
+        read = step.output.likeliest if step.output else None
         self._correct(step, tail)
         self._last, self._recent = {}, (self._recent + step.tokens)[-_RECENT:]
         if read is not None:

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from prompt_lookup.drafters.followers import Followers
-from prompt_lookup.drafters.index import NgramIndex
-from prompt_lookup.proposals import BOUNDARY
+from prompt_lookup.ngrams import BOUNDARY, NgramIndex
 
 MOST_TOKENS = 100_000  # of earlier replies, which take about 50 MB; then the older half is dropped
 _LEAD_IN = 4  # a reply is kept with this many tokens before it, so that its start can be matched

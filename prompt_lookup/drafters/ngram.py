@@ -4,9 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from prompt_lookup.decoder import Draft
-from prompt_lookup.drafters.index import IndexedDrafter
-from prompt_lookup.proposals import BOUNDARY
+from prompt_lookup.drafter import Draft
+from prompt_lookup.ngrams import BOUNDARY, IndexedDrafter
 
 
 @dataclass

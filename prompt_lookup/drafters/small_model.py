@@ -6,7 +6,8 @@ from typing import Any, cast
 
 import numpy as np
 
-from prompt_lookup.decoder import Draft, Drafter, PromptLookupDecoder, Step
+from prompt_lookup.decoder import PromptLookupDecoder
+from prompt_lookup.drafter import Draft, Drafter, Step
 from prompt_lookup.errors import InputError
 from prompt_lookup.sampling import Sampler, is_greedy
 from prompt_lookup.target import Target
@@ -51,12 +52,12 @@ def _continue(
         return []
 
 
-def _imitate(decoder: PromptLookupDecoder, sampler: Sampler | None) -> None:
+def _imitate(decoder: PromptLookupDecoder, sampler: Sampler) -> None:
     """Sample as the reply does. Both models then draw the same random numbers, and agree more.
 
     A user's own kind of sampler may keep state, so calling it for a guess could change the reply.
     """
-    if sampler and type(sampler).__module__ == Sampler.__module__:
+    if type(sampler).__module__ == Sampler.__module__:
         decoder.sampler = sampler
 
 
@@ -147,7 +148,7 @@ class Adviser:
         return self._forgone >= rate * self._row_seconds * (length - self._read - _NOT_BEHIND)
 
     def ask(
-        self, text: Sequence[int], depth: int, looked_up: dict[int, float], sampler: Sampler | None
+        self, text: Sequence[int], depth: int, looked_up: dict[int, float], sampler: Sampler
     ) -> dict[int, float]:
         """The probabilities of the tokens that may follow `text`, which ends in `depth` guesses."""
         began = perf_counter()

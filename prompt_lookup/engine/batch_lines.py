@@ -33,7 +33,7 @@ def request_of(
     prefix, schema = asked.get("prefill_response"), asked.get("json_schema")
     if prefix and (schema is not None or asked.get("raw") or not isinstance(prefix, str)):
         raise InputError("prefill_response must be text, with no schema and not raw; drop it")
-    request = Request.to(model, _prompt(asked, model, tokenizer), asked, continues=bool(prefix))
+    request = Request.to(model, _prompt(asked, model, tokenizer), asked)
     return request.held_to(tokenizer, schema)
 
 

@@ -5,17 +5,14 @@ from copy import copy
 from typing import Any
 
 from prompt_lookup.chat.tokenizer import Tokenizer
-from prompt_lookup.decoder import Drafter, PromptLookup
+from prompt_lookup.drafter import Drafter
 from prompt_lookup.drafters.auto import AutoDrafter
 from prompt_lookup.drafters.budget import Budget
-from prompt_lookup.drafters.index import IndexedDrafter, Overlay
 from prompt_lookup.drafters.memory import Memory
 from prompt_lookup.drafters.small_model import ModelDrafter
+from prompt_lookup.ngrams import IndexedDrafter, NgramIndex, Overlay
 from prompt_lookup.storage.learnt import RememberedBudget, load_prior
 from prompt_lookup.target import Target
-
-# These keep their sources in one index, `sources`, which many drafters can read.
-_INDEXING = (PromptLookup.add_source, IndexedDrafter.add_source)
 
 
 class Drafting:
@@ -38,7 +35,7 @@ class Drafting:
         self._kind = kind
         self._identity = identity
         self._sources = sources
-        self._index: Any = None  # of the sources, once one drafter has made it
+        self._index: NgramIndex | None = None  # of the sources, once one drafter has made it
         self.options: dict[str, Any] = {}
         if kind is AutoDrafter:
             self.options["prior"] = load_prior(tokenizer) if tokenizer else None
@@ -50,28 +47,35 @@ class Drafting:
     def budget(self, replies: int = 1) -> Budget:
         """A cost curve for the passes that this many replies share."""
         if not self._identity:
-            return Budget(_is_shared=replies > 1)
+            return Budget(is_shared=replies > 1)
         identity = self._identity if replies == 1 else (self._identity, replies)
         return RememberedBudget(identity, is_shared=replies > 1)
 
     def new(self, prediction: Sequence[int] = ()) -> Drafter:
         """A `prediction` is a source for this drafter alone, and must reach no other."""
-        drafter: Any = self._kind(**self.options)
-        shares_index = self._sources and type(drafter).add_source in _INDEXING
-        if not (shares_index and self._index):
+        drafter = self._kind(**self.options)
+        if isinstance(drafter, IndexedDrafter):
+            self._share_sources(drafter, is_private=bool(prediction))
+        else:
             for source in self._sources:
                 drafter.add_source(source)
-        if shares_index:
-            self._index = self._index or drafter.sources
-            drafter.sources = _extensible(self._index) if prediction else self._index
         if prediction:
             drafter.add_source(prediction)
-            if hasattr(drafter, "keep_to_itself"):
-                drafter.keep_to_itself()
         return drafter
 
+    def _share_sources(self, drafter: IndexedDrafter, is_private: bool) -> None:
+        """The first drafter indexes the sources, and all the others read its index."""
+        if self._sources:
+            if self._index is None:
+                for source in self._sources:
+                    drafter.add_source(source)
+                self._index = drafter.sources
+            drafter.sources = _extensible(self._index) if is_private else self._index
+        if is_private:
+            drafter.keep_to_itself()
 
-def _extensible(index: Any) -> Any:
+
+def _extensible(index: NgramIndex) -> NgramIndex:
     """An index that reads this one, and keeps to itself whatever is added."""
     twin = copy(index)
     twin.tokens = list(index.tokens)

@@ -1,30 +1,31 @@
 """The engine: a queue of requests, and the replies that are running.
 
-Each running reply is a `Generation`, and takes the four steps of decoder.py by the same methods
-as `decode` calls. Only step 2, the model's pass, is taken by all of them together. They join and
-leave between passes, and fail one by one.
+Each running reply has its own `decode`, the loop of decoder.py, and the engine advances them in
+turn. Only step 2, the model's pass, is taken by all of them together: see shared_pass.py. They
+join and leave between passes, and fail one by one.
 """
 
 import logging
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from functools import cache
 from threading import Condition
 from time import perf_counter
-from typing import Any
 
 from prompt_lookup.chat.tokenizer import Tokenizer
-from prompt_lookup.decoder import Generation, Pass, Step
+from prompt_lookup.decoder import decode
+from prompt_lookup.drafter import Step
+from prompt_lookup.drafters.auto import AutoDrafter
+from prompt_lookup.engine import shared_pass
 from prompt_lookup.engine.drafting import Drafting
-from prompt_lookup.engine.logprobs import score
 from prompt_lookup.engine.prefixes import Prefixes, is_worth_a_copy
-from prompt_lookup.engine.reply import Reply
+from prompt_lookup.engine.reply import Reply, Transcriber
 from prompt_lookup.engine.request import Request
+from prompt_lookup.engine.shared_pass import SharingGeneration
 from prompt_lookup.engine.sharing import SharedRows
-from prompt_lookup.engine.text import Piece, TextOfReply
-from prompt_lookup.logits import Logits, changed
+from prompt_lookup.engine.text import Piece
 from prompt_lookup.runners.caches import plan_checkpoints
 from prompt_lookup.runners.runner import Runner
 from prompt_lookup.target import Target, checked_prompt, common_prefix
@@ -37,18 +38,17 @@ _log = logging.getLogger(__name__)
 @dataclass(eq=False)
 class _Running:
     reply: Reply
-    generation: Generation
-    text: TextOfReply
+    generation: SharingGeneration
+    steps: Iterator[Step | None]  # its `decode`
+    transcriber: Transcriber
     prefill_seconds: float
-    unsent: list[Step] = field(default_factory=list)  # committed, and not yet turned into text
 
 
 @dataclass
-class _Flight:
-    """A pass that has been started, and whose logits nobody has waited for yet."""
+class _PendingPass:
+    """It has been started, and nobody has waited for its logits yet."""
 
-    passes: dict[_Running, Pass]
-    logits: list[Logits] | None  # None if they failed together, so each must run alone
+    runs: list[_Running]
     rows: SharedRows | None  # if several replies share it
     began: float
     drafting_seconds: float
@@ -62,28 +62,30 @@ class Engine:
         model: Target,
         tokenizer: Tokenizer,
         drafting: Drafting,
-        parallel: int = 1,
-        prefixes: Prefixes | None = None,
+        parallel: int,
+        prefixes: Prefixes,
         clock: Callable[[], float] = perf_counter,
     ) -> None:
         self.model = Runner.of(model)
         self.tokenizer = tokenizer
         self._drafting = drafting
         self._parallel = parallel
-        self._prefixes = prefixes or Prefixes()
+        self._prefixes = prefixes
         self._clock = clock
         self._shared_rows = cache(lambda n: SharedRows(n, drafting.budget(n)))
         self._changed = Condition()  # it guards the queue
         self._queue: deque[Reply] = deque()
         self._admitted: list[Reply] = []  # these wait for another reply to prefill their prefix
         self._running: list[_Running] = []
-        self._flight: _Flight | None = None
+        self._pending: _PendingPass | None = None
         self._is_oldest_s_turn = False
         self._sharing_has_failed = False
 
-    def submit(self, request: Request, **callbacks: Any) -> Reply:
-        """Put a request at the back of the queue. `callbacks` are those of `Reply`."""
-        return self.enqueue(Reply(request, **callbacks))
+    def submit(
+        self, request: Request, on_piece: Callable[[Piece | Exception], None] = lambda piece: None
+    ) -> Reply:
+        """Put a request at the back of the queue."""
+        return self.enqueue(Reply(request, on_piece))
 
     def enqueue(self, reply: Reply) -> Reply:
         with self._changed:
@@ -97,23 +99,6 @@ class Engine:
             if reply.is_queued:
                 reply.is_queued = False
                 self._queue.remove(reply)
-
-    def stream(self, reply: Reply) -> Iterator[Piece]:
-        """Run a reply, and yield its pieces. If the caller stops early, its cache is kept."""
-        pieces: deque[Piece | Exception] = deque()
-        reply.on_piece = pieces.append
-        self.enqueue(reply)
-        try:
-            while not reply.is_over:
-                self.step()
-                while pieces:
-                    if isinstance(piece := pieces.popleft(), Exception):
-                        raise piece
-                    yield piece
-        finally:
-            self.cancel(reply)
-            self._land()
-            self._retire_cancelled()
 
     @property
     def replies(self) -> list[Reply]:
@@ -135,13 +120,13 @@ class Engine:
         A device that works ahead is left running. So the text of the last pass is made, and the
         caller does its own work, while the device is busy with the next.
         """
-        self._land()
+        self._finish_pass()
         self._retire_cancelled()
         self.admit()
         self._admitted = [r for r in self._admitted if not (r.cancelled or self._begin(r))]
         # If the caches have outgrown their bound, the others rest until the oldest has finished.
         sizes = (run.generation.cache.nbytes for run in self._running)
-        is_full = len(self._running) > 1 and sum(sizes) > (self._prefixes.limit or 0)
+        is_full = len(self._running) > 1 and sum(sizes) > self._prefixes.limit
         active = self._running[:1] if is_full else list(self._running)
         decoding = [run for run in active if not run.generation.in_prefill]
         if prefilling := [run for run in active if run.generation.in_prefill]:
@@ -150,9 +135,9 @@ class Engine:
 
         takes_turns = len(decoding) > 1 and not self.model.shares_passes
         for group in [[run] for run in decoding] if takes_turns else [decoding]:
-            self._take_off([run for run in group if run in self._running])
+            self._start_pass(self._still_running(group))
             if takes_turns or not self.model.traits.works_ahead:
-                self._land()
+                self._finish_pass()
         self._send_all()
 
     # From the queue to a running reply.
@@ -177,7 +162,7 @@ class Engine:
         newcomers = [request, *(reply.request for reply in self._admitted)]
         lengths = [len(other.prompt_ids) + _SPARE_TOKENS for other in newcomers]
         lengths += [length for _, length in sizes]
-        return per_token * sum(lengths) <= (self._prefixes.limit or 0)
+        return per_token * sum(lengths) <= self._prefixes.limit
 
     def _begin(self, reply: Reply) -> bool:
         """Returns False if the reply should wait, because another is prefilling its prefix."""
@@ -197,11 +182,12 @@ class Engine:
             if drafter is None or request.prediction:
                 drafter = self._drafting.new(request.prediction)
             choices = request.max_tokens, drafter, request.sampler, request.grammar
-            generation = Generation(self.model, cache, prompt, *choices)
-            text = TextOfReply(
-                self.tokenizer, self.model.eos_ids, request.stop, request.continues, request.grammar
+            generation = SharingGeneration(self.model, cache, prompt, *choices)
+            generation.clock = self._clock
+            transcriber = Transcriber(reply, self.tokenizer, self.model.eos_ids)
+            self._running.append(
+                _Running(reply, generation, decode(generation), transcriber, restoring)
             )
-            self._running.append(_Running(reply, generation, text, restoring))
         except Exception as error:
             reply.fail(error)
         return True
@@ -212,106 +198,96 @@ class Engine:
         run = min(prefilling, key=lambda run: len(run.generation.tokens) - _offset(run))
         run = prefilling[0] if self._is_oldest_s_turn else run
         most = self.model.prefill_step
-        most = min(max(most // 4, 1), _SHORT_CHUNK) if others_wait else most
+        generation = run.generation
+        generation.prefill_step = min(max(most // 4, 1), _SHORT_CHUNK) if others_wait else most
         with self._failing_alone(run):
             began = self._clock()
-            fed = run.generation.next_pass(most)
-            (logits,) = self.model.start([fed])
-            run.generation.meanwhile(fed, logits)
-            step = run.generation.finish_pass(fed, logits)
+            next(run.steps)
+            is_read = generation.cache.offset == generation.prompt_length
+            first_step = next(run.steps) if is_read else None
             run.prefill_seconds += self._clock() - began
-            if step:
-                self._commit(run, changed(step, seconds=run.prefill_seconds))
-            reused = run.reply.cached_tokens
-            run.reply.on_prefill(_offset(run) - reused, run.generation.prompt_length - reused)
+            if first_step:
+                first_step.seconds = run.prefill_seconds
+                run.transcriber.add(first_step, generation.finished)
         self._send_all()
 
     # One pass.
 
-    def _take_off(self, runs: list[_Running]) -> None:
+    def _start_pass(self, runs: list[_Running]) -> None:
         """Steps 1 and 2: draft, within one budget for the whole pass, and start to verify."""
         began = self._clock()
         rows = self._shared_rows(len(runs)) if len(runs) > 1 else None
         if rows:
-            sized = [run for run in runs if getattr(run.generation.drafter, "sizes_itself", False)]
-            bidders: list[Any] = [run.generation.drafter for run in sized]
-            rows.divide(bidders, [*map(self._offer, sized, bidders)])
-        passes: dict[_Running, Pass] = {}
-        for run in filter(self._running.__contains__, runs):
+            self._size_drafts(runs, rows)
+        for run in self._still_running(runs):
+            run.generation.shares_next_pass = rows is not None
             with self._failing_alone(run):
-                passes[run] = fed = run.generation.next_pass(self.model.prefill_step)
-                fed.reads_rows |= run.reply.request.logprobs is not None
-        drafting = self._clock() - began
+                next(run.steps)
+        drafting_seconds = self._clock() - began
 
-        logits = None
-        if len(passes) == 1:
-            with self._failing_alone(*passes):
-                logits = self.model.start([*passes.values()])
-        elif passes:
-            with self._failing_together():
-                logits = self.model.start([*passes.values()])
-        for (run, fed), own in zip(passes.items(), logits or (), strict=False):
-            with self._failing_alone(run):
-                run.generation.meanwhile(fed, own)
-        if passes := {run: fed for run, fed in passes.items() if run in self._running}:
-            self._flight = _Flight(passes, logits, rows, began, drafting)
+        if runs := self._still_running(runs):
+            self._pending = _PendingPass(runs, rows, began, drafting_seconds)
+            if rows:
+                with self._failing_together(self._pending):
+                    shared_pass.start_together(self.model, [run.generation for run in runs])
 
-    def _offer(self, run: _Running, drafter: Any) -> Iterator[float]:
+    def _size_drafts(self, runs: list[_Running], rows: SharedRows) -> None:
+        drafters = []
+        offers = []
+        for run in runs:
+            drafter = run.generation.drafter
+            if isinstance(drafter, AutoDrafter) and drafter.sizes_itself:
+                drafters.append(drafter)
+                offers.append(self._offer(run, drafter))
+        rows.divide(drafters, offers)
+
+    def _offer(self, run: _Running, drafter: AutoDrafter) -> Iterator[float]:
         with self._failing_alone(run):
             yield from drafter.offer(run.generation.limits())
 
-    def _land(self) -> None:
+    def _finish_pass(self) -> None:
         """Steps 3 and 4: wait for the pass, and have each reply accept and rewind for itself."""
-        flight, self._flight = self._flight, None
-        if not flight:
+        pending = self._pending
+        self._pending = None
+        if not pending:
             return
-        results = dict(zip(flight.passes, flight.logits or (), strict=False))
-        if len(results) > 1:
-            with self._failing_together(results.clear):
-                for logits in results.values():
-                    logits.wait()
-        steps: dict[_Running, Step] = {}
-        for run, fed in flight.passes.items():
-            with self._failing_alone(run):
-                if step := run.generation.finish_pass(fed, results.get(run) or fed.run(self.model)):
-                    steps[run] = step
+        generations = [run.generation for run in pending.runs]
+        n_rows = sum(len(each.rows.tokens) for each in generations)
+        if pending.rows:
+            with self._failing_together(pending):
+                shared_pass.wait_for_all(generations)
+            seconds_per_row = (self._clock() - pending.began) / n_rows
+            for each in generations:
+                each.share_of_seconds = seconds_per_row * len(each.rows.tokens)
 
-        landed = self._clock()
-        seconds = landed - flight.began
-        n_rows = sum(len(fed.tokens) for fed in flight.passes.values())
-        for run, step in steps.items():
+        for run in pending.runs:
             with self._failing_alone(run):
-                # The drafter is told its share of the time, but the reader has waited for all.
-                share = (1 + len(step.draft.tokens)) / n_rows
-                step = changed(step, seconds=seconds * share, shared=len(results) > 1)
-                self._commit(run, step, seconds)
-        if flight.rows and results:
-            n_guesses = n_rows - len(flight.passes)
-            flight.rows.learn(n_guesses, seconds, flight.drafting_seconds, self._clock() - landed)
-        for run in steps:  # only its text shows whether a reply has reached a stop string
-            if run.generation.finished or run.reply.request.stop or run.reply.cancelled:
+                step = next(run.steps)
+                assert step
+                run.transcriber.add(step, run.generation.finished)
+
+        if pending.rows:
+            learning = sum(each.learning_seconds for each in generations)
+            seconds = self._clock() - pending.began - learning
+            n_guesses = n_rows - len(generations)
+            pending.rows.learn(n_guesses, seconds, pending.drafting_seconds, learning)
+        for run in self._still_running(pending.runs):
+            if run.reply.cancelled or not run.transcriber.can_wait:
                 self._send(run)
 
-    def _commit(self, run: _Running, step: Step, waited: float | None = None) -> None:
-        run.generation.commit(step)
-        run.unsent.append(changed(step, seconds=waited) if waited else step)
+    def _still_running(self, runs: list[_Running]) -> list[_Running]:
+        return [run for run in runs if run in self._running]
 
     # From tokens to text, and the end of a reply.
 
     def _send_all(self) -> None:
-        for run in [run for run in self._running if run.unsent]:
+        for run in list(self._running):
             self._send(run)
 
     def _send(self, run: _Running) -> None:
         with self._failing_alone(run):
-            while run.unsent and not run.reply.is_over:
-                piece = run.text.add(step := run.unsent.pop(0))
-                if (n := run.reply.request.logprobs) is not None:
-                    piece = replace(piece, logprobs=score(step, piece.tokens, n, self.tokenizer))
-                run.reply.add(piece)
-            if run.generation.finished and not run.reply.is_over:
-                run.reply.add(run.text.finish())
-            if run.reply.is_over and run in self._running:
+            run.transcriber.flush()
+            if run.reply.is_over:
                 self._retire(run)
 
     def _retire_cancelled(self) -> None:
@@ -335,12 +311,13 @@ class Engine:
             run.reply.fail(error)
 
     @contextmanager
-    def _failing_together(self, undo: Callable[[], None] = lambda: None) -> Iterator[None]:
+    def _failing_together(self, pending: _PendingPass) -> Iterator[None]:
         """After an error in a shared pass, each reply runs alone, which shows whose it was."""
         try:
             yield
         except Exception as error:
-            undo()
+            shared_pass.give_up_sharing([run.generation for run in pending.runs])
+            pending.rows = None
             if not self._sharing_has_failed:
                 cause = f"{type(error).__name__}: {error}"
                 _log.warning(f"A shared pass failed ({cause}), so its replies ran one by one.")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from prompt_lookup.chat.tokenizer import Tokenizer
-from prompt_lookup.decoder import Drafter
+from prompt_lookup.drafter import Drafter
 from prompt_lookup.drafters.memory import Memory
 from prompt_lookup.engine.batch_lines import (
     LABELS,

@@ -126,20 +126,23 @@ def token_steps(
     reply.options, reply.start, reply.logprobs = options, len(earlier), []
     progress = options.get("prompt_progress_callback") or (lambda done, total: None)
     progress(0, len(prompt))
-    steps = decode(reply, lambda: progress(cache.offset - len(earlier), len(prompt)))
+    steps = decode(reply)
     n_out = 0
+    is_in_a_pass = False  # an error there may leave our cache half written
     try:
-        while True:
+        while not reply.finished:
             if loan:
                 loan.before_a_pass()
+            is_in_a_pass = True
             with mx.stream(stream):
-                step = next(steps, None)
-            if step is None:
-                return
+                while (step := next(steps)) is None:
+                    if reply.in_prefill:
+                        progress(cache.offset - len(earlier), len(prompt))
+            is_in_a_pass = False
             for i, token in enumerate(step.tokens):
                 n_out += 1
                 yield token, reply.logprobs.pop(0), i < len(step.tokens) - 1
     finally:
-        if loan and n_out and reply.cache_is_sound:
+        if loan and n_out and not is_in_a_pass:
             with mx.stream(stream):
                 loan.give_back(reply.tokens[: reply.prompt_length + n_out])

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from prompt_lookup.decoder import Drafter, Generation
+from prompt_lookup.decoder import Generation
+from prompt_lookup.drafter import Drafter
+from prompt_lookup.last_cache import LastCache
 from prompt_lookup.runners.caches import copy_of_prefix, nearest, plan_checkpoints
 from prompt_lookup.storage.prompts import PromptStore
 from prompt_lookup.target import Cache, Target, common_prefix
@@ -29,8 +31,8 @@ class _Kept:
 
 
 class Prefixes:
-    def __init__(self, limit: int | None = None, disk: PromptStore | None = None) -> None:
-        """`limit` is in bytes. With none, each reply takes over the cache of the one before."""
+    def __init__(self, limit: int, disk: PromptStore | None = None) -> None:
+        """`limit` is in bytes."""
         self.limit = limit
         self._disk = disk
         self._kept: list[_Kept] = []
@@ -68,7 +70,7 @@ class Prefixes:
             return nearest(other.cache, common_prefix(other.tokens, prompt[:-1]))
 
         def usable_by_copy(other: Generation) -> int:
-            n = usable(other) if other.cache_is_sound else 0
+            n = usable(other)
             return n if is_worth_a_copy(n, len(other.tokens)) else 0
 
         # Of equal prefixes, prefer the shorter prompt: ours is likelier to be its next turn.
@@ -77,16 +79,16 @@ class Prefixes:
         other = max(running, key=usable_by_copy, default=None)
         if other and usable_by_copy(other) > length:
             return copy_of_prefix(other.cache, model, usable(other), len(prompt)), None
-        if not kept or not (length or self.limit is None):
+        if not (kept and length):
             return model.make_cache(), None
 
         # A prompt that branches off gets a copy, so that the other conversation can still go on.
         shared = common_prefix(kept.tokens, prompt)
-        has_room = 2 * kept.cache.nbytes <= (self.limit or 0)
+        has_room = 2 * kept.cache.nbytes <= self.limit
         goes_on = shared >= min(kept.prompt_length, len(kept.tokens))
         goes_on |= is_keystroke and kept.is_keystroke
         loses_little = shared >= len(kept.tokens) * (1 - 1 / _SMALL_PART)
-        if goes_on or self.limit is None or (loses_little and not has_room):
+        if goes_on or (loses_little and not has_room):
             self._kept.remove(kept)
             kept.cache.truncate(min(shared, len(prompt) - 1, kept.cache.offset))
             return kept.cache, kept.drafter
@@ -102,8 +104,6 @@ class Prefixes:
         A cache's priority is its length plus a base, and the lowest is evicted first. Each eviction
         raises the base, so even a long cache goes once it has been unused for long enough.
         """
-        if not ended.cache_is_sound:
-            return
         if self._disk:
             self._disk.save(ended.cache, ended.tokens)
         tokens = ended.tokens[: ended.cache.offset] if ended.in_prefill else ended.tokens
@@ -113,10 +113,31 @@ class Prefixes:
         while len(self._kept) > 1 and self._is_over_its_limit():
             loser = min(self._kept[:-1], key=lambda other: other.priority)
             is_aside = len(tokens) * _SIDE_REQUEST < loser.priority - self._base
-            if is_aside and len(self._kept) == 2 and self.limit is not None:
+            if is_aside and len(self._kept) == 2:
                 loser = newest
             self._kept.remove(loser)
             self._base = max(self._base, min(loser.priority, newest.priority))
 
     def _is_over_its_limit(self) -> bool:
-        return self.limit is None or len(self._kept) > _MOST_KEPT or self.nbytes > self.limit
+        return len(self._kept) > _MOST_KEPT or self.nbytes > self.limit
+
+
+class StoredLastCache(LastCache):
+    """A decoder's cache, which also uses `--prompt-cache` and the next request's `checkpoints`."""
+
+    def __init__(self, disk: PromptStore | None, checkpoints: Sequence[int] = ()) -> None:
+        super().__init__()
+        self._disk = disk
+        self.checkpoints = checkpoints
+
+    def take(self, model: Target, prompt: list[int]) -> Cache:
+        self.save()
+        cache = super().take(model, prompt)
+        if self._disk:
+            cache = self._disk.better_than(cache, prompt)
+        plan_checkpoints(cache, self.checkpoints)
+        return cache
+
+    def save(self) -> None:
+        if self._disk and self.last:
+            self._disk.save(self.last.cache, self.last.tokens)

@@ -1,7 +1,5 @@
 """From a user's text to a prompt's ids. A text far past the context is refused unencoded."""
 
-# ruff: noqa: SLF001  (a tokenizer's format is private to the package)
-
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -11,6 +9,7 @@ from prompt_lookup.chat.formats import TAGGED
 from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.errors import ContextFullError, reading
 from prompt_lookup.replies.reading import Reading
+from prompt_lookup.runners.runner import Runner
 from prompt_lookup.target import Target, common_prefix
 
 _ANOTHER_TURN = {"role": "user", "content": "\N{SNOWMAN}"}
@@ -49,17 +48,19 @@ def chat_prompt(
         raise ContextFullError(f"over {len(turns):,}", context)
     check_length(model, tokenizer, _without_old_thoughts(turns), system, tools, prefix, options)
     options = dict(options or {})
-    format = tokenizer._format_of_calls if tools else tokenizer._format
+    format = tokenizer.format_of_calls if tools else tokenizer.format
     if holds_calls and format and format.parser:
         format = None
-    ids = tokenizer._encode_chat(turns, system, tools, prefix, options, format)
+    ids = tokenizer.encode_in_format(turns, system, tools, prefix, options, format)
     reading = Reading(format or TAGGED, in_answer=bool(prefix))
     prompt = _with_thought_settled(tokenizer, ids, reading, options.get("enable_thinking"))
-    if not getattr(model, "needs_checkpoints", False):
+    if not Runner.of(model).traits.needs_checkpoints:
         return prompt
 
     def shared_with(other: list[Any]) -> int:
-        return common_prefix(ids, tokenizer._encode_chat(other, system, tools, "", options, format))
+        return common_prefix(
+            ids, tokenizer.encode_in_format(other, system, tools, "", options, format)
+        )
 
     # Another conversation with the same system prompt and tools shows where those end.
     roles = [] if isinstance(turns, str) else [*map(_role, turns)]
@@ -80,7 +81,7 @@ def _with_thought_settled(
     opened = next((x for x in format.thoughts if ending.endswith(x.opening)), None)
     if thinks is not False:
         is_closed = reading.in_answer or any(ending.endswith(x.end) for x in format.thoughts)
-        possible = None if opened or is_closed else tokenizer._thought
+        possible = None if opened or is_closed else tokenizer.thought
         return Prompt(ids, (), replace(reading, open_thought=opened, possible_thought=possible))
     closing = opened.end if opened else ""
     if format.header and not reading.in_answer:  # an empty thought leads on to the next channel

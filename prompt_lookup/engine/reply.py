@@ -1,12 +1,15 @@
 """What the caller holds of one reply: its text so far, what that cost, and any error."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections import deque
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from prompt_lookup.engine.logprobs import Scored
+from prompt_lookup.chat.tokenizer import Tokenizer
+from prompt_lookup.drafter import Step
+from prompt_lookup.engine.logprobs import Scored, score
 from prompt_lookup.engine.request import Request
-from prompt_lookup.engine.text import Piece
+from prompt_lookup.engine.text import Piece, TextOfReply
 from prompt_lookup.replies.splitter import thought_and_answer
 
 _IN_JSON = ("text", "tokens", "passes", "drafted", "accepted", "prefill_seconds", "decode_seconds")
@@ -15,9 +18,8 @@ _IN_JSON = ("text", "tokens", "passes", "drafted", "accepted", "prefill_seconds"
 @dataclass(eq=False)
 class Reply:
     request: Request
-    # These are called on the engine's thread. The first also gets the error that ends a reply.
+    # It is called on the engine's thread, and also gets the error that ends a reply.
     on_piece: Callable[[Piece | Exception], None] = lambda piece: None
-    on_prefill: Callable[[int, int], None] = lambda done, total: None
 
     is_queued: bool = True
     cancelled: bool = False  # any thread may set this
@@ -101,3 +103,41 @@ class Reply:
         if self.request.logprobs is not None:
             record["logprobs"] = [token.record() for token in self.logprobs]
         return record
+
+
+class Transcriber:
+    """Turns the steps of one reply into pieces of text, and adds those to the reply.
+
+    A step may wait here until `flush`, which is best called while the device runs the next pass.
+    """
+
+    def __init__(self, reply: Reply, tokenizer: Tokenizer, eos_ids: Collection[int]) -> None:
+        request = reply.request
+        self._reply = reply
+        self._tokenizer = tokenizer
+        self._text = TextOfReply(
+            tokenizer, eos_ids, request.stop, request.continues, request.grammar
+        )
+        self._waiting: deque[Step] = deque()
+        self._has_last_step = False
+
+    def add(self, step: Step, is_last: bool) -> None:
+        self._waiting.append(step)
+        self._has_last_step = is_last
+
+    @property
+    def can_wait(self) -> bool:
+        """Not if the reply may be over, and only its text shows whether it has met a stop."""
+        return not (self._has_last_step or self._reply.request.stop)
+
+    def flush(self) -> None:
+        reply = self._reply
+        while self._waiting and not reply.is_over:
+            step = self._waiting.popleft()
+            piece = self._text.add(step)
+            if (n_rivals := reply.request.logprobs) is not None:
+                logprobs = score(step, piece.tokens, n_rivals, self._tokenizer)
+                piece = replace(piece, logprobs=logprobs)
+            reply.add(piece)
+        if self._has_last_step and not reply.is_over:
+            reply.add(self._text.finish())

@@ -80,6 +80,7 @@ class Request:
         cls, model: Target, prompt: Prompt, settings: Mapping[str, Any], **fields: Any
     ) -> "Request":
         """The same, with all that is known of the prompt."""
+        fields.setdefault("continues", bool(prompt.reading and prompt.reading.in_answer))
         fields |= {"checkpoints": prompt.checkpoints, "reading": prompt.reading}
         return cls.of(model, prompt.ids, settings, prompt.banned, **fields)
 

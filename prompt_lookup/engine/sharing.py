@@ -10,8 +10,8 @@ from heapq import merge
 from itertools import repeat
 from typing import Protocol
 
+from prompt_lookup.drafter import Limits
 from prompt_lookup.drafters.budget import MAX_GUESSES, Budget
-from prompt_lookup.proposals import Limits
 
 _FADING = 0.85  # the running sum keeps this share of its past at each pass that drafts
 _FIRST_TRIES = 12  # passes that draft in any case, so that the budget can learn the costs
@@ -19,7 +19,7 @@ _PAUSE = 7  # passes to sit out before drafting is tried again
 
 
 class Bidder(Protocol):
-    """A drafter that lets the engine size its drafts. It says so by `sizes_itself`."""
+    """A drafter that lets the engine size its drafts."""
 
     def offer(self, limits: Limits) -> Iterator[float]:
         """The probability of each guess that it could make, the best first."""

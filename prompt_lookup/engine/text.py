@@ -6,7 +6,8 @@ from itertools import groupby
 from typing import NamedTuple
 
 from prompt_lookup.chat.tokenizer import Tokenizer
-from prompt_lookup.decoder import PromptLookupDecoder, Step
+from prompt_lookup.decoder import Generation, PromptLookupDecoder
+from prompt_lookup.drafter import Step
 from prompt_lookup.engine.logprobs import Scored
 from prompt_lookup.errors import InputError
 from prompt_lookup.sampling import Constraint
@@ -56,11 +57,21 @@ def stream_text(
     carries on where its prompt ends.
     """
     text = TextOfReply(tokenizer, decoder.model.eos_ids, stop, continues, decoder.grammar)
-    for step in decoder.steps(prompt_ids, max_tokens, progress):
+
+    def on_wait(reply: Generation) -> None:
+        if reply.in_prefill:
+            progress(*prefill_progress(reply))
+
+    for step in decoder.steps(prompt_ids, max_tokens, on_wait):
         yield (piece := text.add(step))
         if piece.finish_reason:
             return
     yield text.finish()
+
+
+def prefill_progress(reply: Generation) -> tuple[int, int]:
+    """How many tokens of the prompt have been read, and how many needed to be."""
+    return reply.cache.offset - reply.cached_tokens, reply.prompt_length - reply.cached_tokens
 
 
 class TextOfReply:
@@ -74,7 +85,7 @@ class TextOfReply:
         continues: bool,
         grammar: Constraint | None,
     ) -> None:
-        stops = [stop] if isinstance(stop, str) else list(stop or ())
+        stops = [stop] if isinstance(stop, str) else list(stop)
         if "" in stops:
             raise InputError("a stop string is empty; give it some text")
         self._stream, self._eos_ids = _TextStream(tokenizer, stops, continues), eos_ids

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from prompt_lookup.decoder import Draft, Drafter, PromptLookupDecoder, Step
+from prompt_lookup.decoder import PromptLookupDecoder
+from prompt_lookup.drafter import Draft, Drafter, Step
 from prompt_lookup.drafters.budget import MAX_GUESSES
 from prompt_lookup.errors import InputError
 from prompt_lookup.target import Target

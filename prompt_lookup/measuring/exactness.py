@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from prompt_lookup.decoder import Draft, Drafter, Generation, Pass, PromptLookupDecoder, decode
+from prompt_lookup.decoder import Generation, PromptLookupDecoder, decode
+from prompt_lookup.drafter import Draft, Drafter
 from prompt_lookup.engine.request import Request
 from prompt_lookup.measuring.ties import judge, rounding
 from prompt_lookup.runners.caches import plan_checkpoints
@@ -37,10 +38,10 @@ class Probe:
 
     def logits(self, draft: Draft, kept: Sequence[int] = (0,), then: int = -1) -> np.ndarray:
         """Run one pass, and keep these rows of it. The token `then` is to follow them."""
-        fed = Pass.of_draft(self._text[-1], draft, self._cache)
-        logits = np.asarray(fed.run(self._model))
+        reply = Generation(self._model, self._cache, self._text, 1, Drafter(), Sampler())
+        logits = np.asarray(reply.verify(draft))
         self._cache.keep(kept)
-        self._text = [*self._text[:-1], *(fed.tokens[row] for row in kept), then]
+        self._text = [*self._text, *(draft.tokens[row - 1] for row in kept[1:]), then]
         return logits
 
 

@@ -14,16 +14,17 @@ from typing import Any
 import numpy as np
 
 from prompt_lookup.chat.tokenizer import Tokenizer
-from prompt_lookup.decoder import Drafter, PromptLookup
+from prompt_lookup.decoder import PromptLookup
+from prompt_lookup.drafter import Drafter
 from prompt_lookup.drafters.auto import AutoDrafter
 from prompt_lookup.engine.drafting import Drafting
-from prompt_lookup.engine.request import Request
 from prompt_lookup.errors import InputError
 from prompt_lookup.measuring import costs
 from prompt_lookup.measuring.exactness import SIZES, Probe, check_reply, check_rows
 from prompt_lookup.measuring.tasks import TASKS
 from prompt_lookup.measuring.timing import Contender, Run, run_ours, speed
 from prompt_lookup.runners.runner import Runner
+from prompt_lookup.sampling import Sampler
 from prompt_lookup.target import Target
 
 _LEAST_CONTEXT = 512
@@ -90,11 +91,11 @@ def _costs(model: Target) -> dict[str, Any]:
     return {"pass_ms": 1000 * float(seconds[0, 0]), "cost_curves": curves}
 
 
-def _engines(model: Target, tokenizer: Tokenizer) -> dict[str, Contender]:
+def _engines(model: Runner, tokenizer: Tokenizer) -> dict[str, Contender]:
     """Each reply gets a new drafter, so that none can copy from an earlier round."""
 
     def run(drafting: Drafting, prompt: list[int], limit: int) -> Run:
-        return run_ours(model, tokenizer, drafting, Request(prompt, limit))
+        return run_ours(model, drafting.new(), Sampler(), prompt, limit)
 
     kinds: dict[str, Any] = {"plain": Drafter, "lookup": PromptLookup, "auto": AutoDrafter}
     return {name: partial(run, Drafting(kind, tokenizer=tokenizer)) for name, kind in kinds.items()}

@@ -9,15 +9,12 @@ from typing import Any
 import mlx.core as mx
 
 from prompt_lookup.chat.tokenizer import Tokenizer
-from prompt_lookup.decoder import Pass, Step
-from prompt_lookup.engine.drafting import Drafting
-from prompt_lookup.engine.engine import Engine
-from prompt_lookup.engine.reply import Reply
-from prompt_lookup.engine.request import Request
+from prompt_lookup.decoder import PromptLookupDecoder
+from prompt_lookup.drafter import Drafter, Step
 from prompt_lookup.loading.checkpoint import eos_ids
-from prompt_lookup.logits import Logits
 from prompt_lookup.runners.runner import Runner
-from prompt_lookup.target import Target
+from prompt_lookup.sampling import Sampler
+from prompt_lookup.target import Cache
 
 
 @dataclass(frozen=True)
@@ -52,40 +49,40 @@ class _Clocked(Runner):
     """Adds up the time from a pass's logits until the device has its next work."""
 
     host_seconds = 0.0
-    _last: Logits | None = None
+    arrived_at: float | None = None  # when the last logits did
 
-    def start(self, passes: Sequence[Pass]) -> list[Logits]:
-        began, building = perf_counter(), thread_time()
-        results = super().start(passes)
-        if self._last and passes[0].draft:
-            self.host_seconds += began - self._last.arrived_at
+    def __call__(self, tokens: Sequence[int], cache: Cache, *rest: Any, **named: Any) -> Any:
+        began = perf_counter()
+        building = thread_time()
+        values = self.target(tokens, cache, *rest, **named)
+        if self.arrived_at:
+            self.host_seconds += began - self.arrived_at
             if self.traits.works_ahead:  # it starts once the first layer has been built
-                self.host_seconds += (thread_time() - building) / max(len(self._layers()), 1)
-        self._last = results[0] if passes[0].draft else None
-        return results
-
-    def _layers(self) -> Sequence[Any]:
-        return getattr(getattr(self, "inner", self), "layers", ())
+                self.host_seconds += (thread_time() - building) / self.traits.n_layers
+        self.arrived_at = None
+        return values
 
 
 def run_ours(
-    model: Target,
-    tokenizer: Tokenizer,
-    drafting: Drafting,
-    request: Request,
+    model: Runner,
+    drafter: Drafter,
+    sampler: Sampler,
+    prompt: list[int],
+    limit: int,
     watch: Callable[[Step], None] = lambda _: None,
 ) -> Run:
-    """With an engine of its own, so that it reuses nothing of an earlier reply."""
-    clocked, reply = _Clocked(model), Reply(request)
-
+    """With a decoder of its own, so that it reuses nothing of an earlier reply."""
+    clocked = _Clocked(model, model.traits)
+    tokens: list[int] = []
     times = [perf_counter()]
-    for piece in Engine(clocked, tokenizer, drafting).stream(reply):
-        if piece.step:
-            times.append(perf_counter())
-            watch(piece.step)
-    return Run(
-        reply.picks, times[1] - times[0], times[-1] - times[1], reply.passes, clocked.host_seconds
-    )
+    for step in PromptLookupDecoder(clocked, drafter, sampler).steps(prompt, limit):
+        times.append(perf_counter())
+        if tokens and step.output:  # what follows the prompt's pass counts as the prompt's time
+            clocked.arrived_at = step.output.arrived_at
+        tokens += step.tokens
+        watch(step)
+    n_passes = len(times) - 2
+    return Run(tokens, times[1] - times[0], times[-1] - times[1], n_passes, clocked.host_seconds)
 
 
 def load_mlx_lm(folder: Path, dtype: str | None) -> Contender:

@@ -1,6 +1,8 @@
 """Load a model. This is the only place that chooses its back end."""
 
+import logging
 import sys
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -13,6 +15,7 @@ from prompt_lookup.loading.config import UnknownArchitectureError
 from prompt_lookup.loading.files import read_json, weight_files
 from prompt_lookup.loading.hub import locate
 from prompt_lookup.loading.lora import adapt, read_lora
+from prompt_lookup.runners import model_code
 from prompt_lookup.runners.caches import PortableKVCache
 from prompt_lookup.runners.runner import Runner
 from prompt_lookup.runners.weights import describe, keep_in_memory, mlx_device
@@ -47,19 +50,33 @@ def load(
     files = frozenset(weight_files(folder) + (lora.files if lora else []))
     if lora:
         adapt(model, lora)
-    if sys.platform == "linux" and not (pure_mlx or has_gpu()):
+    changed = model_code.changed_files()
+    wants_kernels = sys.platform == "linux" and not (pure_mlx or has_gpu())
+    sizes = model.args, model_code.digests()
+    if wants_kernels and not changed:
         from prompt_lookup.runners.cpu.leaves import accelerate
 
         back_end = "our CPU kernels"
-        traits = describe(model, model.args, back_end, weight_files=files, is_bit_exact=True)
+        traits = describe(model, sizes, back_end, weight_files=files, is_bit_exact=True)
         accelerate(model)
     else:
-        traits = describe(model, model.args, mlx_device(), weight_files=files, works_ahead=True)
-        model.cache_type = PortableKVCache
+        traits = describe(model, sizes, mlx_device(), weight_files=files, works_ahead=True)
+        if "model.py" not in changed:  # a changed model keeps its own cache, whatever that is now
+            model.cache_type = PortableKVCache
+        if wants_kernels:
+            _note_slowness(" and ".join(changed))
     with reading(f"the weights in {folder}"):
         mx.eval(model.parameters())
     keep_in_memory()
     return Runner(model, traits), tokenizer
+
+
+@cache  # so that it is said once, though a draft model is loaded too
+def _note_slowness(files: str) -> None:
+    logging.getLogger(__name__).warning(
+        f"You have changed {files}, so MLX runs it as written, as with --pure-mlx. That is slower "
+        "than our CPU kernels, which fit only the original; --dtype float32 helps."
+    )
 
 
 def locate_any(name: str | Path | None) -> Path:

@@ -38,7 +38,7 @@ def quantize(model: Mistral, tokenizer: Tokenizer, bits: int, group: int) -> dic
 
 
 def _blurs_markers(weight: mx.array, tokenizer: Tokenizer, bits: int, group: int) -> bool:
-    format = tokenizer._format or TAGGED  # noqa: SLF001
+    format = tokenizer.format or TAGGED
     names = {*format.openers, format.closer, *(mark for pair in format.thoughts for mark in pair)}
     ids = {tokenizer.vocabulary.get(name) for name in names} | {tokenizer.eos_id}
     markers = [i for i in ids if i is not None and i < len(weight)]

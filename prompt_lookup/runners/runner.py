@@ -1,15 +1,10 @@
 """The one interface to a model, whichever back end runs it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from prompt_lookup.decoder import Pass
-from prompt_lookup.logits import Logits
-from prompt_lookup.runners.shared_cache import SharedCache
 from prompt_lookup.target import Cache, Target
 
 
@@ -23,14 +18,16 @@ class Traits:
     weight_files: frozenset[Path] = frozenset()  # empty if its caches cannot be stored
     is_bit_exact: bool = False  # a row's logits never depend on the other rows of its pass
     works_ahead: bool = False  # a pass returns at once, and the device goes on with it
+    needs_checkpoints: bool = False  # its cache forgets, so it can go back only to a checkpoint
+    n_layers: int = 1
 
 
 class Runner:
-    """A `Target`, with its traits. It is a `Target` too, and passes on any other attribute."""
+    """A `Target`, with its traits. It is a `Target` too."""
 
     def __init__(self, target: Target, traits: Traits | None = None) -> None:
         self.target = target
-        self.traits = traits or getattr(target, "traits", None) or Traits()
+        self.traits = traits or Traits()
         self.args: Any = target.args
         self.eos_ids = target.eos_ids
         self.prefill_step = target.prefill_step
@@ -41,11 +38,6 @@ class Runner:
     @classmethod
     def of(cls, model: Target) -> "Runner":
         return model if isinstance(model, cls) else cls(model)
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "target" or name.startswith("__"):  # as while it is being copied
-            raise AttributeError(name)
-        return getattr(self.target, name)
 
     @property
     def features(self) -> dict[str, bool]:
@@ -63,22 +55,10 @@ class Runner:
     def __call__(self, tokens: Sequence[int], cache: Any, *rest: Any, **named: Any) -> Any:
         return self.target(tokens, cache, *rest, **named)
 
-    def start(self, passes: Sequence[Pass]) -> list[Logits]:
-        """Run these as one pass. Several must all be drafts, and need `shares_passes`."""
-        results = [passes[0].run(self)] if len(passes) == 1 else self._run_together(passes)
-        for fed, logits in zip(passes, results, strict=True):
-            if fed.gives_token:
-                logits.start()
-        return results
 
-    def _run_together(self, passes: Sequence[Any]) -> list[Logits]:
-        shared = SharedCache([fed.cache for fed in passes], [len(fed.tokens) for fed in passes])
-        tokens = [token for fed in passes for token in fed.tokens]
-        visible = np.zeros((len(tokens), len(tokens)), bool)
-        for rows, fed in zip(shared.rows, passes, strict=True):
-            visible[rows, rows] = fed.mask
-        values = self(tokens, shared, np.concatenate([fed.positions for fed in passes]), visible)
-        return [
-            Logits(values[rows], fed.n_likeliest, fed.reads_rows)
-            for rows, fed in zip(shared.rows, passes, strict=True)
-        ]
+def with_context(model: Target, length: int | None) -> Runner:
+    """The model, with its context lowered to `length` tokens if that is given."""
+    runner = Runner.of(model)
+    if length and length < runner.args.max_position_embeddings:
+        runner.args = replace(runner.args, max_position_embeddings=length)
+    return runner

@@ -6,10 +6,34 @@ batch is just one more cache, which hands each reply's rows to that reply's own 
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
+
+from prompt_lookup.target import Cache, Target
+
+
+class Rows(NamedTuple):
+    """One reply's part of a pass. These are the arguments of a `Target`."""
+
+    tokens: list[int]
+    cache: Cache
+    positions: np.ndarray
+    mask: np.ndarray
+
+
+def run_together(model: Target, parts: Sequence[Rows]) -> list[Any]:
+    """Start one pass for all of these, and return the logits of each."""
+    if len(parts) == 1:
+        return [model(*parts[0])]
+    shared = SharedCache([part.cache for part in parts], [len(part.tokens) for part in parts])
+    tokens = [token for part in parts for token in part.tokens]
+    visible = np.zeros((len(tokens), len(tokens)), bool)
+    for rows, part in zip(shared.rows, parts, strict=True):
+        visible[rows, rows] = part.mask
+    values = model(tokens, shared, np.concatenate([part.positions for part in parts]), visible)
+    return [values[rows] for rows in shared.rows]
 
 
 class SharedCache:
@@ -36,6 +60,6 @@ class SharedCache:
 
 def parts_of(cache: Any) -> list[tuple[Any, slice]]:
     """Each reply's cache in a pass, with its rows. A reply that runs alone has all the rows."""
-    if hasattr(cache, "caches"):
+    if isinstance(cache, SharedCache):
         return list(zip(cache.caches, cache.rows, strict=True))
     return [(cache, slice(None))]

@@ -26,7 +26,8 @@ def describe(weights: nn.Module, sizes: object, back_end: str, **more: Any) -> T
     formats = {dtype.rpartition(".")[2] for _, dtype in tensors if "float" in dtype}
     formats |= {f"{module.bits} bits" for module in weights.modules() if hasattr(module, "bits")}
     identity = repr((sizes, tensors, back_end))
-    return Traits(back_end, identity, " and ".join(sorted(formats)), **more)
+    n_layers = len(getattr(weights, "layers", ())) or 1  # a model of mlx-lm's may lack them
+    return Traits(back_end, identity, " and ".join(sorted(formats)), n_layers=n_layers, **more)
 
 
 def keep_in_memory() -> None:

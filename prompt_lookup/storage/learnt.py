@@ -42,7 +42,7 @@ class RememberedBudget(Budget):
     """Starts from the curve that earlier runs learnt for this `model` on this machine."""
 
     def __init__(self, model: object, is_shared: bool = False) -> None:
-        super().__init__(_is_shared=is_shared)
+        super().__init__(is_shared=is_shared)
         self._path, self._passes = cache_path("costs", model, hardware(), versions()), 0
         with suppress(Exception), np.load(BytesIO(fetch(self._path))) as saved:
             self.resume(saved["belief"])

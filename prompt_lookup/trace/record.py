@@ -5,17 +5,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from prompt_lookup.chat.tokenizer import Tokenizer
-from prompt_lookup.drafters.index import NgramIndex
 from prompt_lookup.engine.reply import Reply
 from prompt_lookup.engine.text import Piece
-from prompt_lookup.logits import logits_of
+from prompt_lookup.ngrams import NgramIndex
 
 Json = dict[str, Any]
 
 
 def pass_record(piece: Piece) -> Json:
     """What the page needs of a piece's pass. It keeps none of the logits."""
-    assert piece.step
+    assert piece.step and piece.step.output
     step, draft = piece.step, piece.step.draft
     n_used = len(piece.tokens) + piece.ends_in_eos  # a stop string may have cut the pass short
     record = {
@@ -24,7 +23,7 @@ def pass_record(piece: Piece) -> Json:
         "probabilities": [round(float(p), 3) if 0 <= p <= 1 else None for p in draft.probabilities],
         "origins": draft.origins,
         "reason": str(draft.reason),
-        "likeliest": logits_of(step).best,  # after each row
+        "likeliest": piece.step.output.best,  # after each row
         "kept_rows": step.rows[:n_used],
         "tokens": step.tokens[:n_used],
         "seconds": round(step.seconds, 5),
@@ -45,7 +44,7 @@ def reply_record(reply: Reply, passes: list[Json], tokenizer: Tokenizer, **about
     # A character may be spread over several tokens. In the running text, it goes with the last.
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
     return about | {
-        "is_sampled": getattr(reply.request.sampler, "temp", 0) > 0,
+        "is_sampled": reply.request.sampler.temp > 0,
         "has_grammar": reply.request.grammar is not None,
         "finish_reason": reply.finish_reason,
         "prompt_length": len(reply.prompt_ids),

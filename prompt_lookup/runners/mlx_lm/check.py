@@ -11,11 +11,12 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from prompt_lookup.decoder import Draft, Pass
+from prompt_lookup.decoder import tree_depths, tree_mask
+from prompt_lookup.drafter import Draft
 from prompt_lookup.logits import to_numpy
 from prompt_lookup.runners.caches import plan_checkpoints
 from prompt_lookup.runners.mlx_lm.plain import ModelSizes, PlainAdapter
-from prompt_lookup.runners.runner import Runner
+from prompt_lookup.runners.shared_cache import Rows, run_together
 
 _PROMPT, _CHECKPOINT, _LENGTH = 4, 2, 8  # lengths of the text that is used
 # How far rounding may move a row of logits, as a share of their spread. A model may show more.
@@ -103,19 +104,21 @@ class _Check:
         cache.keep(range(_PROMPT))
         return cache, logits
 
-    def _fed(self, cache: Any, draft: Draft) -> Pass:
-        return Pass.of_draft(self._text[cache.offset], draft, cache)
+    def _fed(self, cache: Any, draft: Draft) -> Rows:
+        tokens = [self._text[cache.offset], *draft.tokens]
+        mask = tree_mask(draft)
+        return Rows(tokens, cache, cache.offset + tree_depths(mask), mask)
 
     def _goes_on_rightly(self, adapter: Any, cache: Any) -> None:
         """Feed the next three tokens of the text."""
         start = cache.offset
-        logits = np.asarray(self._fed(cache, Draft(self._text[start + 1 : start + 3])).run(adapter))
+        logits = to_numpy(adapter(*self._fed(cache, Draft(self._text[start + 1 : start + 3]))))
         self._compare(logits, range(start, start + 3))
 
     def chains(self, adapter: Any) -> None:
         """Prefill, a rejection, and a stored checkpoint."""
         cache, last_row = self._after_the_prompt(adapter)
-        logits = np.asarray(self._fed(cache, Draft([self._wrong] * 2)).run(adapter))
+        logits = to_numpy(adapter(*self._fed(cache, Draft([self._wrong] * 2))))
         cache.keep([0])
         self._compare(np.concatenate([to_numpy(last_row), logits[:1]]), [_PROMPT - 1, _PROMPT])
         self._goes_on_rightly(adapter, cache)
@@ -145,7 +148,7 @@ class _Check:
         first.keep([0])
         self._goes_on_rightly(adapter, first)
 
-    def _whatever_the_offset(self, adapter: Any, passes: list[Pass]) -> list[np.ndarray]:
+    def _whatever_the_offset(self, adapter: Any, passes: list[Rows]) -> list[np.ndarray]:
         """Only the rotary embeddings get each row's position. So tell the model a false offset.
 
         If that changes anything, it also takes positions from there, which might show only late in
@@ -153,7 +156,7 @@ class _Check:
         """
         results = []
         for adapter.false_offset in (self._far, None):
-            results.append([np.array(logits) for logits in Runner(adapter).start(passes)])
+            results.append([to_numpy(logits) for logits in run_together(adapter, passes)])
         if not all(map(np.array_equal, *results)):
             raise ValueError("its positions come from more than a rotary embedding")
         return results[1]

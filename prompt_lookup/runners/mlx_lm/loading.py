@@ -52,7 +52,12 @@ def wrap(model: Any, stops: frozenset[int], config: Mapping[str, Any], files: An
     adapter = best_adapter(model, stops, ModelSizes(vocab_size, context_of(model, config)))
     back_end = f"{mlx_device()}, with mlx-lm's model"
     traits = describe(
-        model, adapter.args, back_end, weight_files=frozenset(files), works_ahead=True
+        model,
+        adapter.args,
+        back_end,
+        weight_files=frozenset(files),
+        works_ahead=True,
+        needs_checkpoints=adapter.needs_checkpoints,
     )
     return Runner(adapter, traits)
 

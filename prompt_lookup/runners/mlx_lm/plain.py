@@ -23,6 +23,7 @@ class TheirCaches:
         self._model = model
         self.layers = caches.make_prompt_cache(model)
         self.offset = self.reserved = 0
+        self.fed = 0  # the tokens in `layers`; more than `offset` if the last pass was not kept
 
     def reserve(self, length: int) -> None:
         self.reserved = length
@@ -36,14 +37,14 @@ class TheirCaches:
 
     def nearest(self, length: int) -> int:
         can_trim = all(type(cache) is caches.KVCache for cache in self.layers)
-        return length if can_trim or length == self.offset else 0
+        return length if can_trim or length == self.fed else 0
 
     def truncate(self, length: int) -> None:
         if not (length := self.nearest(length)):
             self.layers = caches.make_prompt_cache(self._model)
-        elif length < self.offset:
-            caches.trim_prompt_cache(self.layers, self.offset - length)
-        self.offset = length
+        elif length < self.fed:
+            caches.trim_prompt_cache(self.layers, self.fed - length)
+        self.offset = self.fed = length
 
     @property
     def nbytes(self) -> int:
@@ -51,12 +52,14 @@ class TheirCaches:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "TheirCaches":
         twin = TheirCaches(self._model)
-        twin.layers, twin.offset = deepcopy(self.layers, memo), self.offset
+        twin.layers = deepcopy(self.layers, memo)
+        twin.offset = self.offset
+        twin.fed = self.fed
         return twin
 
 
 class PlainAdapter:
-    takes_drafts = takes_trees = shares_passes = False
+    takes_drafts = takes_trees = shares_passes = needs_checkpoints = False
     prefill_step = PREFILL_STEP
 
     def __init__(self, model: Any, eos_ids: frozenset[int], args: ModelSizes) -> None:
@@ -75,6 +78,7 @@ class PlainAdapter:
         mask: np.ndarray | None = None,
         last_only: bool = False,
     ) -> mx.array:
+        cache.fed += len(tokens)
         # A prompt's last token goes in alone, or the head would run on all the rows of its chunk.
         if last_only and len(tokens) > 1 and cache.offset + len(tokens) >= cache.reserved:
             self.inner(mx.array([list(tokens[:-1])]), cache=cache.layers)

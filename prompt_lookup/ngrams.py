@@ -4,10 +4,11 @@ from collections.abc import Iterable, Sequence
 from operator import index
 from typing import Any
 
-from prompt_lookup.decoder import Drafter, Step
-from prompt_lookup.proposals import BOUNDARY, ngram_sizes
+from prompt_lookup.drafter import Drafter, Origin, Step
+from prompt_lookup.errors import InputError
 from prompt_lookup.target import common_prefix
 
+BOUNDARY = -1  # ends each source of text; no model has this id, so no draft runs past it
 _FILED = 4  # the longest n-gram that is stored; longer ones are found through their last 4
 _MOST_NARROWED = 100_000
 
@@ -93,11 +94,23 @@ class IndexedDrafter(Drafter):
     """A drafter that keeps an index of the text, and another of its sources."""
 
     def __init__(self, ngram_max: int, ngram_min: int) -> None:
-        self.ngram_sizes = ngram_sizes(ngram_max, ngram_min)
+        if not 1 <= ngram_min <= ngram_max:
+            raise InputError(
+                f"n-grams cannot run from {ngram_min} up to {ngram_max}; set --ngram-min from 1 "
+                "to --ngram-max"
+            )
+        self.ngram_sizes = range(ngram_max, ngram_min - 1, -1)  # the longest first
         self.text_index = NgramIndex(self.ngram_sizes)
         self.sources = NgramIndex(self.ngram_sizes)
 
-    def index_prompt(self, prompt: Sequence[int]) -> None:
+    def origins(self, text: NgramIndex, place: int, n: int) -> Sequence[Origin]:
+        """Where `n` guesses came from, if they were copied from `place` on in one of the two."""
+        return range(place, place + n) if text is self.text_index else ["source"] * n
+
+    def keep_to_itself(self) -> None:
+        """Leave no trace in what drafters share, because this one's sources are not for others."""
+
+    def on_prefill(self, prompt: Sequence[int]) -> None:
         """Most of `on_start`'s work, which can be done before the first token is known."""
         self.text_index.update(prompt)
 

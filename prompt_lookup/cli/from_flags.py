@@ -1,0 +1,73 @@
+"""The objects that the flags ask for: a request, a drafter, a prompt cache and an engine."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from prompt_lookup.chat.tokenizer import Tokenizer
+from prompt_lookup.cli.command import at_end, chores, note_later
+from prompt_lookup.cli.drafting import source_ids
+from prompt_lookup.cli.inputs import Inputs
+from prompt_lookup.cli.remembering import open_memory
+from prompt_lookup.cli.settings import CACHE_GB, PARALLEL, PROMPT_CACHE_GB, Settings
+from prompt_lookup.drafter import Drafter
+from prompt_lookup.engine.drafting import Drafting
+from prompt_lookup.engine.engine import Engine
+from prompt_lookup.engine.prefixes import Prefixes, StoredLastCache
+from prompt_lookup.engine.prompts import Prompt
+from prompt_lookup.engine.request import Request
+from prompt_lookup.runners.load import load_draft_model
+from prompt_lookup.runners.runner import Runner
+from prompt_lookup.storage.prompts import PromptStore
+
+
+def request(
+    args: Settings, given: Inputs, model: Runner, tokenizer: Tokenizer, prompt: Prompt
+) -> Request:
+    return Request.to(model, prompt, args.of_a_request).held_to(tokenizer, given.schema)
+
+
+def drafter(args: Settings, given: Inputs, model: Runner, tokenizer: Tokenizer) -> Drafter:
+    return _drafting(args, given, model, tokenizer).new()
+
+
+def prompt_cache(args: Settings, model: Runner, checkpoints: Sequence[int] = ()) -> StoredLastCache:
+    """For a decoder. It is saved between a chat's replies, and however the command ends."""
+    last_cache = StoredLastCache(_prompt_store(args, model), checkpoints)
+    at_end.callback(last_cache.save)
+    chores.append(last_cache.save)
+    return last_cache
+
+
+def engine(args: Settings, given: Inputs, model: Runner, tokenizer: Tokenizer) -> Engine:
+    drafting = _drafting(args, given, model, tokenizer)
+    limit = int(1e9 * (CACHE_GB if args.cache_memory is None else args.cache_memory))
+    prefixes = Prefixes(limit, _prompt_store(args, model))
+    return Engine(model, tokenizer, drafting, args.parallel or PARALLEL, prefixes)
+
+
+def _drafting(args: Settings, given: Inputs, model: Runner, tokenizer: Tokenizer) -> Drafting:
+    kind, options = given.drafter
+    draft_model = None
+    if args.draft_model:
+        draft_model = load_draft_model(args.draft_model, tokenizer, args.dtype, args.pure_mlx)
+    return Drafting(
+        kind,
+        options,
+        tokenizer=None if args.no_prior else tokenizer,
+        memory=open_memory(args.remember, tokenizer),
+        draft_model=draft_model,
+        sources=[source_ids(text, tokenizer) for text in given.sources],
+        identity=model.traits.identity,
+    )
+
+
+def _prompt_store(args: Settings, model: Runner) -> PromptStore | None:
+    if not args.prompt_cache:
+        return None
+    if not model.features["prompt_cache"]:
+        note_later("This model's cache cannot be stored, so --prompt-cache has no effect.")
+        return None
+    size = PROMPT_CACHE_GB if args.prompt_cache_size is None else args.prompt_cache_size
+    store = PromptStore(Path(args.prompt_cache).expanduser(), int(1e9 * size), model)
+    at_end.callback(store.close)
+    return store

@@ -1,0 +1,81 @@
+"""How a reply takes part in a pass that it shares, while it runs decoder.py's loop unchanged.
+
+Its `verify` only sets its rows aside. `decode` yields right after that, so the engine can collect
+the rows of all replies, and start one pass for them. Each then goes on with its own logits.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from prompt_lookup.decoder import Generation
+from prompt_lookup.drafter import Step
+from prompt_lookup.logits import Logits
+from prompt_lookup.proposals import use_the_wait
+from prompt_lookup.runners.shared_cache import Rows, run_together
+from prompt_lookup.target import Target
+
+
+class _PromisedLogits(Logits):
+    """Of rows that wait for a shared pass. If that never comes, they are run alone when read."""
+
+    def __init__(self, run_alone: Callable[[], Any], n_likeliest: int) -> None:
+        self._run_alone = run_alone
+        self._n_likeliest = n_likeliest
+        self.is_started = False
+
+    def start(self, values: Any) -> None:
+        super().__init__(values, self._n_likeliest)
+        self.is_started = True
+
+    def wait(self) -> None:
+        if not self.is_started:
+            self.start(self._run_alone())
+        super().wait()
+
+
+class SharingGeneration(Generation):
+    """The engine sets `clock` once, and `shares_next_pass` before each draft."""
+
+    clock: Callable[[], float]
+    shares_next_pass = False
+    rows: Rows  # of the pass that is due
+    promised: _PromisedLogits
+    share_of_seconds: float | None = None  # of the last pass, if that was shared
+    learning_seconds = 0.0  # that the drafter spent on the last step
+
+    def forward(self, tokens: list[int], positions: np.ndarray, mask: np.ndarray) -> Logits:
+        self.rows = Rows(tokens, self.cache, positions, mask)
+        self.share_of_seconds = None
+        if not self.shares_next_pass:
+            return super().forward(tokens, positions, mask)
+        self.promised = _PromisedLogits(partial(self.model, *self.rows), self.drafter.n_likeliest)
+        return self.promised
+
+    def report(self, step: Step, seconds: float) -> None:
+        began = self.clock()
+        step.shared = self.share_of_seconds is not None
+        super().report(step, seconds if self.share_of_seconds is None else self.share_of_seconds)
+        step.seconds = seconds  # the drafter was told its share, but the reader waited for all
+        self.learning_seconds = self.clock() - began
+
+
+def start_together(model: Target, replies: Sequence[SharingGeneration]) -> None:
+    all_values = run_together(model, [reply.rows for reply in replies])
+    for reply, values in zip(replies, all_values, strict=True):
+        reply.promised.start(values)
+    for reply in replies:
+        use_the_wait(reply, len(reply.rows.tokens))
+
+
+def wait_for_all(replies: Sequence[SharingGeneration]) -> None:
+    for reply in replies:
+        reply.promised.wait()
+
+
+def give_up_sharing(replies: Sequence[SharingGeneration]) -> None:
+    """Each will run its own rows when it reads its logits."""
+    for reply in replies:
+        reply.promised.is_started = False

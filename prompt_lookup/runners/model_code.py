@@ -1,0 +1,44 @@
+"""Is model.py still the code that our stand-ins for its parts were tested against?
+
+The CPU kernels replace its layers and its cache, and would hide any change that a reader makes
+there. So they are used only while the code is the same. Comments, docstrings and layout may differ.
+"""
+
+import ast
+import hashlib
+import inspect
+from functools import cache
+
+from prompt_lookup import model, rope
+
+# After a change on purpose, tests/test_changing_the_core.py says what to do, and what to put here.
+TESTED = {"model.py": "15eaa8f4278a3112", "rope.py": "9a3eec93d6adbee5"}
+
+
+@cache
+def digests() -> dict[str, str]:
+    sources = {"model.py": inspect.getsource(model), "rope.py": inspect.getsource(rope)}
+    return {name: digest_of(source) for name, source in sources.items()}
+
+
+def changed_files() -> list[str]:
+    return [name for name, digest in digests().items() if digest != TESTED[name]]
+
+
+def digest_of(source: str) -> str:
+    return hashlib.sha256(repr(_plain(ast.parse(source))).encode()).hexdigest()[:16]
+
+
+def _plain(tree: object) -> object:
+    """A syntax tree as lists, the same in every version of Python, which `ast.dump` is not."""
+    if isinstance(tree, list):
+        return [_plain(node) for node in tree if not _is_docstring(node)]
+    if not isinstance(tree, ast.AST):
+        return tree
+    # Newer versions add fields, which are empty for code that does not use them.
+    fields = [(name, value) for name, value in ast.iter_fields(tree) if value not in (None, [])]
+    return [type(tree).__name__, [(name, _plain(value)) for name, value in fields]]
+
+
+def _is_docstring(node: object) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
