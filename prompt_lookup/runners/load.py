@@ -75,7 +75,7 @@ def load(
 def _note_slowness(files: str) -> None:
     logging.getLogger(__name__).warning(
         f"You have changed {files}, so MLX runs it as written, as with --pure-mlx. That is slower "
-        "than our CPU kernels, which fit only the original; --dtype float32 helps."
+        "than our CPU kernels, which fit only the original."
     )
 
 
