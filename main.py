@@ -15,7 +15,9 @@ from prompt_lookup.cli.settings import Settings
 
 def run() -> int:
     args = flags.parse()
-    if args.mode or args.distributed:  # --chat, --edit, --batch, --serve, --report, or ranks
+    if (
+        args.mode or args.distributed
+    ):  # --chat, --edit, --batch, --serve, --report, --undo, or ranks
         return modes.run(args, answer)
     given = inputs.gather(args)  # the prompt and the files come first, so mistakes show at once
 

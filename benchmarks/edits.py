@@ -1,8 +1,8 @@
 """Edit real files, and judge each result by program: python -m benchmarks.edits [--model M]
 
 An edit is right if it makes the change and leaves all other code as it was. Comments and layout may
-differ, and a new parameter may be put to use. Each case runs with no --check. One that does not
-come out right runs again with a check, which says only that the result is wrong, and two retries.
+differ, and a new parameter may be put to use. Each case runs with one try, with a retry, and with a
+check that says only that the result is wrong.
 """
 
 import ast
@@ -14,7 +14,7 @@ import shutil
 import sys
 import sysconfig
 from collections import Counter
-from contextlib import redirect_stderr, redirect_stdout, suppress
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -30,7 +30,8 @@ from prompt_lookup.editing.document import Document
 from prompt_lookup.editing.lines import tokens_of
 from prompt_lookup.editing.parts import find_parts
 
-_VERDICTS = ("right", "refused", "unchanged", "wrong and written")
+_VERDICTS = ("right", "refused", "wrong and written")
+_FILE = "THE_FILE"  # stands for the path of the copy that is edited
 Case = list[str]  # see edit_cases.toml
 
 
@@ -44,7 +45,9 @@ def _code(document: Document) -> object:
         return tokens_of("\n".join(document.outline.code).replace("'", '"'))
     tree = ast.parse(document.data)
     for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef | ast.ClassDef) and ast.get_docstring(node):
+        if isinstance(
+            node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+        ) and ast.get_docstring(node):
             node.body = node.body[1:]
     return ast.dump(tree)
 
@@ -74,29 +77,38 @@ def is_right(case: Case, data: bytes) -> bool:
     return _code(new) == _code(Document(old.name, expected))
 
 
-def _edit(case: Case, loaded: Any, counts: Counter[str], checked: bool) -> tuple[str, str]:
-    """The verdict, and what the command printed."""
+def _edit(case: Case, loaded: Any, counts: Counter[str], more_flags: list[str]) -> tuple[str, str]:
+    """The verdict, and what the command printed. It counts the replies that the guards judge."""
     from prompt_lookup.cli import edit, flags, inputs
+
+    may_delete = case[2] == "delete"
 
     def counting(old: Document, new: Document, *rest: Any, judge: Any = guards.findings) -> Any:
         found = judge(old, new, *rest)
-        if not checked and is_right(case, new.data):
+        if is_right(case, new.data):
             counts["right replies"] += 1
-            counts["right but refused"] += bool(found.faults or found.doubts)
+            objections = found.faults + found.doubts + ([] if may_delete else found.losses)
+            counts["right but refused"] += bool(objections)
         return found
 
-    with TemporaryDirectory() as folder, patch.object(guards, "findings", counting):
+    with (
+        TemporaryDirectory() as folder,
+        patch.object(guards, "findings", counting),
+        patch("prompt_lookup.editing.backups.user_state_path", lambda _: Path(folder)),
+    ):
         path = Path(shutil.copy(_source(case), folder))
-        check = [sys.executable, "-m", "benchmarks.edits", "--judge", json.dumps(case), str(path)]
-        given = ["--edit", f"{path}::{case[1]}", "--prompt", case[-1], "--write"]
-        settings = flags.parse(given + ["--check", shlex.join(check), "--retries", "2"] * checked)
+        given = ["--edit", f"{path}::{case[1]}", "--prompt", case[-1], "--write", "--seed", "0"]
+        given += ["--allow-deletions"] * may_delete
+        settings = flags.parse(given + [flag.replace(_FILE, str(path)) for flag in more_flags])
         read, shown = inputs.gather(settings), io.TextIOWrapper(io.BytesIO(), "utf-8")
         verdict = "refused"
-        with suppress(pl.InputError), redirect_stdout(shown), redirect_stderr(shown):
-            if edit.run(settings, read, *loaded):  # only a signal gives a status
-                raise KeyboardInterrupt
-            is_same = (data := path.read_bytes()) == _source(case).read_bytes()
-            verdict = "unchanged" if is_same else _VERDICTS[0 if is_right(case, data) else -1]
+        with redirect_stdout(shown), redirect_stderr(shown):
+            try:
+                if edit.run(settings, read, *loaded):  # only a signal gives a status
+                    raise KeyboardInterrupt
+                verdict = "right" if is_right(case, path.read_bytes()) else "wrong and written"
+            except pl.InputError as error:
+                print(error)
     shown.seek(0)
     return verdict, shown.read()
 
@@ -104,7 +116,7 @@ def _edit(case: Case, loaded: Any, counts: Counter[str], checked: bool) -> tuple
 def _measure() -> int:
     parser = Parser(description=__doc__)
     parser.add_argument("--model")
-    parser.add_argument("--halves", nargs="+", choices=["first", "second"])
+    parser.add_argument("--sets", nargs="+", choices=["first", "second", "third"])
     parser.add_argument("--show", action="store_true", help="print each run that is not right")
     parser.add_argument("--judge", nargs=2, metavar=("CASE", "FILE"), help="be the check")
     args = parser.parse_args()
@@ -116,23 +128,31 @@ def _measure() -> int:
 
     cases = tomllib.loads(Path(__file__).with_name("edit_cases.toml").read_text("utf-8"))
     loaded = pl.load(args.model)
-    rows = [
-        ["half", *_VERDICTS, "right replies refused", "with a check: right", "wrong and written"]
-    ]
-    for half in args.halves or cases:
-        counts: Counter[str] = Counter()
-        for case in cases[half]:
-            verdict, shown = _edit(case, loaded, counts, checked=False)
-            second, more = (
-                (verdict, "") if verdict == "right" else _edit(case, loaded, counts, True)
-            )
-            counts.update([verdict, f"checked {second}"])
-            note(f"{case[-1]} {verdict}; with a check, {second}")
-            if args.show and verdict != "right":
-                print(shown, more, sep="With a check:\n", flush=True)
-        refused = f"{counts['right but refused']} of {counts['right replies']}"
-        with_check = (str(counts[f"checked {_VERDICTS[i]}"]) for i in (0, -1))
-        rows.append([half, *(str(counts[verdict]) for verdict in _VERDICTS), refused, *with_check])
+    rows = [["set", "way", *_VERDICTS, "right replies refused"]]
+    for name in args.sets or cases:
+        counts: dict[str, Counter[str]] = {}
+        for case in cases[name]:
+            judge = [sys.executable, "-m", "benchmarks.edits", "--judge", json.dumps(case), _FILE]
+            ways = {
+                "one try": ["--retries", "0"],
+                "a retry": ["--retries", "1"],
+                "a check, and two retries": ["--retries", "2", "--check", shlex.join(judge)],
+            }
+            first = ""
+            for way, flags in ways.items():
+                count = counts.setdefault(way, Counter())
+                # Only a reply that is refused is tried again, so the others would end alike.
+                verdict = first
+                if first != "right" and (first != "wrong and written" or "--check" in flags):
+                    verdict, shown = _edit(case, loaded, count, flags)
+                    note(f"{case[-1]} With {way}: {verdict}")
+                    if args.show and verdict != "right":
+                        print(shown, flush=True)
+                count[verdict] += 1
+                first = first or verdict
+        for way, count in counts.items():
+            refused = f"{count['right but refused']} of {count['right replies']}"
+            rows.append([name, way, *(str(count[verdict]) for verdict in _VERDICTS), refused])
     print_table(rows)
     return 0
 

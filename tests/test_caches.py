@@ -133,7 +133,7 @@ def test_four_replies_share_their_passes(model, tokenizer):
 
 
 def test_a_later_process_starts_from_the_disk(model, tokenizer, tmp_path):
-    stored = Runner(model, Traits(weight_files=frozenset([Path(__file__)])))
+    stored = Runner(model, Traits(files=frozenset([Path(__file__)])))
     for prompt, most in [(LONG, 300), (LONG, 64), (LONG[:-5] + [1, 2], 64 + 2)]:
         store = PromptStore(tmp_path, 10**9, stored)
         model.rows.clear()

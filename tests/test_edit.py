@@ -67,7 +67,13 @@ def test_links_and_permissions_stay(tmp_path, edit):
 @pytest.mark.parametrize("closing", ["\n````\nDone.", "\n````", "\n```", "\n```\nDone.", ""])
 def test_a_file_may_have_fences_of_its_own(edit, closing):
     old = "Run:\n```sh\nold\n```\nOr:\n```\nthis\n```"
-    result = edit(old.encode(), old.replace("old", "new") + closing, "--write", name="a.md")
+    result = edit(
+        old.encode(),
+        old.replace("old", "new") + closing,
+        "--write",
+        "--allow-deletions",
+        name="a.md",
+    )
     assert result.data.decode() == old.replace("old", "new")
 
 
@@ -103,7 +109,7 @@ def test_ctrl_c_a_change_meanwhile_or_a_full_disk_writes_nothing(tmp_path, edit,
 def test_the_diff_is_coloured_and_harmless_on_a_terminal_and_a_key_in_json(edit):
     shown = edit(b"a\nb\nc\n", "a\nb\n\x1b[2J\n```", "--color").out
     assert "\x1b[31m-c\x1b[0m\n\x1b[32m+\\x1b[2J\x1b[0m\n" in shown
-    record = json.loads(edit(b"a\nb\nc\n", "a\nb\nd\n```", "--json", "--write").out)
+    record = json.loads(edit(b"a\nb\nc\n", "a\nb\nd\n```", "--json", "--write", "--force").out)
     assert record["written"] and record["diff"].endswith("-c\n+d\n")
 
 

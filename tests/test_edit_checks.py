@@ -1,14 +1,16 @@
 """Margins, names in every language, guards that read no English, --check and --retries."""
 
+import hashlib
 import json
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
 import textwrap
-import time
 from pathlib import Path
+from select import select
 
 import pytest
 
@@ -143,10 +145,8 @@ def test_every_language_has_its_names_and_its_guards(name, tmp_path, monkeypatch
 
     def verdict(new, instruction="?"):
         old = parts[0].document
-        found = guards.findings(
-            old, Document(old.name, new.encode()), instruction, [range(len(marked))]
-        )
-        return " ".join(found.faults + found.doubts)
+        found = guards.findings(old, Document(old.name, new.encode()), instruction)
+        return " ".join(found.faults + found.doubts + found.losses)
 
     assert not verdict(text.replace("other", "another"), "other -> another")
     assert "no longer be valid" in verdict("other((".join(text.rsplit("other()", 1)))
@@ -170,13 +170,14 @@ QUIET = NOISY.replace("    print(1)\n    print(2)\n", "")
 
 @pytest.mark.parametrize("prompt", ["Do not remove anything.", "Quita lo que sobra.", "dropdown"])
 def test_no_word_of_the_instruction_sways_a_verdict(edit, prompt):
-    ran = edit("a.py", NOISY, [QUIET], prompt=prompt)
-    assert ran.text == QUIET and "lines 2-3 will vanish" in ran.err
+    assert edit("a.py", NOISY, [QUIET], prompt=prompt).text == NOISY
+    ran = edit("a.py", NOISY, [QUIET], "--allow-deletions", prompt=prompt)
+    assert ran.text == QUIET and "lines 2-3 would vanish" in ran.err
     for lazy in (
         "def total(xs):\n    ...\n",
         QUIET.replace("    kept", "    # as before\n    kept"),
     ):
-        assert edit("a.py", NOISY, [lazy], prompt=prompt).text == NOISY
+        assert edit("a.py", NOISY, [lazy], "--allow-deletions", prompt=prompt).text == NOISY
     for reply in ("", "I am sorry, I cannot help with that.\n"):
         assert edit("a.yaml:2-3", old := "a:\n  b: 1\n  c: 2\n", [reply], prompt=prompt).text == old
 
@@ -214,36 +215,141 @@ def test_however_a_check_fails_the_file_is_as_it_was(edit, signals, check, statu
     name, given = "$(touch owned).py", ["--check-timeout", 1, "--retries", 0]
     ran = edit(name, "x = 1\n", ["x = '$(touch owned)'\n"], "--check", check, *given)
     assert (ran.code, ran.text) == (status, "x = 1\n")
-    assert sorted(os.listdir()) == [name, "model", "state"] and not list(Path().glob("state/*/*/*"))
+    assert sorted(os.listdir()) == [name, "model", "state"] and not backups()
 
 
+def backups():
+    return sorted(x.read_text() for x in Path().glob("state/*/edits/*/0.py"))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("edited_since", [False, True])
-def test_after_a_kill_the_next_run_puts_the_old_text_back_or_says_where_it_is(edit, edited_since):
+def test_a_live_run_keeps_others_away_and_a_killed_one_s_edit_and_check_end(edit, edited_since):
     Path("a.py").write_text("x = 1\n")
+    os.mkfifo("alive")
     script = f"""
-        import sys, time
+        import sys
         sys.path.insert(0, {str(ROOT)!r})
-        from prompt_lookup.editing import checking, document
-        with checking.on_trial({{document.Document("a.py", b"x = 1\\n"): b"x = 9\\n"}}):
-            time.sleep(60)
+        from prompt_lookup.editing import backups, checking, document
+        old = document.Document("a.py", b"x = 1\\n")
+        with backups.locked([old.path]):
+            backups.write({{old: b"x = 9\\n"}})
+            checking.run_check("sleep 600 > alive", 600, lambda: None)
     """
-    with subprocess.Popen([sys.executable, "-c", textwrap.dedent(script)]) as child:
-        while Path("a.py").read_text() != "x = 9\n" and child.poll() is None:
-            time.sleep(0.02)
-        assert edit("a.py", None, ["x = 9\n"]).text == "x = 9\n"  # that run is still alive
+    command = [sys.executable, "-c", textwrap.dedent(script)]
+    with subprocess.Popen(command) as child, open("alive") as check:
+        ran = edit("a.py", None, ["x = 8\n"])
+        assert ran.text == "x = 9\n" and "another run is editing" in ran.err
+        assert "killed" not in edit("b.py", "y = 1\n", ["y = 1\n"]).err
         child.send_signal(signal.SIGKILL)
+        assert select([check], [], [], 60)[0] and not check.read()
     now = "x = 5\n" if edited_since else "x = 1\n"
     ran = edit("a.py", now if edited_since else None, [now])
     assert ran.text == now and "A killed run" in ran.err
-    assert [x.read_text() for x in Path().glob("state/*/*/*/0.py")] == ["x = 1\n"] * edited_since
+    assert backups() == ["x = 1\n"] * edited_since
+
+
+def test_what_version_1_left_stays_while_its_folder_is_away_and_is_then_put_back(edit):
+    (folder := Path("state/mlx-prompt-lookup/edits/tmpab12")).mkdir(parents=True)
+    new = hashlib.sha256(b"x = 9\n").hexdigest()
+    entry = {"path": str(Path("shop/a.py").resolve()), "old": "0.py", "new": new}
+    for name, text in {"journal": json.dumps([entry]), "0.py": "x = 1\n", "lock": ""}.items():
+        (folder / name).write_text(text)
+        os.utime(folder / name, (0, 0))
+    assert str(folder / "0.py") in edit("b.py", "y = 1\n", ["y = 2\n"]).err
+    os.mkdir("shop")
+    ran = edit("shop/a.py", "x = 9\n", ["x = 1\n"])
+    assert ran.text == "x = 1\n" and "is back" in ran.err and not folder.exists()
+
+
+@pytest.mark.parametrize("ending", ["exit 1", "kill -INT $PPID; sleep 30"])
+def test_a_failed_check_never_overwrites_what_was_saved_while_it_ran(edit, signals, ending):
+    Path("b.py").write_text("x = 1\n")
+    flags = "--edit", "b.py", "--check", f"echo mine = 3 >> a.py; {ending}", "--retries", 3
+    ran = edit("a.py", "x = 1\n", ["x = 2\n"], *flags)
+    assert (ran.code, ran.text, Path("b.py").read_text()) == (1, "x = 2\nmine = 3\n", "x = 1\n")
+    assert Path(re.search(r"old text is in (\S+);", ran.err)[1]).read_text() == "x = 1\n"
+    assert "as it was" not in ran.err and "Trying again" not in ran.err
+
+
+@pytest.mark.parametrize("moment", ["os.fsync", "os.replace", "subprocess.Popen", "os.killpg"])
+def test_signals_at_any_instant_end_the_check_and_take_the_edit_back(
+    edit, signals, monkeypatch, moment
+):
+    module, _, name = moment.partition(".")
+    usual = getattr(sys.modules[module], name)
+
+    def interrupted(*args, **named):
+        result = usual(*args, **named)
+        if Path("state/mlx-prompt-lookup/edits").exists():
+            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)
+        return result
+
+    monkeypatch.setattr(moment, interrupted)
+    check = "false" if name == "killpg" else "sleep 20; touch survived"
+    ran = edit("a.py", "x = 1\n", ["x = 2\n"], "--check", check, "--retries", 1)
+    assert (ran.code, ran.text, backups()) == (130, "x = 1\n", []) and not Path("survived").exists()
+
+
+def test_undo_takes_back_one_edit_after_another_but_never_a_later_change(edit, command, refused):
+    edit("a.py", "x = 1\n", ["x = 2\n"])
+    edit("a.py", None, ["x = 3\n"], "--check", "true")
+    edit("b.py", "y = 1\n", ["y = 2\n"])
+    kept = Path("state/mlx-prompt-lookup/edits").rglob("*")
+    assert not any(path.stat().st_mode & 0o077 for path in kept)
+    Path("b.py").write_text("mine\n")
+    assert "has changed since" in refused("main", "--undo") and Path("b.py").read_text() == "mine\n"
+    assert command("main", "--undo", "a.py").code == 0 and Path("a.py").read_text() == "x = 2\n"
+    Path("b.py").write_text("y = 2\n")
+    assert [command("main", "--undo").code for _ in range(2)] == [0, 0]
+    assert [Path(name).read_text() for name in ("a.py", "b.py")] == ["x = 1\n", "y = 1\n"]
+    assert "no edit to undo" in refused("main", "--undo") and not backups()
+
+
+def test_old_text_goes_only_when_it_is_too_old_or_too_much(edit, monkeypatch):
+    for n in (1, 2):
+        edit("a.py", f"x = {n}\n", ["x = 0\n"])
+    os.utime(min(Path().glob("state/*/edits/*/written"), key=os.path.getmtime), (0, 0))
+    edit("a.py", "x = 3\n", ["x = 0\n"])
+    assert backups() == ["x = 2\n", "x = 3\n"]
+    monkeypatch.setattr("prompt_lookup.editing.backups._MOST_BYTES", 1)
+    edit("a.py", "x = 4\n", ["x = 0\n"])
+    assert backups() == ["x = 4\n"]
+
+
+def test_with_nowhere_to_keep_the_old_text_nothing_is_written(edit):
+    Path("state").write_text("a file, where a folder should be")
+    ran = edit("a.py", "x = 1\n", ["x = 2\n"])
+    assert (ran.code, ran.text) == (1, "x = 1\n") and "cannot keep the old text" in ran.err
+
+
+def test_an_edit_that_changes_nothing_fails_and_names_the_file_left_out(edit):
+    ran = edit("a.py", "x = 1\n", ["x = 1\n"], "--quiet")
+    assert ran.code == 1 and "changed nothing" in ran.err
+    Path("b.py").write_text("y = 1\n")
+    for flags, code, text in [((), 1, "x = 1\n"), (["--force"], 0, "x = 2\n")]:
+        ran = edit("a.py", "x = 1\n", ["x = 2\n", "y = 1\n"], "--edit", "b.py", "--quiet", *flags)
+        assert (ran.code, ran.text) == (code, text) and "b.py, nothing would change" in ran.err
+
+
+def test_a_retry_samples_with_a_new_seed(edit):
+    ran = edit("a.py", "x = 1\n", ["x = (\n"], "--retries", 2, "--seed", 5)
+    assert re.findall(r"seed (\d+)", ran.err) == ["6", "7"]
+
+
+def test_a_file_far_past_the_context_is_refused_before_it_is_parsed(edit, monkeypatch):
+    monkeypatch.setattr("prompt_lookup.editing.document.outline", None)
+    text = "".join(f"function f{i}() {{ return {i} }}\n" for i in range(30_000))
+    assert "cannot hold" in edit("a.js", text, []).err
 
 
 @pytest.mark.parametrize(
     "new, prompt, cause",
     [
-        ("def f(n):\n    return n - 2\n", "i -> n", "more than the name"),
+        ("def f(n):\n    return n - 2\n", "i -> n", "more than the rename"),
         ("def f(n):\n    return n - 2\n", "i -> n; 1 -> 2", None),
-        ("def f(n: int) -> int:\n    return n - 1\n", "i -> n, mit Typen", None),
+        ("def f(n: int) -> int:\n    return n - 1\n", "i -> n: int", None),
         ("def f(i, exact=False):\n    return i - 1\n", "加上exact=True", "exact would not be True"),
         ("def f(i, exact: bool = True):\n    return i - 1\n", "加上exact=True", None),
     ],

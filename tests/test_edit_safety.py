@@ -7,6 +7,7 @@ import struct
 import subprocess
 import sys
 from itertools import cycle
+from pathlib import Path
 
 import pytest
 
@@ -120,8 +121,8 @@ def test_a_part_that_is_not_there_is_refused(tmp_path, edit, names, cause):
 
 
 def test_a_path_that_exists_as_typed_is_a_path(tmp_path, edit):
-    (odd := tmp_path / "a.py:1-2").write_text("old\n")
-    assert edit({odd.name: "new\n```"}, "--write").text == CODE and odd.read_text() == "new\n"
+    (odd := tmp_path / "a.py:1-2").write_text("a = 1\n")
+    assert edit({odd.name: "a = 2\n```"}, "--write").text == CODE and odd.read_text() == "a = 2\n"
 
 
 def test_several_edits_make_one_diff_and_are_written_all_or_none(tmp_path, edit, monkeypatch):
@@ -157,35 +158,20 @@ ONE_LINE = RUN.splitlines(keepends=True)[0]
     "old, new, prompt, loss",
     [
         (LAST, "", "Rename first.", "last would vanish"),
-        (LAST, "", "Delete last.", None),
-        (CODE[CODE.index("class") : CODE.index("def last")], "", "We no longer need Box.", None),
+        (LAST, "", "Delete last.", "last would vanish"),
+        (CODE[CODE.index("class") : CODE.index("def last")], "", "Drop Box.", "Box would vanish"),
         ("def last", "def final", "Use better names.", None),
         ("def last", "def first", "Use better names.", "first would be defined twice"),
         ("LIMIT = 3", "", "Tidy up.", "LIMIT would vanish"),
-        ("return x - 1", '"""Subtract."""', "Document last.", "the body of last"),
-        (RUN, "", "Remove the unused variables.", None),
-        (RUN, "", "Entferne die unbenutzten Variablen.", None),
+        ("return x - 1", '"""Subtract."""', "Document last.", "line 27 would give way"),
+        (RUN, "", "Remove b, c, d and e.", "lines 19-22 would vanish"),
         (RUN, '        """Long."""\n', "Document long.", "lines 19-22 would give way"),
         (RUN, "        # ... as before\n", "Do not remove anything.", "lines 19-22 would give way"),
-        (ONE_LINE, "        # b = 2\n", "Comment that out.", None),
-        (
-            "long(self):\n        a = 1\n        b = 2",
-            "long(me):\n        a = 1",
-            "self: me",
-            "line 19",
-        ),
-        (
-            "long(self):\n        a = 1\n        b = 2",
-            "long(me):\n        a = 1",
-            "self: me; b",
-            None,
-        ),
+        (ONE_LINE, "        # b = 2\n", "Comment that out.", "line 19 would vanish"),
         ("        a = 1\n", "", "Tidy up.", "a would no longer be defined"),
         ("a = 1", "start = 1", "Rename a to start.", "a would no longer be defined"),
         ("def last", "def final", "把last改为end", "last would be renamed to final"),
         ("def last", "def end", "把last改为end", None),
-        (ONE_LINE, "", "Make long faster.", None),
-        (LAST, "", "Add nothing, but last is not needed.", None),
         ("x - 1", "x -", "Change last.", "no longer be valid Python"),
     ],
 )
@@ -196,6 +182,9 @@ def test_an_edit_that_loses_code_needs_force(edit, old, new, prompt, loss):
     assert (result.code, result.text) == ((1, CODE) if loss else (0, wanted))
     if loss:
         assert loss in result.err
+        allowed = edit({"a.py": wanted + "```"}, "--write", "--allow-deletions", prompt=prompt)
+        assert allowed.text == (wanted if loss.endswith("would vanish") else CODE)
+        Path("a.py").write_text(CODE)
         assert edit({"a.py": wanted + "```"}, "--write", "--force", prompt=prompt).text == wanted
 
 

@@ -5,11 +5,13 @@ import numpy as np
 import pytest
 
 from benchmarks.replay import Recording, read_curves, replay
-from fakes import engine_for, finish, tiny
+from fakes import Scripted, engine_for, finish, tiny
 from families import KINDS, new_model, runner, wrapped
 from prompt_lookup import AutoDrafter, Drafter, Grammar, PromptLookupDecoder, Sampler, noise
+from prompt_lookup.cli.screen import Screen
 from prompt_lookup.drafters.followers import Followers
 from prompt_lookup.engine.request import Request
+from prompt_lookup.runners.runner import Runner, Traits
 from prompt_lookup.sampling import Adjusted
 
 
@@ -102,3 +104,15 @@ def test_a_new_drafter_wastes_few_passes_of_a_copy_where_rows_are_cheap():
         for n in (None, 31)
     )
     assert sized <= fixed + 2
+
+
+@pytest.mark.parametrize("flags, ahead", [([], 1), (["--stop", "never"], 0)])
+def test_main_py_prints_a_pass_while_the_device_runs_the_next(
+    command, tokenizer, monkeypatch, flags, ahead
+):
+    model, seen = Scripted(lambda text: 2000 + len(text), vocab=32768), []
+    loaded = Runner(model, Traits(works_ahead=True)), tokenizer
+    monkeypatch.setattr("prompt_lookup.runners.load.load", lambda *_: loaded)
+    monkeypatch.setattr(Screen, "_print", lambda *_: seen.append(len(model.rows_fed)))
+    command("main", "--prompt", "Hi", "-m", 5, "--drafter", "none", *flags)
+    assert seen[:5] == [1, 2 + ahead, 3 + ahead, 4 + ahead, 5]

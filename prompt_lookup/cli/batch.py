@@ -1,22 +1,26 @@
 """`--batch`: a file of requests in, and one line of JSON out for each."""
 
 import json
+import shutil
 import sys
+from collections.abc import Iterator
 from io import BufferedIOBase
 from select import select
+from tempfile import TemporaryFile
 from time import monotonic
 from typing import Any
 
 from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.cli import from_flags, signals, texts
 from prompt_lookup.cli.batch_output import Output
-from prompt_lookup.cli.command import do_chores, note, release_notes, say, to_stderr
+from prompt_lookup.cli.command import at_end, do_chores, note, release_notes, say, to_stderr
 from prompt_lookup.cli.inputs import Inputs
 from prompt_lookup.cli.results import provenance
 from prompt_lookup.cli.settings import Settings
 from prompt_lookup.engine.many import Batch
 from prompt_lookup.errors import InputError, reading
 from prompt_lookup.runners.runner import Runner
+from prompt_lookup.storage.fingerprint import fingerprint
 
 _PAUSE = 10  # seconds between two lines of progress, where stderr is not a terminal
 _IDLE = 0.1  # seconds to wait for a pipe, when there is nothing else to do
@@ -28,12 +32,16 @@ def run(args: Settings, given: Inputs, model: Runner, tokenizer: Tokenizer) -> i
     defaults |= {"instruction": given.prompt, "prefill_response": args.prefill_response}
     engine = from_flags.engine(args, given, model, tokenizer)
     batch = Batch(engine, defaults | {"json_schema": given.schema})
-    printer = _Printer(args, given.output, given.n_requests)
+    requests, n_requests = given.requests, None
+    if given.output:
+        settings = args.deciding() | {"prompt": given.prompt, "json_schema": given.schema}
+        requests, n_requests = _resumed(requests, given.output, fingerprint(model, settings))
+    printer = _Printer(args, given.output, n_requests)
     release_notes()
     # A signal takes effect between passes, so that no result is lost or cut short on its way out.
     with signals.deferred():
         try:
-            _answer(given.requests, batch, printer)
+            _answer(requests, batch, printer)
         except (KeyboardInterrupt, SystemExit):
             for result in batch.finished():
                 printer.show(result)
@@ -44,6 +52,25 @@ def run(args: Settings, given: Inputs, model: Runner, tokenizer: Tokenizer) -> i
         raise InputError(f'{args.batch} has no requests; give lines like {{"prompt": "..."}}')
     printer.sum_up("")
     return 1 if printer.failed else 0
+
+
+def _resumed(requests: Any, output: Output, job: bytes) -> tuple[Any, int | None]:
+    """The requests from their start again, if the output fits them; and their number, if known."""
+    if not (requests.seekable() or output.done):
+        output.resume(job, ())
+        return requests, None
+    if not requests.seekable():
+        piped, requests = requests, at_end.enter_context(TemporaryFile())  # noqa: SIM115
+        shutil.copyfileobj(piped, requests)
+        requests.seek(0)
+    start = requests.tell()
+
+    def lines() -> Iterator[bytes]:
+        yield from (line or b"" for line in texts.lines_as_they_come(requests))
+        requests.seek(start)
+
+    output.resume(job, lines())
+    return requests, sum(bool(line.strip()) for line in lines())
 
 
 def _answer(file: BufferedIOBase, batch: Batch, printer: "_Printer") -> None:
@@ -92,7 +119,8 @@ class _Printer:
     def __init__(self, args: Settings, output: Output | None, total: int | None) -> None:
         self.output = output
         self.done = len(output.done) if output else 0
-        self.failed = output.n_failed if output else 0
+        self.failed = 0
+        self._n_cut = output.n_cut if output else 0
         self._tokens = self._reused = 0
         self._of_all = f" of {total:,}" if total else ""
         self._provenance = provenance(args)
@@ -109,6 +137,7 @@ class _Printer:
         self._reused += result.get("cached_tokens", 0)
         self.done += 1
         self.failed += "error" in result
+        self._n_cut += result.get("finish_reason") == "length"
         self._tokens += len(result.get("tokens", ()))
 
     def progress(self) -> None:
@@ -123,6 +152,8 @@ class _Printer:
             to_stderr("\r\x1b[K")
         saved = f" Stored prefixes saved {self._reused:,} tokens." if self._reused else ""
         note(f"{self._state()} The drafter was {self._provenance['drafter']}.{saved}{more}")
+        if self._n_cut:
+            note(f"{self._n_cut:,} of the replies were cut short; --max-tokens allows longer ones.")
         if self.failed:
             say(f'error: {self.failed:,} of the requests failed; see "error" in their results')
 

@@ -1,65 +1,115 @@
-"""`--output`: a file of results that says by itself which lines are done, even after a kill."""
+"""`--output`: a file of results that says by itself which lines are done, even after a kill.
+
+Each result has the number of its `line`, and a `line_hash` of that line and of all else that
+decides its reply. In format version 1 the hash had no prefix, and covered only the prompt.
+"""
 
 import fcntl
 import hashlib
 import json
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import Any
+from pathlib import Path
+from typing import Any, BinaryIO
 
-from prompt_lookup.cli.command import at_end
+from prompt_lookup.cli.command import at_end, note_later
 from prompt_lookup.cli.settings import Settings
 from prompt_lookup.errors import InputError, reading
+from prompt_lookup.system.cache_folder import remove_leftovers, replacing
 
-_OPENING = b'{"line": '  # of every result
+_VERSION = "2-"  # begins each hash
+_OPENING = b'{"line": 0, "id": '  # of every result, but for the number
+Result = dict[str, Any]
 
 
 class Output:
     def __init__(self, settings: Settings, prompt: str, schema: Any) -> None:
+        """This only reads the file, and refuses one that is not ours."""
         assert settings.output
-        self._name = name = settings.output
+        self._name = settings.output
+        self._path = Path(os.path.realpath(settings.output))
         job = settings.model, settings.adapter_path, prompt, settings.system, settings.raw, schema
-        self._job = repr((*job, settings.template_options, settings.prefill_response)).encode()
-        self.done: dict[int, str] = {}  # each line's hash, by its number
-        self.n_failed = 0
-        with reading(name, "give --output another path"):
-            self._file = at_end.enter_context(open(name, "a+b"))  # noqa: SIM115
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"another batch is writing {name}; wait for it to end") from None
-        self._file.seek(0)
-        self._whole_bytes = sum(len(line) for line in self._file if self._is_whole(line))
+        self._job_of_version_1 = repr((*job, settings.template_options, settings.prefill_response))
+        self._job = b""
+        self.done: dict[int, str] = {}  # each answered line's hash, by its number
+        self.n_cut = 0  # of those replies, by the token limit
+        self._is_tidy = True  # it has only whole lines, and none that failed
+        self._file = self._open_alone()
+        for line, result in self._results():
+            self._is_tidy &= line.endswith(b"\n") and "error" not in result
+            if "error" not in result:
+                self.done[result["line"]] = result["line_hash"]
+                self.n_cut += result.get("finish_reason") == "length"
 
-    def _is_whole(self, line: bytes) -> bool:
-        if not line.strip():
-            return True
-        if not line.endswith(b"\n") and _OPENING.startswith(line[: len(_OPENING)]):
-            return False  # a kill has cut it short
-        with suppress(ValueError, KeyError, TypeError, RecursionError):
-            result = json.loads(line)
-            self.done[int(result["line"])] = result["line_hash"]
-            self.n_failed += "error" in result
-            return True
-        raise InputError(f"{self._name} holds other things than results; give --output a new path")
+    def _open_alone(self) -> BinaryIO:
+        with reading(self._name, "give --output another path"):
+            descriptor = os.open(self._path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
+        file = at_end.enter_context(open(descriptor, "a+b"))  # noqa: SIM115
+        with suppress(BlockingIOError):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if os.path.samestat(os.fstat(descriptor), self._path.stat()):  # it was not replaced
+                return file
+        raise InputError(f"another batch is writing {self._name}; wait for it to end")
+
+    def _results(self) -> Iterator[tuple[bytes, Result]]:
+        """One that a kill has cut short counts as one that failed."""
+        self._file.seek(0)
+        for line in filter(bytes.strip, self._file):
+            try:
+                result = json.loads(line)
+                is_ours = type(result["line"]) is int and type(result["line_hash"]) is str
+            except (KeyError, TypeError, RecursionError):
+                is_ours = False
+            except ValueError:
+                result = {"error": "it is not whole"}
+                start = re.sub(rb"\d+", b"0", line, count=1)[: len(_OPENING)]
+                is_ours = _OPENING.startswith(start) and not line.endswith(b"\n")
+            if not is_ours:
+                raise InputError(
+                    f"{self._name} holds other things than results; give --output a new path"
+                )
+            yield line, result
 
     def hash_of(self, line: bytes) -> str:
-        """Of the line, and of the flags that say what is asked of it."""
-        line = line.removeprefix(b"\xef\xbb\xbf").strip()
-        return hashlib.sha256(self._job + line).hexdigest()[:16]
+        return _VERSION + _hash(self._job, line)
 
-    def resume(self, lines: Iterable[bytes]) -> None:
-        """Nothing is changed unless every result so far answers its line of this input."""
-        same = (self.done.get(n) == self.hash_of(line) for n, line in enumerate(lines, 1))
-        if sum(same) < len(self.done):
+    def resume(self, job: bytes, lines: Iterable[bytes]) -> None:
+        """`job` is the fingerprint of all but the line. Results that failed are taken out.
+
+        Nothing is changed unless every other result answers its line of this input.
+        """
+        self._job = job
+        n_same = n_old = 0
+        for number, line in enumerate(lines, 1):
+            if stored := self.done.get(number):
+                n_same += stored == self.hash_of(line)
+                n_old += stored == _hash(self._job_of_version_1.encode(), line)
+        if n_same + n_old < len(self.done):
             raise InputError(
-                f"{self._name} has the results of another input, model or prompt; give --output a "
+                f"{self._name} has the results of another input, model or setting; give --output a "
                 "new path, or run the earlier command"
             )
-        self._file.truncate(self._whole_bytes)
+        if n_old:
+            note_later(
+                f"An earlier version wrote {n_old:,} of these results, and did not record how they "
+                "were sampled. They are kept."
+            )
+        with suppress(PermissionError):  # it is another user's
+            os.fchmod(self._file.fileno(), 0o600)
+        if not self._is_tidy:
+            remove_leftovers(self._path.parent, re.escape(self._path.name))
+            with replacing(self._path, durable=True) as tidy:
+                kept = (line for line, result in self._results() if "error" not in result)
+                tidy.writelines(line.removesuffix(b"\n") + b"\n" for line in kept)
+            self._file = self._open_alone()
 
-    def write(self, result: dict[str, Any]) -> None:
+    def write(self, result: Result) -> None:
         self._file.write(json.dumps({"line": result["line"]} | result).encode() + b"\n")
         self._file.flush()
         os.fsync(self._file.fileno())
+
+
+def _hash(job: bytes, line: bytes) -> str:
+    return hashlib.sha256(job + line.removeprefix(b"\xef\xbb\xbf").strip()).hexdigest()[:16]

@@ -20,12 +20,11 @@ from prompt_lookup.cli.command import do_chores, note, say, to_stderr
 from prompt_lookup.cli.inputs import Inputs
 from prompt_lookup.cli.results import exit_status
 from prompt_lookup.cli.session import Session
-from prompt_lookup.cli.settings import Settings
+from prompt_lookup.cli.settings import RETRY_TEMP, Settings
 from prompt_lookup.cli.texts import checked, join, read_files, read_lines
 from prompt_lookup.errors import InputError
 from prompt_lookup.runners.runner import Runner
 
-_RETRY_TEMP = 0.7
 _COMMANDS = {
     "/help": "show this",
     "/file": "put a file's text before your next message: /file PATH",
@@ -54,7 +53,7 @@ class _Conversation:
         messages.append({"role": "user", "content": join([*self._files, line])})
         args = self._args
         if afresh:  # a greedy reply would only come again
-            args = replace(args, temp=args.temp or _RETRY_TEMP, seed=secrets.randbelow(10**6))
+            args = replace(args, temp=args.temp or RETRY_TEMP, seed=secrets.randbelow(10**6))
         reply = self._session.answer(
             args, self._session.prompt(messages, args.prefill_response or "")
         )

@@ -8,8 +8,10 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from queue import Full, Queue
+from threading import Thread
 from traceback import walk_tb
 from typing import NoReturn, TextIO
 
@@ -22,6 +24,8 @@ INTERRUPTED, PIPE_CLOSED = 130, 141  # as a shell reports those signals
 last_words: list[Callable[[int], None]] = []  # told the status, after all else has been printed
 _log = logging.getLogger("prompt_lookup")
 _waiting_notes: list[str] = []
+_MOST_LINES_WAITING = 1000
+_backlogs: list[Queue[str]] = []
 at_end = ExitStack()  # what must be done however the command ends
 chores: list[Callable[[], None]] = []  # a server, a batch or a chat does these between passes
 
@@ -32,6 +36,10 @@ def harmless(text: str) -> str:
 
 
 def to_stderr(text: str) -> None:
+    if _backlogs:
+        with suppress(Full):
+            _backlogs[-1].put_nowait(text)
+        return
     try:
         sys.stderr.write(text)
         sys.stderr.flush()
@@ -39,6 +47,28 @@ def to_stderr(text: str) -> None:
         raise
     except OSError:  # a full log is no reason to lose the reply
         _discard(sys.stderr)
+
+
+@contextmanager
+def never_waiting_for_stderr() -> Iterator[None]:
+    """For a server. A thread writes its log, and lines that nobody reads in time are dropped."""
+    backlog: Queue[str] = Queue(_MOST_LINES_WAITING)
+    descriptor = sys.stderr.fileno()
+
+    def write_all() -> None:
+        while text := backlog.get():
+            with suppress(OSError):  # not through sys.stderr, whose lock the exit would wait for
+                os.write(descriptor, text.encode(sys.stderr.encoding, "backslashreplace"))
+
+    writer = Thread(target=write_all, name="log", daemon=True)
+    writer.start()
+    _backlogs.append(backlog)
+    try:
+        yield
+    finally:
+        to_stderr("")  # this ends the thread
+        _backlogs.pop()
+        writer.join(timeout=1)
 
 
 def say(message: str) -> None:
@@ -159,7 +189,7 @@ def _status_of(command: Callable[[], int | None]) -> int:
 
 def _is_required(module: str | None) -> bool:
     required = "mlx numpy sentencepiece huggingface_hub tokenizers jinja2 platformdirs numba tomli"
-    return (module or "").partition(".")[0] in [*required.split(), "llvmlite"]
+    return (module or "").partition(".")[0] in [*required.split(), "llvmlite", "filelock"]
 
 
 def _described(error: Exception) -> str:

@@ -16,12 +16,12 @@ from prompt_lookup.cli.command import note, say
 from prompt_lookup.cli.inputs import Inputs
 from prompt_lookup.cli.results import exit_status, print_json
 from prompt_lookup.cli.session import Session
-from prompt_lookup.cli.settings import CHECK_SECONDS, RETRIES, Settings
+from prompt_lookup.cli.settings import CHECK_SECONDS, RETRY_TEMP, Settings
 from prompt_lookup.cli.texts import join
-from prompt_lookup.editing import checking, guards, saving
+from prompt_lookup.editing import backups, checking, guards, saving
 from prompt_lookup.editing.document import Document
 from prompt_lookup.editing.ending import new_lines
-from prompt_lookup.editing.losses import Findings
+from prompt_lookup.editing.guards import Findings
 from prompt_lookup.editing.parts import Part
 from prompt_lookup.editing.wording import again, wording_for
 from prompt_lookup.engine.reply import Reply
@@ -29,7 +29,6 @@ from prompt_lookup.errors import ContextFullError, InputError
 from prompt_lookup.runners.runner import Runner
 
 _GROWTH, _SPARE = 2, 512  # the reply may have this many times the part's tokens, and these more
-_FORCE = "reword --prompt, or add --force if that is right"
 
 
 class _Talk:
@@ -41,17 +40,23 @@ class _Talk:
         self.lines: list[str] | None = None  # the new ones, if the reply has them for certain
         self._given = given
         self._session = session
+        context = session.model.args.max_position_embeddings
+        name = part.document.name
+        too_long = InputError(
+            f"the model's context of {context:,} tokens cannot hold {part.name} twice; edit a "
+            f"smaller part, as in {name}:10-50 or {name}::FUNCTION, or use another --model"
+        )
+        try:  # before the file is parsed, which takes long for a large one
+            session.tokenizer.check_length("\n".join(map(str.lstrip, part.lines)), context)
+        except ContextFullError:
+            raise too_long from None
         self._wording = wording = wording_for(part, given.prompt)
         self._size = len(session.tokenizer.encode("\n".join(part.margin.shown)))
         limit = args.max_tokens or _GROWTH * self._size + _SPARE
         self._args = replace(args, max_tokens=limit, stop=wording.stop)
         self._turns: list[str] = []
         if not self._add(join([*given.documents, wording.message])):
-            context, name = session.model.args.max_position_embeddings, part.document.name
-            raise InputError(
-                f"the model's context of {context:,} tokens cannot hold {part.name} twice; edit a "
-                f"smaller part, as in {name}:10-50 or {name}::FUNCTION, or use another --model"
-            )
+            raise too_long
 
     def _add(self, *turns: str) -> bool:
         """Unless that would leave no room for a reply."""
@@ -78,6 +83,9 @@ class _Talk:
         said = self._wording.opening + self._text.rstrip()
         if has_room := self._add(said, again(self.part, self._given.prompt, cause)):
             self.reply = None
+            # A greedy model gives the same wrong reply again, so a retry samples.
+            args = self._args
+            self._args = replace(args, temp=args.temp or RETRY_TEMP, seed=(args.seed or 0) + 1)
         return has_room
 
 
@@ -85,7 +93,7 @@ class _Talk:
 class _Failure:
     talks: list[_Talk]  # those that another try may mend
     cause: str  # for the model
-    error: str | None  # for the user; none if the model only changed nothing
+    error: str  # for the user
     diff: bytes = b""
     output: str = ""  # of the check
 
@@ -115,26 +123,28 @@ class _Edit:
             if (data := old.rewritten(changes, self.as_seen)) != old.data:
                 versions[old] = data
         if not versions:
-            return _Failure(self.talks, "you changed nothing", None)
+            error = "the model changed nothing; reword --prompt, or use a larger model"
+            return _Failure(self.talks, "you changed nothing", error)
 
         diff = diffs.of(versions)
-        can_ask = (
-            _is_at_a_terminal() and not self.args.json and all(map(saving.is_writable, versions))
-        )
-        remarks = []
-        for old, data in () if self.args.force else versions.items():
-            found = self._findings(old, Document(old.name, data))
-            if found.faults or (found.doubts and not can_ask):
-                cause = ", and ".join(found.doubts + found.faults)
-                error = f"in {old.name}, {cause}, so nothing is written; {_FORCE}"
-                return _Failure(self._about(old), cause, error, diff)
-            if losses := found.doubts + found.remarks:
-                remarks.append(f"In {old.name}, {', and '.join(losses)}.")
-        if not self.args.check or (remarks and can_ask):
+        can_ask = _is_at_a_terminal() and not self.args.json
+        can_ask = can_ask and all(map(saving.is_writable, versions))
+        questions = []  # what needs a yes
+        remarks = []  # what the flags have allowed
+        for old in dict.fromkeys(talk.part.document for talk in self.talks):
+            found = self._findings(old, versions.get(old))
+            needs_leave = found.doubts + ([] if self.args.allow_deletions else found.losses)
+            if not self.args.force and (found.faults or (needs_leave and not can_ask)):
+                return self._refusal(old, found, needs_leave, diff, old in versions)
+            if clauses := found.faults + found.doubts + found.losses:
+                remarks.append(f"In {old.name}, {', and '.join(clauses)}.")
+            questions += [] if self.args.force else needs_leave
+        remarks += [f"{talk.part.name} is unchanged." for talk in self._idle(versions)]
+        if not self.args.check or questions:
             self.show(diff)
         for remark in remarks:
             say(remark)
-        must_ask = can_ask and (remarks or not self.args.write)
+        must_ask = can_ask and (questions or not self.args.write)
         if diffs.user_agrees() if must_ask else self.args.write:
             return self._write(versions, diff)
         if self.args.write:
@@ -142,12 +152,29 @@ class _Edit:
         note("Nothing is written; add --write to apply this.")
         return None
 
+    def _refusal(
+        self, old: Document, found: Findings, needs_leave: list[str], diff: bytes, is_changed: bool
+    ) -> _Failure:
+        cause = ", and ".join(needs_leave + found.faults)
+        flag = "--force" if found.faults or found.doubts else "--allow-deletions"
+        remedy = "reword --prompt" if is_changed else "leave that file out"
+        remedy += f", or add {flag} if that is right"
+        error = f"in {old.name}, {cause}, so nothing is written; {remedy}"
+        return _Failure(self._about(old), cause, error, diff)
+
+    def _idle(self, versions: dict[Document, bytes]) -> list[_Talk]:
+        """The parts that stay as they are, in files that change elsewhere."""
+        return [x for x in self.talks if x.part.document in versions and x.lines == x.part.lines]
+
     def _about(self, document: Document) -> list[_Talk]:
         return [talk for talk in self.talks if talk.part.document is document]
 
-    def _findings(self, old: Document, new: Document) -> Findings:
-        spans = [talk.part.span for talk in self._about(old)]
-        found, kept = guards.findings(old, new, self.instruction, spans), set(new.lines)
+    def _findings(self, old: Document, data: bytes | None) -> Findings:
+        if data is None:
+            return Findings(doubts=["nothing would change"])
+        new = Document(old.name, data)
+        found = guards.findings(old, new, self.instruction)
+        kept = set(new.lines)
         for number, line in enumerate(old.lines, 1):
             if line not in kept and self.as_seen(line) != line:
                 found.faults.append(
@@ -159,28 +186,39 @@ class _Edit:
     def _write(self, versions: dict[Document, bytes], diff: bytes) -> _Failure | None:
         if diff in self.refuted:
             return self.refuted[diff]
-        if self.args.check:
-            note("Running the check.")
-            # A signal breaks off the check at once, but waits while files are being moved.
-            with signals.deferred(), checking.on_trial(versions) as trial:
-                signals.check()
-                with signals.deferred(lambda: False):
-                    failed = checking.run_check(
-                        self.args.check, self.args.check_timeout or CHECK_SECONDS
-                    )
-                if failed:
-                    how, output = failed
-                    error = f"the check {how}, so every file is as it was; reword --prompt"
-                    cause = f"the check failed:\n{output}" if output else "the check failed"
-                    self.refuted[diff] = _Failure(self.talks, cause, error, diff, output)
-                    return self.refuted[diff]
-                trial.keep()
-        else:
-            saving.save(versions)
-        self.written = True
+        with signals.held():  # a signal ends the check, but waits while files are being moved
+            backup = backups.write(versions)
+            failed = self._check(backup) if self.args.check else None
+            if not failed:
+                backup.keep()
+                self.written = True
+        if failed:
+            error = f"the check {failed.how}, so every file is as it was; reword --prompt"
+            cause = f"the check failed:\n{failed.output}" if failed.output else "the check failed"
+            self.refuted[diff] = _Failure(self.talks, cause, error, diff, failed.output)
+            return self.refuted[diff]
         self.show(diff)
-        note(f"Wrote {', '.join(old.name for old in versions)}.")
+        note(f"Wrote {', '.join(old.name for old in versions)}; --undo takes that back.")
         return None
+
+    def _check(self, backup: backups.Backup) -> checking.FailedCheck | None:
+        """Unless the check passes, this takes the edit back."""
+        assert self.args.check
+        seconds = self.args.check_timeout or CHECK_SECONDS
+        failed: checking.FailedCheck | None = checking.FailedCheck("was interrupted", "")
+        try:
+            note("Running the check.")
+            failed = checking.run_check(self.args.check, seconds, signals.check)
+        finally:
+            if failed:
+                backup.bring_back_missing_files()
+                if changed := backup.restore():
+                    left = (f"{x.path}, whose old text is in {x.old_text}" for x in changed)
+                    raise InputError(
+                        f"the check {failed.how}, but the edit is still in {' and '.join(left)}; "
+                        "that changed while the check ran, so take the edit out by hand"
+                    )
+        return failed
 
 
 def _is_at_a_terminal() -> bool:
@@ -205,6 +243,8 @@ def run(args: Settings, given: Inputs, model: Runner, tokenizer: Tokenizer) -> i
     talks = [_Talk(args, given, session, part) for part in given.parts]
     edit = _Edit(args, given.prompt, talks, cache(partial(_as_seen, tokenizer)))
     replies: dict[_Talk, Reply] = {}
+    # Without a check, a retry gets a wrong edit past the guards as often as it mends one.
+    retries = int(bool(args.check)) if args.retries is None else args.retries
     tries, worst = 0, None
     try:
         while True:
@@ -218,15 +258,12 @@ def run(args: Settings, given: Inputs, model: Runner, tokenizer: Tokenizer) -> i
                     return status
             if not (failure := edit.settle()):
                 return 0
-            worst = max(failure, worst or failure, key=lambda x: (bool(x.diff), bool(x.error)))
-            if tries > (RETRIES if args.retries is None else args.retries):
+            worst = max(failure, worst or failure, key=lambda x: bool(x.diff))
+            if tries > retries:
                 break
             if not [talk for talk in failure.talks if talk.complain(failure.cause)]:
                 break
             note(f"Trying again: {failure.cause.splitlines()[0].rstrip(':')}.")
-        if not worst.error:
-            note("The model changed nothing. Reword --prompt, or use a larger model.")
-            return 0
         edit.show(worst.diff)
         for line in worst.output.splitlines():
             note(f"  {line}")

@@ -19,7 +19,6 @@ from prompt_lookup.cli.settings import (
     MAX_TOKENS,
     PARALLEL,
     PROMPT_CACHE_GB,
-    RETRIES,
     Settings,
 )
 from prompt_lookup.cli.texts import LIMIT
@@ -155,10 +154,14 @@ def _parser() -> Parser:
         help="change this file, or PATH:40-75, or PATH::name, as --prompt says; repeatable",
     )
     add("--write", action="store_true", help="with --edit, apply the diff")
+    add("--allow-deletions", action="store_true", help="with --edit, accept a loss of code or text")
+    add("--force", action="store_true", help="with --edit, accept whatever the guards find")
     add(
-        "--force",
-        action="store_true",
-        help="with --edit, accept a result that loses or breaks code",
+        "--undo",
+        nargs="?",
+        const="",
+        metavar="PATH",
+        help="take back the last edit that was written, or the last of this file",
     )
     add("--check", metavar="COMMAND", help="with --write, keep the edit only if this succeeds")
     add(
@@ -171,7 +174,7 @@ def _parser() -> Parser:
         "--retries",
         type=ranged(Range(int, 0, 20)),
         metavar="N",
-        help=f"with --edit, tell the model what failed, and ask again (default: {RETRIES})",
+        help="with --edit, tell the model what failed, and ask again (default: 0; with --check, 1)",
     )
     add("--batch", metavar="FILE", help="answer each line of JSON in this file; - reads stdin")
     add("--output", metavar="FILE", help="with --batch, write here; the same command resumes")
@@ -261,14 +264,14 @@ def _parser() -> Parser:
     return parser
 
 
-def _clashes(args: Settings, defaults: dict[str, Any]) -> list[tuple[object, str]]:
+def _clashes(args: Settings) -> list[tuple[object, str]]:
     """Pairs of a condition and what to say if it holds."""
 
     def given(*names: str) -> str:
-        found = [name for name in names if getattr(args, name) != defaults[name]]
+        found = [name for name in names if getattr(args, name) != args.defaults[name]]
         return ", ".join("--" + name.replace("_", "-") for name in found)
 
-    asks = args.prompt is not None or args.file or args.chat or args.asks_many
+    asks = args.prompt is not None or args.file or args.mode
     unlike_edit = given("chat", "raw", "json_schema", "stop", "prefill_response")
     unlike_serve = given("prompt", "file", "system", "raw", "chat", "edit", "stop", "json_schema")
     unlike_serve = unlike_serve or given(
@@ -283,6 +286,7 @@ def _clashes(args: Settings, defaults: dict[str, Any]) -> list[tuple[object, str
     unlike_report = unlike_report or given(*ranges.PENALTIES, "logit_bias", "logprobs")
     templating = given("no_thinking", "chat_template_config", "prefill_response")
     unlike_report = unlike_report or templating
+    unlike_undo = given("prompt", "file", "chat", "edit", "batch", "serve", "report")
     editing = given("check", "retries")
     serving = given("host", "api_key", "port", "allowed_origins", "control_tokens")
     sharing = given("cache_memory", "parallel")
@@ -322,6 +326,8 @@ def _clashes(args: Settings, defaults: dict[str, Any]) -> list[tuple[object, str
         (args.trace in ("", "-"), "--trace needs the path of a file"),
         (args.trace and args.asks_many, f"--trace shows one reply: drop it, or --{args.mode}"),
         (args.write and not args.edit, "--write needs --edit"),
+        (args.allow_deletions and not args.edit, "--allow-deletions needs --edit"),
+        (args.undo is not None and unlike_undo, f"--undo needs no other flag: drop {unlike_undo}"),
         (args.force and not args.edit, "--force needs --edit"),
         ({"", "-"} & set(args.edit), "--edit needs the path of a file"),
         (args.edit and unlike_edit, f"--edit shapes the reply itself: drop {unlike_edit}"),
@@ -368,8 +374,8 @@ def parse(arguments: list[str] | None = None) -> Settings:
         values["color"] = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     if values["seed"] is None and not (values["serve"] or values["batch"]):
         values["seed"] = secrets.randbelow(10**6)
-    settings = Settings(**values)
-    for wrong, message in _clashes(settings, _values(parser.parse_args([]))):
+    settings = Settings(**values, defaults=_values(parser.parse_args([])))
+    for wrong, message in _clashes(settings):
         if wrong:
             parser.error(message)
     return settings

@@ -41,7 +41,7 @@ def prompt_cache(args: Settings, model: Runner, checkpoints: Sequence[int] = ())
 def engine(args: Settings, given: Inputs, model: Runner, tokenizer: Tokenizer) -> Engine:
     drafting = _drafting(args, given, model, tokenizer)
     limit = int(1e9 * (CACHE_GB if args.cache_memory is None else args.cache_memory))
-    prefixes = Prefixes(limit, _prompt_store(args, model))
+    prefixes = Prefixes(limit, _prompt_store(args, model), has_one_user=not args.serve)
     return Engine(model, tokenizer, drafting, args.parallel or PARALLEL, prefixes)
 
 
@@ -68,6 +68,11 @@ def _prompt_store(args: Settings, model: Runner) -> PromptStore | None:
         note_later("This model's cache cannot be stored, so --prompt-cache has no effect.")
         return None
     size = PROMPT_CACHE_GB if args.prompt_cache_size is None else args.prompt_cache_size
-    store = PromptStore(Path(args.prompt_cache).expanduser(), int(1e9 * size), model)
+    store = PromptStore(
+        Path(args.prompt_cache).expanduser(),
+        int(1e9 * size),
+        model,
+        args.deciding(only_the_cache=True),
+    )
     at_end.callback(store.close)
     return store

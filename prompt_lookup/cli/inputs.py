@@ -6,8 +6,6 @@ It is gathered before the model loads, so that no mistake has to wait for that.
 from __future__ import annotations
 
 import os
-import shutil
-from collections.abc import Iterator
 from dataclasses import dataclass
 from io import BufferedIOBase
 from pathlib import Path
@@ -21,10 +19,11 @@ from prompt_lookup.cli.batch_output import Output
 from prompt_lookup.cli.command import at_end, be_quiet, note, note_later
 from prompt_lookup.cli.drafting import find_drafter
 from prompt_lookup.cli.settings import Settings
-from prompt_lookup.editing.grammars import WHEELS
+from prompt_lookup.editing.grammars import WHEELS, is_installed
 from prompt_lookup.editing.parts import Part, find_parts, path_and_selector
 from prompt_lookup.editing.saving import is_writable
 from prompt_lookup.errors import InputError, reading
+from prompt_lookup.trace.page import refuse_another_kind
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,6 @@ class Inputs:
     parts: list[Part]  # what to edit
     listener: socket | None
     requests: BufferedIOBase | None  # the file of --batch, open
-    n_requests: int | None  # if they can be counted beforehand
     output: Output | None
 
     @property
@@ -63,17 +61,17 @@ def gather(settings: Settings) -> Inputs:
     _note_surprises(settings, documents)
     if settings.trace:
         check_output(settings.trace, "--trace", settings)
+        refuse_another_kind(Path(settings.trace))
     kind, options = find_drafter(settings.drafter, settings)
     ignores_sources = settings.drafter != "none" and kind.add_source is pl.Drafter.add_source
     if settings.draft_from and ignores_sources:
         note_later(f"--draft-from has no effect, since {kind.__name__} has no add_source.")
     schema = None if settings.json_schema is None else texts.read_schema(settings.json_schema)
     requests = _open_requests(settings.batch) if settings.batch else None
-    output = n_requests = None
+    output = None
     if requests and settings.output:
         check_output(settings.output, "--output", settings)
         output = Output(settings, prompt, schema)
-        requests, n_requests = _resumed(requests, output)
     return Inputs(
         prompt,
         documents,
@@ -83,7 +81,6 @@ def gather(settings: Settings) -> Inputs:
         drafter=(kind, options),
         listener=listening.listen(settings) if settings.serve else None,
         requests=requests,
-        n_requests=n_requests,
         output=output,
     )
 
@@ -92,6 +89,7 @@ def check_output(name: str, flag: str, settings: Settings) -> None:
     """Refuse a file that cannot be written, or that this command reads."""
     path = Path(name).resolve()
     inputs = [*settings.file, *settings.draft_from, settings.json_schema, settings.remember]
+    inputs += [settings.drafter.rpartition(":")[0]]
     inputs += [settings.batch, *settings.edit, *(part.partition(":")[0] for part in settings.edit)]
     try:
         if path in [Path(each).resolve() for each in inputs if each]:
@@ -109,25 +107,6 @@ def _open_requests(path: str) -> Any:
         return texts.stdin() if path == "-" else at_end.enter_context(open(path, "rb"))
 
 
-def _resumed(requests: Any, output: Output) -> tuple[Any, int | None]:
-    """The requests from their start again, after the output has been checked against them."""
-    if not (requests.seekable() or output.done):
-        output.resume(())
-        return requests, None
-    if not requests.seekable():
-        piped, requests = requests, at_end.enter_context(TemporaryFile())  # noqa: SIM115
-        shutil.copyfileobj(piped, requests)
-        requests.seek(0)
-    start = requests.tell()
-
-    def lines() -> Iterator[bytes]:
-        yield from (line or b"" for line in texts.lines_as_they_come(requests))
-        requests.seek(start)
-
-    output.resume(lines())
-    return requests, sum(bool(line.strip()) for line in lines())
-
-
 def _parts_to_edit(settings: Settings) -> list[Part]:
     def read(path: str) -> bytes:
         if path == "-" or (os.path.exists(path) and not os.path.isfile(path)):
@@ -136,12 +115,14 @@ def _parts_to_edit(settings: Settings) -> list[Part]:
         return data
 
     if settings.edit:
-        from prompt_lookup.editing.checking import recover  # here, since it needs the requirements
+        from prompt_lookup.editing import backups  # here, since it needs the requirements
 
-        recover([Path(os.path.realpath(path_and_selector(name)[0])) for name in settings.edit])
+        paths = [Path(os.path.realpath(path_and_selector(name)[0])) for name in settings.edit]
+        at_end.enter_context(backups.locked(paths))
+        backups.recover(paths)
     parts = find_parts(settings.edit, read)
     for old in dict.fromkeys(part.document for part in parts):
-        if old.language in WHEELS and not old.outline.is_parsed:
+        if old.language in WHEELS and not is_installed(old.language):
             note_later(f'Without the extra "edit", the syntax of {old.name} is not checked.')
     for document in (part.document for part in parts):
         if settings.write and not is_writable(document):

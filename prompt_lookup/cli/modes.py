@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
+from pathlib import Path
 
 import prompt_lookup as pl
-from prompt_lookup.cli import inputs, ranks
+from prompt_lookup.cli import inputs, ranks, signals
+from prompt_lookup.cli.command import be_quiet, note
 from prompt_lookup.cli.settings import Settings
 
 
@@ -13,6 +16,8 @@ def run(
     args: Settings, answer: Callable[[Settings, inputs.Inputs, pl.Target, pl.Tokenizer], int]
 ) -> int:
     """`answer` is main.py's, for one prompt that several ranks work on."""
+    if args.undo is not None:
+        return _undo(args)
     ranks.join(args)  # with --distributed, only the first machine goes on from here
     given = inputs.gather(args)
     if args.distributed:
@@ -27,3 +32,14 @@ def run(
 
     modes = {"batch": batch, "chat": chat, "edit": edit, "report": report, "serve": serve}
     return modes[args.mode].run(args, given, with_context(model, args.context), tokenizer)
+
+
+def _undo(args: Settings) -> int:
+    from prompt_lookup.editing import backups
+
+    if args.quiet:
+        be_quiet()
+    with signals.held():
+        paths = backups.undo(Path(os.path.realpath(args.undo)) if args.undo else None)
+        note(f"The old text is back in {', '.join(map(str, paths))}.")
+    return 0

@@ -7,7 +7,7 @@ from typing import Any
 
 from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.cli import signals
-from prompt_lookup.cli.command import INTERRUPTED, note
+from prompt_lookup.cli.command import INTERRUPTED, note, say
 from prompt_lookup.cli.compare import compare
 from prompt_lookup.cli.settings import Settings
 from prompt_lookup.engine.reply import Reply
@@ -16,7 +16,7 @@ from prompt_lookup.loading.hub import default_model
 from prompt_lookup.system.cache_folder import write_atomically
 from prompt_lookup.system.machine import hardware, versions
 from prompt_lookup.target import Target
-from prompt_lookup.trace.page import page
+from prompt_lookup.trace.page import page, refuse_another_kind
 from prompt_lookup.trace.record import reply_record
 
 
@@ -34,6 +34,8 @@ def provenance(args: Settings, **choices: Any) -> dict[str, Any]:
 def print_results(args: Settings, model: Target, tokenizer: Tokenizer, reply: Reply) -> None:
     """All that follows a reply's text: the statistics, and what some flags add."""
     _print_statistics(args, reply)
+    if reply.flaw:
+        say(f"error: {reply.flaw}")
     if args.compare:
         compare(model, tokenizer, reply)
     if args.json and not args.edit:
@@ -51,6 +53,7 @@ def _write_trace(args: Settings, tokenizer: Tokenizer, reply: Reply) -> None:
     if speedup := (reply.compare or {}).get("speedup"):
         about["plain_seconds"] = round(speedup / reply.speed, 5)
     html = page(reply_record(reply, reply.trace, tokenizer, **about))
+    refuse_another_kind(Path(args.trace))
     try:
         with signals.deferred():
             write_atomically(Path(args.trace).resolve(), html.encode())
@@ -61,15 +64,12 @@ def _write_trace(args: Settings, tokenizer: Tokenizer, reply: Reply) -> None:
 
 
 def _print_statistics(args: Settings, reply: Reply) -> None:
-    limit = reply.request.max_tokens
     if reply.interrupted and not args.chat:
         return
     if reply.interrupted:
         note("Stopped.")
-    elif reply.finish_reason == "length" and len(reply.tokens) == limit:
-        note(f"The reply was cut at the limit of {limit} tokens; raise --max-tokens.")
-    elif reply.finish_reason == "length":
-        note("The reply was cut because the model's context is full; use a shorter prompt.")
+    elif reply.finish_reason == "length" and not reply.flaw:
+        note(f"The reply was cut {reply.why_cut}.")
     if not reply.picks:
         return
     line = f"Prompt: {len(reply.prompt_ids):,} tokens in {reply.prefill_seconds:.1f} s. "
@@ -92,4 +92,4 @@ def exit_status(reply: Reply) -> int:
     verdict = reply.compare["verdict"] if reply.compare else None
     if reply.interrupted or verdict == "interrupted":
         return INTERRUPTED
-    return 1 if verdict == "bug" else 0
+    return 1 if verdict == "bug" or reply.flaw else 0

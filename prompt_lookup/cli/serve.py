@@ -5,7 +5,13 @@ from ipaddress import ip_address
 
 from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.cli import from_flags
-from prompt_lookup.cli.command import INTERRUPTED, do_chores, release_notes, say
+from prompt_lookup.cli.command import (
+    INTERRUPTED,
+    do_chores,
+    never_waiting_for_stderr,
+    release_notes,
+    say,
+)
 from prompt_lookup.cli.inputs import Inputs
 from prompt_lookup.cli.listening import HOST, api_key
 from prompt_lookup.cli.settings import Settings
@@ -39,5 +45,6 @@ def run(args: Settings, given: Inputs, model: Runner, tokenizer: Tokenizer) -> i
             say(f"curl {url}/chat/completions -H 'Content-Type: application/json'{key} -d '{body}'")
 
     engine = from_flags.engine(args, given, model, tokenizer)
-    serve(engine, options, given.listener, announce, do_chores)
+    with never_waiting_for_stderr():
+        serve(engine, options, given.listener, announce, do_chores)
     return INTERRUPTED

@@ -1,12 +1,29 @@
 """What the flags said. Nothing changes it after parsing; docs/reference.md explains each flag."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from prompt_lookup.ranges import PENALTIES, SAMPLING
 
 MAX_TOKENS, PARALLEL, CACHE_GB, PROMPT_CACHE_GB = 4096, 4, 2.0, 10.0
-RETRIES, CHECK_SECONDS = 1, 600
+CHECK_SECONDS = 600
+RETRY_TEMP = 0.7  # a greedy reply would only come again
+
+# Stored work is reused only under the same settings. A new setting counts, unless it is named here.
+_CHANGE_NO_REPLY = """
+    chat edit write allow_deletions force undo check check_timeout retries batch output report
+    prompt_cache prompt_cache_size drafter n_draft ngram_max ngram_min short_tail most_recent
+    no_prior draft_from draft_model remember color explain trace compare json quiet serve host port
+    api_key allowed_origins cache_memory parallel
+"""
+_COUNT_BY_THEIR_CONTENT = "model adapter_path prompt file json_schema"
+# These change a reply, but not the keys and values of a given text.
+_COME_AFTER_THE_CACHE = """
+    system raw no_thinking chat_template_config prefill_response context max_tokens temp top_p top_k
+    min_p repetition_penalty seed frequency_penalty presence_penalty logit_bias logprobs stop
+    control_tokens
+"""
 
 
 @dataclass(frozen=True)
@@ -22,7 +39,9 @@ class Settings:
     chat: bool
     edit: tuple[str, ...]
     write: bool
+    allow_deletions: bool
     force: bool
+    undo: str | None  # a file, or "" for any
     check: str | None
     check_timeout: float | None
     retries: int | None
@@ -80,6 +99,18 @@ class Settings:
     cache_memory: float | None
     parallel: int | None
 
+    defaults: Mapping[str, object] = field(default_factory=dict, repr=False)  # of all the above
+
+    def deciding(self, only_the_cache: bool = False) -> dict[str, object]:
+        """For a fingerprint. One at its default is left out, so a new flag changes no old one."""
+        exempt = f"{_CHANGE_NO_REPLY} {_COUNT_BY_THEIR_CONTENT}".split()
+        exempt += _COME_AFTER_THE_CACHE.split() if only_the_cache else []
+        return {
+            name: getattr(self, name)
+            for name, default in self.defaults.items()
+            if name not in exempt and getattr(self, name) != default
+        }
+
     @property
     def of_a_request(self) -> dict[str, Any]:
         """The settings for `Request.of`. A line of a batch or an HTTP request may override them."""
@@ -97,7 +128,7 @@ class Settings:
     @property
     def mode(self) -> str:
         """The job, unless it is one plain prompt and its reply."""
-        modes = "serve", "batch", "report", "chat", "edit"
+        modes = "undo", "serve", "batch", "report", "chat", "edit"
         return next((name for name in modes if getattr(self, name) not in (None, False, ())), "")
 
     @property

@@ -14,6 +14,7 @@ class _State:
     ending: int | None = None  # a signal other than Ctrl-C has come
     pending = False  # a signal has come, and waits for `check`
     may_wait: Callable[[], bool] | None = None
+    is_held = False
 
 
 _state = _State()
@@ -22,7 +23,8 @@ _state = _State()
 def _on_signal(number: int, frame: object) -> None:
     if number != signal.SIGINT:
         _state.ending = number
-    if _state.pending or not (_state.may_wait and _state.may_wait()):
+    may_wait = not _state.pending and _state.may_wait and _state.may_wait()
+    if not (may_wait or _state.is_held):
         raise KeyboardInterrupt
     _state.pending = True
 
@@ -46,6 +48,19 @@ def deferred(may_wait: Callable[[], bool] = lambda: True) -> Iterator[None]:
         yield
     finally:
         _state.may_wait, _state.pending = outer, False
+
+
+@contextmanager
+def held() -> Iterator[None]:
+    """As `deferred`, but any number of signals wait, and take effect when the block ends."""
+    _state.is_held = True
+    try:
+        with deferred():
+            yield
+            _state.is_held = False
+            check()
+    finally:
+        _state.is_held = False
 
 
 def check() -> None:

@@ -56,9 +56,10 @@ def read_files(paths: Sequence[str]) -> list[str]:
 
 def read_schema(path: str) -> Any:
     from prompt_lookup.grammars.grammar import compile_grammar
+    from prompt_lookup.grammars.wrappers import unwrapped
 
     with reading(path, "give a JSON schema"):
-        schema = json.loads(read_bytes(path))
+        schema = unwrapped(json.loads(read_bytes(path)))
     compile_grammar(f"start: {pl.Grammar.json_rule(schema)}")
     return schema
 

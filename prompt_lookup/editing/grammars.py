@@ -40,6 +40,7 @@ _DECLARING = re.compile(
 )
 _DECLARING_FIELDS = ("name", "declarator", "pattern", "bound_identifier", "parameter", "alias")
 _MEMBERS = ("property_identifier", "field_identifier")
+_NEED_ASYNC = ("javascript", "typescript", "tsx")  # their grammars let `await` stand anywhere
 _DEEPEST = 300  # nodes; no definition lies deeper, and Python's stack is small
 
 
@@ -65,6 +66,8 @@ def outline(language: str, lines: Sequence[str]) -> Outline:
         if node.is_error or node.is_missing:
             what = f"a missing {kind}" if node.is_missing else "an error"
             found.errors.append(f"{what} at line {line + 1}")
+        if kind == "await_expression" and language in _NEED_ASYNC and _lacks_async(node):
+            found.errors.append(f"await outside an async function at line {line + 1}")
         if kind.endswith("comment"):
             without(found.code, tuple(node.start_point), tuple(node.end_point))
             continue
@@ -83,6 +86,14 @@ def outline(language: str, lines: Sequence[str]) -> Outline:
             waiting.append((child, *own))
     found.errors = found.errors or ["an error"] * root.has_error
     return found
+
+
+def _lacks_async(node: Any) -> bool:
+    """Whether the nearest function around it is not async."""
+    while node := node.parent:
+        if node.type in _FUNCTION_VALUES or _FUNCTION.fullmatch(node.type):
+            return all(child.type != "async" for child in node.children)
+    return False
 
 
 def _text(node: Any) -> str:

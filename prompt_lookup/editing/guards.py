@@ -1,45 +1,78 @@
 """What an edit would break or lose.
 
 The guards look at the change. Of the instruction they read only the names that the code has too,
-so they judge alike whatever its language.
+and the word "comment". A name in it is never leave to drop what it names.
 """
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 
+from prompt_lookup.editing import naming
 from prompt_lookup.editing.document import Document
-from prompt_lookup.editing.losses import Findings, check_lines, is_named
-from prompt_lookup.editing.naming import beside_a_rename, renames_in, wrong_renames, wrong_values
+from prompt_lookup.editing.losses import changes_a_comment, given_way, losses
 from prompt_lookup.editing.outline import Definition, Name, Outline, declared, qualified
 
 _MOST_NAMED = 5
 _COMMON_METHODS = {*dir(dict), *dir(list), *dir(str), *dir(set)}  # any object may have these
 
 
-def findings(old: Document, new: Document, instruction: str, spans: Sequence[range]) -> Findings:
-    """`spans` are the lines of `old` that the model wrote again."""
-    found, before, after = Findings(), old.outline, new.outline
-    pairs = _Pairs(instruction)
-    renames = renames_in(before, after)
+@dataclass
+class Findings:
+    """Each is a clause about the file, such as "f would vanish"."""
+
+    faults: list[str] = field(default_factory=list)  # only --force writes these
+    doubts: list[str] = field(default_factory=list)  # or a yes at the terminal
+    losses: list[str] = field(default_factory=list)  # or --allow-deletions
+
+
+def findings(old: Document, new: Document, instruction: str) -> Findings:
+    found = Findings()
+    before = old.outline
+    after = new.outline
     if len(after.errors) > len(before.errors):
         cause = after.errors[-1] if before.errors else after.errors[0]
         found.faults.append(f"it would no longer be valid {old.language.title()} ({cause})")
-    elif before.definitions or not before.errors:
+        return found
+
+    renames = naming.renames_in(before, after)
+    asked = naming.asked_renames(before, after, renames, instruction)
+    if before.definitions or not before.errors:
+        pairs = _Pairs(instruction)
         pairs.counts = Counter(each.name for _, each in qualified(after.definitions))
         pairs.counts.subtract(each.name for _, each in qualified(before.definitions))
         pairs.compare(before.definitions, after.definitions, "")
         found.faults += _listed(pairs.doubled, "would be defined twice")
         found.faults += _stranded(before, after, pairs)
-        found.faults += wrong_renames(before, after, renames, instruction)
-        found.faults += wrong_values(before, after, instruction)
-        found.doubts += _listed(pairs.lost, "would vanish")
-        found.remarks += _listed([each.name for each in pairs.dropped], "vanishes")
-    if not found.doubts:
-        check_lines(old, new, instruction, spans, renames, pairs.dropped, found)
-    if not (found.doubts or found.faults):
-        found.doubts += beside_a_rename(before, after, renames, instruction)
+        found.faults += naming.wrong_renames(before, after, renames, instruction)
+        found.faults += naming.wrong_values(before, after, instruction)
+        found.losses += _listed(pairs.lost, "would vanish")
+
+    # A word that stands in the place of another is a loss, unless it is that one's new name.
+    was, now = declared(before.names), declared(after.names)
+    lost = losses(old, new, {a: b for a, b in renames.items() if a in was and b in now} | asked)
+    found.faults += _lines(
+        given_way(old, new, lost.lines), "would give way to a placeholder or a remark"
+    )
+    found.losses += _lines(lost.lines, "would vanish")
+    found.losses += [f"the comments on {x}" for x in _lines(lost.comments, "would vanish")]
+    found.losses = found.losses or _listed([f"`{word}`" for word in lost.words], "would vanish")
+    is_python = old.language == "python"
+    found.doubts += naming.beside_a_rename(before, after, asked, instruction, is_python)
+    asks_for_a_comment = before.is_parsed and naming.asks_for_a_comment(before, instruction)
+    if asks_for_a_comment and not (before.errors or changes_a_comment(old, new)):
+        found.doubts.append("the code would change, and no comment would")
     return found
+
+
+def _lines(lines: Sequence[int], fate: str) -> list[str]:
+    """As in "lines 2-4, 9 would vanish"."""
+    runs = []
+    for _, run in groupby(enumerate(lines), lambda pair: pair[1] - pair[0]):
+        first, *rest = (line + 1 for _, line in run)
+        runs.append(f"{first}-{rest[-1]}" if rest else str(first))
+    return [f"{'lines' if len(lines) > 1 else 'line'} {x}" for x in _listed(runs, fate)]
 
 
 def _listed(names: list[str], fate: str) -> list[str]:
@@ -54,12 +87,11 @@ class _Pairs:
     instruction: str
     counts: Counter[str] = field(default_factory=Counter)  # how often each name was gained
     kept: list[tuple[Definition, Definition]] = field(default_factory=list)
-    dropped: list[Definition] = field(default_factory=list)  # and named in the instruction
     lost: list[str] = field(default_factory=list)
     doubled: list[str] = field(default_factory=list)
 
     def _is_named(self, each: Definition) -> bool:
-        return is_named(each.name.rpartition(".")[2] or each.name, self.instruction)
+        return naming.is_named(each.name.rpartition(".")[2] or each.name, self.instruction)
 
     def compare(self, before: list[Definition], after: list[Definition], scope: str) -> None:
         unpaired, gone = set(range(len(after))), []
@@ -88,15 +120,11 @@ class _Pairs:
                 renamed.add(place)
                 unpaired.remove(place)
                 self._compare_one(each, after[place], scope)
-            elif self._is_named(each):
-                self.dropped.append(each)
             elif self.counts[each.name] < 0:  # else it has moved
                 self.lost.append(scope + each.name)
 
     def _compare_one(self, old: Definition, new: Definition, scope: str) -> None:
         self.kept.append((old, new))
-        if old.has_code and not new.has_code:
-            self.lost.append(f"the body of {scope}{old.name}")
         self.compare(old.inner, new.inner, f"{scope}{old.name}.")
 
 

@@ -6,21 +6,32 @@ from collections.abc import Iterator
 from difflib import SequenceMatcher
 from itertools import chain
 
-from prompt_lookup.editing.lines import Alignment, tokens_of
-from prompt_lookup.editing.losses import is_named
+from prompt_lookup.editing.lines import Alignment, indent_of, tokens_of
 from prompt_lookup.editing.outline import Outline, declared
 
 _MOST_TOKENS = 5000  # in the changed lines; more are a rewrite, and no rename
 
 
-def renames_in(before: Outline, after: Outline) -> dict[str, str]:
-    """Each word that another has replaced, and that is gone from the changed lines."""
-    was: list[str] = []
-    now: list[str] = []
+def is_named(name: str, instruction: str) -> bool:
+    """Some scripts put no space around a name, so only letters like its own bound it."""
+    letter = "[A-Za-z0-9_]" if name.isascii() else r"\w"
+    return bool(re.search(rf"(?<!{letter}){re.escape(name)}(?!{letter})", instruction))
+
+
+def _changed_lines(before: Outline, after: Outline) -> tuple[list[list[str]], list[list[str]]]:
+    """The tokens of each old one, and of each new one."""
+    was: list[list[str]] = []
+    now: list[list[str]] = []
     for kind, i, i_end, j, j_end in Alignment(before.code, after.code).get_opcodes():
         if kind != "equal":
-            was += tokens_of("\n".join(before.code[i:i_end]))
-            now += tokens_of("\n".join(after.code[j:j_end]))
+            was += map(tokens_of, before.code[i:i_end])
+            now += map(tokens_of, after.code[j:j_end])
+    return was, now
+
+
+def renames_in(before: Outline, after: Outline) -> dict[str, str]:
+    """Each word that another has replaced, and that is gone from the changed lines."""
+    was, now = (list(chain(*lines)) for lines in _changed_lines(before, after))
     if len(was) + len(now) > _MOST_TOKENS:
         return {}
     gone, fresh = set(was) - set(now), set(now) - set(was)
@@ -33,6 +44,28 @@ def renames_in(before: Outline, after: Outline) -> dict[str, str]:
             if a != b and a.isidentifier() and b.isidentifier():
                 renames.setdefault(a, b)
     return renames
+
+
+def asked_renames(
+    before: Outline, after: Outline, renames: dict[str, str], instruction: str
+) -> dict[str, str]:
+    """Those whose two words are both in the instruction, even if the old one is still about."""
+    words = set(chain(*chain(*_changed_lines(before, after))))
+    named = {word for word in words if word.isidentifier() and is_named(word, instruction)}
+    return _swaps(before, after, named) | {a: b for a, b in renames.items() if {a, b} <= named}
+
+
+def _swaps(before: Outline, after: Outline, words: set[str]) -> dict[str, str]:
+    """Where one of these words gives way to a fresh one, in a line that changes in nothing else."""
+
+    def shape(line: list[str]) -> tuple[str, ...]:
+        return tuple("" if word in words else word for word in line)
+
+    was, now = _changed_lines(before, after)
+    old_words = set(chain(*was))
+    new_lines = {shape(line): line for line in now}
+    pairs = (x for line in was for x in zip(line, new_lines.get(shape(line), line), strict=True))
+    return {old: new for old, new in pairs if new not in old_words}
 
 
 def wrong_renames(
@@ -50,28 +83,43 @@ def wrong_renames(
 
 
 def beside_a_rename(
-    before: Outline, after: Outline, renames: dict[str, str], instruction: str
+    before: Outline, after: Outline, asked: dict[str, str], instruction: str, indent_counts: bool
 ) -> Iterator[str]:
-    """A small model that is asked to rename often changes the code around the name too."""
-    names = declared(before.names)
-    asked = {
-        a: b
-        for a, b in renames.items()
-        if a in names and is_named(a, instruction) and is_named(b, instruction)
-    }
-    if not asked:
+    """A small model that is asked to rename often changes or adds code around the name too.
+
+    Another change passes only if the instruction has every word of it. But where a word is swapped
+    that the file does not declare, such as a library's name, new lines may be needed.
+    """
+    is_a_rename = bool(asked.keys() & declared(before.names))
+    if not (is_a_rename or _swaps(before, after, {*asked, *asked.values()})):
         return
-    was, now = (
-        [tuple(asked.get(x, x) for x in tokens_of(line.replace("'", '"'))) for line in each.code]
-        for each in (before, after)
-    )
-    for kind, i, i_end, j, j_end in Alignment(was, now).get_opcodes():
-        old, new = Counter(chain(*was[i:i_end])), Counter(chain(*now[j:j_end]))
-        changed = {*(old - new), *(new - old)} - {*asked.values()}
-        is_asked = any(is_named(x, instruction) for x in changed if re.match(r"\w", x))
-        if kind == "replace" and (old - new).keys() - {",", ";"} and not is_asked:
-            yield f"line {i + 1} would change in more than the name"
+    was, now = (_statements(each.code, asked, indent_counts) for each in (before, after))
+    for _, i, i_end, j, j_end in Alignment(was, now).get_opcodes():
+        old = list(chain(*was[i:i_end]))
+        new = list(chain(*now[j:j_end]))
+        changed = {*(Counter(old) - Counter(new)), *(Counter(new) - Counter(old))}
+        words = [x for x in changed - {*asked.values()} if re.match(r"\w", x)]
+        is_spelt_out = words and all(is_named(x, instruction) for x in words)
+        if old != new and not is_spelt_out and (old or is_a_rename):
+            where = f"line {i + 1} would change" if old else f"code would be added at line {i + 1}"
+            yield f"{where}, which is more than the rename"
             return
+
+
+def _statements(
+    code: list[str], asked: dict[str, str], indent_counts: bool
+) -> list[tuple[str, ...]]:
+    """Each line's tokens after the rename, without what a formatter might change."""
+    lines = []
+    goes_on = False
+    for line in code:
+        tokens = [asked.get(x, x) for x in tokens_of(line.replace("'", '"')) if x not in ",;"]
+        begins_a_statement = tokens and not goes_on and tokens[0] not in ")]}"
+        lines.append(
+            (indent_of(line), *tokens) if indent_counts and begins_a_statement else (*tokens,)
+        )
+        goes_on = line.rstrip().endswith(tuple(",([{\\")) if line.strip() else goes_on
+    return lines
 
 
 def wrong_values(before: Outline, after: Outline, instruction: str) -> Iterator[str]:
@@ -84,3 +132,9 @@ def wrong_values(before: Outline, after: Outline, instruction: str) -> Iterator[
         has_a_value = any(re.search(rf"\b{name}\b[^=,)]*=[^=]", line) for line in after.code)
         if name in fresh and has_a_value and not any(map(spelt.search, after.code)):
             yield f"{name} would not be {value}"
+
+
+def asks_for_a_comment(before: Outline, instruction: str) -> bool:
+    """The word is much alike in many languages. It does not count if the code has it too."""
+    found = re.search(r"docstring|\b[ck]omm?ent|коммент|注释|コメント", instruction.lower())
+    return found is not None and found[0] not in "\n".join(before.code).lower()

@@ -42,15 +42,6 @@ def save(versions: Mapping[Document, bytes]) -> None:
             ) from error
 
 
-def put_back(path: Path, data: bytes) -> None:
-    """Whatever is there now. A user's check may even have removed the file."""
-    if not path.exists():
-        path.write_bytes(data)
-        return
-    with ExitStack() as cleanup:
-        os.replace(_beside(path, data, cleanup), path)
-
-
 def _beside(original: Path, data: bytes, cleanup: ExitStack) -> Path:
     """A new file in the same folder, with the same owner, permissions, ACL and attributes."""
     descriptor, name = mkstemp(dir=original.parent, prefix=".edit-")

@@ -6,7 +6,8 @@ from typing import Any
 from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.engine.prompts import Prompt, chat_prompt, raw_prompt
 from prompt_lookup.engine.request import SETTINGS, Request
-from prompt_lookup.errors import InputError, reading
+from prompt_lookup.errors import InputError
+from prompt_lookup.grammars.wrappers import schema_among
 from prompt_lookup.target import Target
 
 _OF_THE_PROMPT = ("system", "raw", "json_schema", "chat_template_kwargs", "prefill_response")
@@ -70,12 +71,8 @@ def _stated(settings: Mapping[str, Any]) -> dict[str, Any]:
     for theirs, ours in _OUR_NAMES.items():
         if theirs in stated:
             stated[ours] = stated.pop(theirs)
-    with reading("response_format", "give it a type, and for json_schema a schema"):
-        form = stated.pop("response_format", {"type": "text"})
-        if form["type"] == "json_object":
-            stated["json_schema"] = {"type": "object"}
-        elif form["type"] != "text":
-            stated["json_schema"] = form["json_schema"]["schema"]
+    if (schema := schema_among(stated)) is not None:
+        stated["json_schema"] = schema
     return stated
 
 

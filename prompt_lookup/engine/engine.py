@@ -28,7 +28,7 @@ from prompt_lookup.engine.sharing import SharedRows
 from prompt_lookup.engine.text import Piece
 from prompt_lookup.runners.caches import plan_checkpoints
 from prompt_lookup.runners.runner import Runner
-from prompt_lookup.target import Target, checked_prompt, common_prefix
+from prompt_lookup.target import Target, checked_prompt
 
 _SPARE_TOKENS = 256  # a cache makes room for this many tokens beyond its text
 _SHORT_CHUNK = 128  # while other replies wait for their next pass, prefill takes this many tokens
@@ -172,7 +172,7 @@ class Engine:
         try:
             prompt = checked_prompt(request.prompt_ids, self.model)
             for other in running:
-                shared = common_prefix(other.tokens[: other.prompt_length], prompt)
+                shared = min(self._prefixes.shared(other, prompt), other.prompt_length)
                 if other.cache.offset < shared and is_worth_a_copy(shared, len(other.tokens)):
                     return False
             cache, drafter = self._prefixes.take(self.model, prompt, running, request.is_keystroke)

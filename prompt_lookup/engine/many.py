@@ -1,5 +1,6 @@
 """A stream of requests through the engine, with the results in the same order."""
 
+import logging
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -36,6 +37,10 @@ def generate(model: str | Path | None, prompt: str, **settings: Any) -> str:
     (result,) = generate_many(*load(model), [prompt], **{"max_tokens": 4096, **settings})
     if "error" in result:
         raise InputError(result["error"])
+    if result["finish_reason"] == "length":
+        logging.getLogger(__name__).warning(
+            "The answer was cut; raise max_tokens, if there is room."
+        )
     return result["answer"]
 
 
@@ -62,7 +67,10 @@ def generate_many(
         )
     else:
         drafting = Drafting(new_drafter)
-    batch = Batch(Engine(model, tokenizer, drafting, parallel, Prefixes(_CACHE_BYTES)), defaults)
+    batch = Batch(
+        Engine(model, tokenizer, drafting, parallel, Prefixes(_CACHE_BYTES, has_one_user=True)),
+        defaults,
+    )
     for request in requests:
         batch.add({"prompt": request} if isinstance(request, str) else request)
         while batch.is_full:

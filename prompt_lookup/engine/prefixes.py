@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from prompt_lookup.decoder import Generation
 from prompt_lookup.drafter import Drafter
 from prompt_lookup.last_cache import LastCache
-from prompt_lookup.runners.caches import copy_of_prefix, nearest, plan_checkpoints
-from prompt_lookup.storage.prompts import PromptStore
+from prompt_lookup.runners.caches import checkpoints_of, copy_of_prefix, nearest, plan_checkpoints
+from prompt_lookup.storage.prompts import BLOCK, PromptStore
 from prompt_lookup.target import Cache, Target, common_prefix
 
 _MOST_KEPT = 8
@@ -31,9 +31,12 @@ class _Kept:
 
 
 class Prefixes:
-    def __init__(self, limit: int, disk: PromptStore | None = None) -> None:
+    def __init__(
+        self, limit: int, disk: PromptStore | None = None, has_one_user: bool = False
+    ) -> None:
         """`limit` is in bytes."""
         self.limit = limit
+        self._block = 1 if has_one_user else BLOCK
         self._disk = disk
         self._kept: list[_Kept] = []
         self._base = 0  # of the priorities
@@ -41,6 +44,17 @@ class Prefixes:
     @property
     def nbytes(self) -> int:
         return sum(kept.cache.nbytes for kept in self._kept)
+
+    def shared(self, other: Generation | _Kept, prompt: list[int]) -> int:
+        """How many tokens of another text this prompt may be seen to share.
+
+        A client is told how much was reused. If that were exact, it could spell out another's text
+        by trying one token after another. So where two texts part, only whole blocks count, or else
+        a place that the other text has fixed, such as the end of its prompt.
+        """
+        exact = common_prefix(other.tokens, prompt)
+        fixed = other.prompt_length, other.cache.offset, *checkpoints_of(other.cache)
+        return max([exact - exact % self._block, *(place for place in fixed if place <= exact)])
 
     def take(
         self,
@@ -57,8 +71,8 @@ class Prefixes:
         if self._disk:
             cache = self._disk.better_than(cache, prompt)
         # Where two prompts have parted, a third is likely to.
-        texts = [kept.tokens for kept in self._kept] + [other.tokens for other in running]
-        parting = max((common_prefix(text, prompt) for text in texts), default=0)
+        others: list[Generation | _Kept] = [*self._kept, *running]
+        parting = max((self.shared(other, prompt) for other in others), default=0)
         if parting >= cache.offset + _LONG_PREFIX:
             plan_checkpoints(cache, [parting])
         return cache, drafter
@@ -67,7 +81,7 @@ class Prefixes:
         self, model: Target, prompt: list[int], running: Sequence[Generation], is_keystroke: bool
     ) -> tuple[Cache, Drafter | None]:
         def usable(other: Generation | _Kept) -> int:
-            return nearest(other.cache, common_prefix(other.tokens, prompt[:-1]))
+            return nearest(other.cache, min(self.shared(other, prompt), len(prompt) - 1))
 
         def usable_by_copy(other: Generation) -> int:
             n = usable(other)
@@ -79,11 +93,11 @@ class Prefixes:
         other = max(running, key=usable_by_copy, default=None)
         if other and usable_by_copy(other) > length:
             return copy_of_prefix(other.cache, model, usable(other), len(prompt)), None
-        if not (kept and length):
+        if not (kept and (length or (is_keystroke and kept.is_keystroke))):
             return model.make_cache(), None
 
         # A prompt that branches off gets a copy, so that the other conversation can still go on.
-        shared = common_prefix(kept.tokens, prompt)
+        shared = self.shared(kept, prompt)
         has_room = 2 * kept.cache.nbytes <= self.limit
         goes_on = shared >= min(kept.prompt_length, len(kept.tokens))
         goes_on |= is_keystroke and kept.is_keystroke

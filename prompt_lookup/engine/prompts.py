@@ -71,6 +71,11 @@ def chat_prompt(
     return prompt._replace(checkpoints=tuple(n for n in places if _SHORTEST_SHARED <= n < len(ids)))
 
 
+def reading_after(tokenizer: Tokenizer, ids: list[int]) -> Reading | None:
+    """For a prompt that someone else has encoded."""
+    return _with_thought_settled(tokenizer, ids, Reading(tokenizer.format or TAGGED), None).reading
+
+
 def _with_thought_settled(
     tokenizer: Tokenizer, ids: list[int], reading: Reading, thinks: bool | None
 ) -> Prompt:

@@ -1,7 +1,9 @@
 """What the caller holds of one reply: its text so far, what that cost, and any error."""
 
+import json
 from collections import deque
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -82,6 +84,25 @@ class Reply:
         """Tokens in a second, after the prompt's pass and with the EOS."""
         return (self.passes + self.accepted) / self.decode_seconds
 
+    @property
+    def why_cut(self) -> str:
+        """The cause and the remedy, for a reply whose `finish_reason` is "length"."""
+        if self.stop_string:
+            return "by a stop string; drop that"
+        if len(self.tokens) == self.request.max_tokens:
+            return f"at the limit of {len(self.tokens)} tokens; raise --max-tokens"
+        return "because the model's context is full; use a shorter prompt"
+
+    @property
+    def flaw(self) -> str | None:
+        """What makes this reply useless, though it ran to its end."""
+        if not (self.request.has_schema and self.finish_reason == "length"):
+            return None
+        with suppress(ValueError, RecursionError):  # perhaps only the EOS was cut off
+            if isinstance(json.loads(self.thought_and_answer()[1]), dict | list | str):
+                return None
+        return f"the JSON was cut {self.why_cut}"
+
     def thought_and_answer(self) -> tuple[str, str]:
         return thought_and_answer(self.request.reading, self.text)
 
@@ -102,6 +123,8 @@ class Reply:
         record["cached_tokens"] = self.cached_tokens
         if self.request.logprobs is not None:
             record["logprobs"] = [token.record() for token in self.logprobs]
+        if self.flaw:
+            record["error"] = self.flaw
         return record
 
 
@@ -116,7 +139,7 @@ class Transcriber:
         self._reply = reply
         self._tokenizer = tokenizer
         self._text = TextOfReply(
-            tokenizer, eos_ids, request.stop, request.continues, request.grammar
+            tokenizer, eos_ids, request.stop, request.continues, request.grammar, request.reading
         )
         self._waiting: deque[Step] = deque()
         self._has_last_step = False

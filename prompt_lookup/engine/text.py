@@ -8,9 +8,13 @@ from typing import NamedTuple
 from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.decoder import Generation, PromptLookupDecoder
 from prompt_lookup.drafter import Step
+from prompt_lookup.engine.answer_mask import AnswerMask
 from prompt_lookup.engine.logprobs import Scored
+from prompt_lookup.engine.prompts import reading_after
 from prompt_lookup.errors import InputError
+from prompt_lookup.replies.reading import Reading
 from prompt_lookup.sampling import Constraint
+from prompt_lookup.target import checked_prompt
 
 
 class Span(NamedTuple):
@@ -56,7 +60,8 @@ def stream_text(
     Some tokenizers drop the space that begins a text. `continues` keeps it, for a reply that
     carries on where its prompt ends.
     """
-    text = TextOfReply(tokenizer, decoder.model.eos_ids, stop, continues, decoder.grammar)
+    reading = reading_after(tokenizer, checked_prompt(prompt_ids, decoder.model)) if stop else None
+    text = TextOfReply(tokenizer, decoder.model.eos_ids, stop, continues, decoder.grammar, reading)
 
     def on_wait(reply: Generation) -> None:
         if reply.in_prefill:
@@ -84,11 +89,13 @@ class TextOfReply:
         stop: str | Sequence[str],
         continues: bool,
         grammar: Constraint | None,
+        reading: Reading | None,
     ) -> None:
         stops = [stop] if isinstance(stop, str) else list(stop)
         if "" in stops:
             raise InputError("a stop string is empty; give it some text")
-        self._stream, self._eos_ids = _TextStream(tokenizer, stops, continues), eos_ids
+        self._stream = _TextStream(tokenizer, stops, continues, reading)
+        self._eos_ids = eos_ids
         # JSON that a stop string has cut is not complete, so it must not be reported as finished.
         self._reason_at_stop = "length" if getattr(grammar, "is_json", False) else "stop"
 
@@ -113,11 +120,26 @@ class TextOfReply:
 
 
 class _TextStream:
-    """Takes ids one at a time, and gives out text once it can no longer change."""
+    """Takes ids one at a time, and gives out text once it can no longer change.
 
-    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], continues: bool) -> None:
+    A stop string counts only in the answer, unless it names a control token or a thought's marker.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer, stops: Sequence[str], continues: bool, reading: Reading | None
+    ) -> None:
         self.stopped: str | None = None  # the stop string that has been found
-        self._tokenizer, self._stops = tokenizer, stops
+        self._tokenizer = tokenizer
+        self._stops = stops
+        self._mask = AnswerMask(reading) if stops and reading else None
+        self._answer = ""  # the held text, as far as the mask has given it back
+        markers = [x for thought in reading.format.thoughts for x in thought] if reading else []
+        self._count_anywhere = {
+            stop
+            for stop in stops
+            if tokenizer.control_name(tokenizer.vocabulary.get(stop.strip(), -1))
+            or any(marker in stop for marker in markers)
+        }
         # A token decoded alone would lose its leading space, so the one before goes with it.
         self._context = tokenizer.encode("a", bos=False) if continues else []
         self._waiting: list[int] = []  # tokens whose text ends in half a character
@@ -126,7 +148,7 @@ class _TextStream:
     def add(self, token: int, guessed: bool) -> list[Span]:
         if name := self._tokenizer.control_name(token):
             self._decode(guessed, final=True)
-            self._held.append(Span(name, guessed, token))
+            self._hold([Span(name, guessed, token)])
         else:
             self._waiting.append(token)
             self._decode(guessed, final=False)
@@ -134,25 +156,40 @@ class _TextStream:
 
     def finish(self) -> list[Span]:
         self._decode(False, final=True)
+        self._hold([], final=True)
         return self._release(final=True)
 
     def _decode(self, guessed: bool, final: bool) -> None:
         decode = self._tokenizer.decode
         new = decode(self._context + self._waiting)[len(decode(self._context)) :]
         if self._waiting and (final or (new and not new.endswith("\ufffd"))):
-            self._held += [Span(character, guessed) for character in new]
+            self._hold([Span(character, guessed) for character in new])
             self._context, self._waiting = self._waiting, []
 
+    def _hold(self, spans: list[Span], final: bool = False) -> None:
+        self._held += spans
+        text = "".join(span.text for span in spans)
+        self._answer += self._mask.add(text, final) if self._mask else text
+
     def _release(self, final: bool) -> list[Span]:
-        text = "".join(span.text for span in self._held)
-        ends = [text.index(stop) for stop in self._stops if stop in text]
-        self.stopped = min((s for s in self._stops if s in text), key=text.index, default=None)
+        whole = "".join(span.text for span in self._held)
+        texts = {x: whole if x in self._count_anywhere else self._answer for x in self._stops}
+        found = {stop: text.index(stop) for stop, text in texts.items() if stop in text}
+        self.stopped = min(found, key=found.__getitem__, default=None)
+        ends = list(found.values())
         if not ends and not final:  # hold back what may turn out to begin a stop string
-            ends = [i for i in range(len(text)) for s in self._stops if s.startswith(text[i:])]
-        room, ready = min(ends, default=len(text)), []
+            ends = [
+                i
+                for x, text in texts.items()
+                for i in range(len(text) + 1)
+                if x.startswith(text[i:])
+            ]
+        room = min(ends, default=len(whole))
+        ready = []
         while self._held and len(self._held[0].text) <= room:
             ready.append(self._held.pop(0))
             room -= len(ready[-1].text)
+            self._answer = self._answer[len(ready[-1].text) :]
         if self.stopped and room:  # the stop string begins inside a control token's name
             ready.append(Span(self._held[0].text[:room], self._held[0].guessed))
 

@@ -13,6 +13,7 @@ import numpy as np
 from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.errors import InputError, require
 from prompt_lookup.grammars.schemas import restated
+from prompt_lookup.grammars.wrappers import unwrapped
 from prompt_lookup.target import Target
 
 # A space, or a new line with its indent. With free white space a model may write nothing else for
@@ -34,7 +35,8 @@ class Grammar:
             raise InputError("a Grammar takes a schema or a lark grammar; give one of them")
         self._tokenizer = tokenizer
         self.is_json = lark is None
-        self._grammar = compile_grammar(lark or f"start: {self.json_rule(schema)}")
+        self._grammar = compile_grammar(lark or f"start: {self.json_rule(unwrapped(schema))}")
+        self._starts: dict[tuple[int, frozenset[int]], GrammarState] = {}
 
     @staticmethod
     def json_rule(schema: Any) -> str:
@@ -46,14 +48,17 @@ class Grammar:
         return "%json " + json.dumps({**plain, "x-guidance": LAYOUT})
 
     def start(self, model: Target) -> "GrammarState":
+        """The first call takes as long as compiling did. Later ones only copy its result."""
         from llguidance import LLMatcher
 
         if not model.eos_ids:
             raise InputError("the model has no EOS token to end a reply with; drop the schema")
-        vocabulary, byte_ids = _vocabulary(self._tokenizer, model.args.vocab_size, model.eos_ids)
-        return GrammarState(
-            LLMatcher(vocabulary, self._grammar, log_level=0), model.eos_ids, byte_ids
-        )
+        key = model.args.vocab_size, model.eos_ids
+        if key not in self._starts:
+            vocabulary, byte_ids = _vocabulary(self._tokenizer, *key)
+            matcher = LLMatcher(vocabulary, self._grammar, log_level=0)
+            self._starts[key] = GrammarState(matcher, model.eos_ids, byte_ids)
+        return self._starts[key].after(())
 
 
 def compile_grammar(lark: str) -> str:

@@ -5,6 +5,7 @@ for llguidance to refuse.
 """
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import combinations
 from typing import Any, NoReturn
@@ -14,6 +15,8 @@ from prompt_lookup.errors import InputError
 
 # llguidance goes down a schema by recursion, and a stack overflow there would end the process.
 _DEEPEST, _MOST_LISTED, _MOST_OTHER_REFS = 150, 1000, 30
+_MOST_PATTERNS = 100  # of patternProperties in all; llguidance compares each with every other
+_MOST_PARTS = 50_000  # objects, lists and their members
 _EXACT = 2**53 - 1  # it holds numbers as floats, which are exact up to here
 _FORMATS = {
     "date-time",
@@ -27,9 +30,9 @@ _FORMATS = {
     "uuid",
     "uri",
 }
-_ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment"}
-_ANNOTATIONS |= {"readOnly", "writeOnly", "contentSchema", "contentEncoding", "contentMediaType"}
-_ANNOTATIONS |= {"$vocabulary", "discriminator"}
+ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment"}
+ANNOTATIONS |= {"readOnly", "writeOnly", "contentSchema", "contentEncoding", "contentMediaType"}
+ANNOTATIONS |= {"$vocabulary", "discriminator"}
 _BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _NESTED = {"items", "prefixItems", "additionalItems", "additionalProperties", "propertyNames"}
 _NESTED |= {"anyOf", "oneOf", "allOf"}
@@ -66,7 +69,16 @@ def _check_size(root: Mapping[str, Any]) -> None:
     heights: dict[int, int] = {}
     other_refs: set[str] = set()
 
+    sizes: Counter[str] = Counter()
+
     def below(value: Any) -> Iterator[Any]:
+        sizes["parts"] += len(value)
+        if isinstance(value, Mapping) and isinstance(value.get("patternProperties"), Mapping):
+            sizes["patterns"] += len(value["patternProperties"])
+        if sizes["parts"] > _MOST_PARTS:
+            _refuse(f"it has over {_MOST_PARTS:,} parts")
+        if sizes["patterns"] > _MOST_PATTERNS:
+            _refuse(f"its patternProperties list over {_MOST_PATTERNS} in all")
         yield from value.values() if isinstance(value, Mapping) else value
         if isinstance(value, Mapping) and isinstance(ref := value.get("$ref"), str):
             yield (target := resolved(ref, root))
@@ -92,7 +104,7 @@ def _restate(schema: Any, root: Any) -> Any:
         return schema
     if schema.get("not") in ({}, True):  # zod's way to say "never"
         return False
-    new = {key: value for key, value in schema.items() if key not in _ANNOTATIONS}
+    new = {key: value for key, value in schema.items() if key not in ANNOTATIONS}
     for key in ("properties", "required", "prefixItems", "allOf"):
         if len(new.get(key) or ()) > _MOST_LISTED:
             _refuse(f"{key} lists over {_MOST_LISTED}")
@@ -138,7 +150,7 @@ def _restate_numbers(new: dict[str, Any]) -> None:
 
 def followed(schema: Any, root: Any) -> Mapping[str, Any]:
     """The schema that it points to, if it is only a `$ref`."""
-    if isinstance(schema, Mapping) and set(schema) - _ANNOTATIONS == {"$ref"}:
+    if isinstance(schema, Mapping) and set(schema) - ANNOTATIONS == {"$ref"}:
         schema = resolved(schema["$ref"], root)
     return schema if isinstance(schema, Mapping) else {"unknown": schema}
 
@@ -148,7 +160,7 @@ def _restate_names(new: dict[str, Any], root: Any) -> None:
     if "propertyNames" not in new:
         return
     names = followed(new["propertyNames"], root)
-    rules = set(names) - _ANNOTATIONS - {"type", "format"}
+    rules = set(names) - ANNOTATIONS - {"type", "format"}
     values, is_plain = new.get("additionalProperties", True), not {*_BY_NAME[:2]} & {*new}
     if is_plain and rules in ({"enum"}, {"const"}):
         listed = names.get("enum") or [names["const"]]

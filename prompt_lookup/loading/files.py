@@ -23,6 +23,7 @@ TOKENIZER_FILES = (
     "chat_template.json",
     "generation_config.json",
 )
+_OLDER_TOKENIZER_FILES = ("vocab.json", "merges.txt", "*.tiktoken")  # only transformers reads these
 # A repo may hold the same weights in several of these forms. The first that exists is used.
 WEIGHT_FILES = (
     "model*.safetensors",
@@ -64,6 +65,13 @@ def weight_files(folder: Path) -> list[Path]:
     sets = [matching(folder, pattern) for pattern in WEIGHT_FILES]
     usual = [[path for path in found if _USUAL_NAME.fullmatch(path.name)] for found in sets]
     return next(filter(None, usual + sets), [])
+
+
+def files_in_use(folder: Path) -> list[Path]:
+    """All that loading the model may read."""
+    return matching(
+        folder, "*config*.json", "params.json", *_OLDER_TOKENIZER_FILES, *TOKENIZER_FILES
+    ) + weight_files(folder)
 
 
 def model_files(folder: Path) -> list[Path]:

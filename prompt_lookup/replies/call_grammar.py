@@ -1,6 +1,7 @@
 """Lark for whole tool calls, in each of the formats that chat/formats.py describes."""
 
 import json
+import logging
 import re
 from collections.abc import Mapping
 from functools import partial
@@ -16,6 +17,7 @@ from prompt_lookup.replies.reading import Reading
 _MOST_CALLS = 8  # that one reply is made to hold; a small model may never stop by itself
 _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
 _GAP = r"[ \n]{0,9}"  # the white space that may stand between the parts of a call
+_log = logging.getLogger(__name__)
 
 
 def call_rules(tokenizer: Tokenizer, reading: Reading, lax: bool) -> str:
@@ -32,6 +34,7 @@ def call_rules(tokenizer: Tokenizer, reading: Reading, lax: bool) -> str:
         except InputError:
             if not lax:
                 raise
+            _log.info(f"The schema of the tool {name} cannot be enforced, so any arguments pass.")
             own = _function_rules(tokenizer, format, name, {"type": "object"}, i)
         rules.append(own)
     rules.append("call: " + " | ".join(f"call_{i}" for i in range(len(reading.tools))))

@@ -66,6 +66,8 @@ class _FreeUntilACall:
             self._grammars[inner] = Grammar(tokenizer, lark=f"start: call\n{rules}"), inner
 
     def start(self, model: Target) -> "_Watcher":
+        for grammar, _ in self._grammars.values():
+            grammar.start(model)  # now, so that no pass has to wait for it
         reading = self._reading
         end = reading.open_thought.end if reading.open_thought else ""
         tail = "" if reading.in_answer else reading.format.header
@@ -120,6 +122,7 @@ class _HeldAfterThought:
         self._after_thought = Grammar(tokenizer, lark=f"start: {lead} body\n{rules}")
 
     def start(self, model: Target) -> "_Watcher":
+        self._after_thought.start(model)  # now, so that no pass has to wait for it
         if thought := self._reading.open_thought:
             place = _Position(thought_end=thought.end.encode(), must_go_on=True)
         else:

@@ -30,6 +30,10 @@ def nearest(cache: Any, length: int) -> int:
     return cache.nearest(length) if hasattr(cache, "nearest") else length
 
 
+def checkpoints_of(cache: Any) -> tuple[int, ...]:
+    return getattr(cache, "checkpoints", ())
+
+
 def copy_of_prefix(cache: Any, model: Target, length: int, room: int) -> Cache:
     if hasattr(cache, "prefix"):
         return cache.prefix(length, room)

@@ -12,7 +12,7 @@ from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.errors import InputError, reading, require
 from prompt_lookup.loading.checkpoint import eos_ids, read_model
 from prompt_lookup.loading.config import UnknownArchitectureError
-from prompt_lookup.loading.files import read_json, weight_files
+from prompt_lookup.loading.files import files_in_use, read_json
 from prompt_lookup.loading.hub import locate
 from prompt_lookup.loading.lora import adapt, read_lora
 from prompt_lookup.runners import model_code
@@ -47,7 +47,7 @@ def load(
 
     tokenizer = Tokenizer(folder)
     model.eos_ids = eos_ids(folder, tokenizer.eos_id)
-    files = frozenset(weight_files(folder) + (lora.files if lora else []))
+    files = frozenset(files_in_use(folder) + (lora.files if lora else []))
     if lora:
         adapt(model, lora)
     changed = model_code.changed_files()
@@ -57,10 +57,10 @@ def load(
         from prompt_lookup.runners.cpu.leaves import accelerate
 
         back_end = "our CPU kernels"
-        traits = describe(model, sizes, back_end, weight_files=files, is_bit_exact=True)
+        traits = describe(model, sizes, back_end, files=files, is_bit_exact=True)
         accelerate(model)
     else:
-        traits = describe(model, sizes, mlx_device(), weight_files=files, works_ahead=True)
+        traits = describe(model, sizes, mlx_device(), files=files, works_ahead=True)
         if "model.py" not in changed:  # a changed model keeps its own cache, whatever that is now
             model.cache_type = PortableKVCache
         if wants_kernels:

@@ -15,7 +15,7 @@ class Traits:
     back_end: str = "a model of your own"
     identity: str = ""  # all that decides the cost of a pass; a cost curve is stored under it
     formats: str = "unknown"  # of the weights, such as "4 bits and float16"
-    weight_files: frozenset[Path] = frozenset()  # empty if its caches cannot be stored
+    files: frozenset[Path] = frozenset()  # all that it was loaded from, an adapter's too
     is_bit_exact: bool = False  # a row's logits never depend on the other rows of its pass
     works_ahead: bool = False  # a pass returns at once, and the device goes on with it
     needs_checkpoints: bool = False  # its cache forgets, so it can go back only to a checkpoint
@@ -46,7 +46,7 @@ class Runner:
             "drafts": self.takes_drafts,
             "trees": self.takes_drafts and self.takes_trees,
             "shared_passes": self.shares_passes,
-            "prompt_cache": bool(self.traits.weight_files) and hasattr(self.make_cache(), "export"),
+            "prompt_cache": bool(self.traits.files) and hasattr(self.make_cache(), "export"),
         }
 
     def make_cache(self) -> Cache:

@@ -6,7 +6,6 @@ import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from difflib import SequenceMatcher
 from functools import partial
 from typing import Any
 
@@ -20,7 +19,6 @@ from prompt_lookup.server.bodies import Refusal
 from prompt_lookup.server.planner import Plan
 
 HEARTBEAT = 2.0  # seconds of silence after which a stream shows that it is alive
-_MOST_COMPARED = 10**6  # pairs of tokens; difflib is too slow beyond that
 _log = logging.getLogger(__name__)
 
 
@@ -159,11 +157,7 @@ async def never_silent(lines: AsyncIterator[str], beat: Callable[[], str]) -> As
 
 def _in_common(prediction: list[int], reply: list[int]) -> int:
     """The prediction's tokens that appear in the reply, in order. One alone is a coincidence."""
-    if len(prediction) * len(reply) <= _MOST_COMPARED:
-        blocks = SequenceMatcher(None, prediction, reply, autojunk=False).get_matching_blocks()
-        runs = [block.size for block in blocks]
-    else:
-        runs = _common_runs(prediction, reply)
+    runs = _common_runs(prediction, reply) if prediction else []
     return sum(size for size in runs if size >= min(2, len(prediction)))
 
 
@@ -172,12 +166,13 @@ def _common_runs(a: list[int], b: list[int]) -> list[int]:
 
     Bit i of rows[j] is 0 if a[i] lengthens the best subsequence in common with b[:j].
     """
-    places: dict[int, int] = {}
+    places = dict.fromkeys(b, 0)
     for i, token in enumerate(a):
-        places[token] = places.get(token, 0) | 1 << i
+        if token in places:
+            places[token] |= 1 << i
     rows = [ones := (1 << len(a)) - 1]
     for token in b:
-        matches = rows[-1] & places.get(token, 0)
+        matches = rows[-1] & places[token]
         rows.append((rows[-1] + matches | rows[-1] - matches) & ones)
     i, j, runs = len(a), len(b), [0]
     while i and j:

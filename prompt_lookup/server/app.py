@@ -8,6 +8,7 @@ import json
 import socket
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from functools import partial
@@ -71,6 +72,9 @@ class _Api:
             ("context_length", "max_model_len", "max_input_tokens"), context
         )
         self._planning = asyncio.Semaphore(2)  # a long prompt takes much memory to encode
+        self._compiling = asyncio.Semaphore(
+            2
+        )  # apart, so that a slow schema delays no plain request
         self._open: dict[Answer, asyncio.Task[None]] = {}  # each with what watches its client
 
     def app(self) -> ASGIApp:
@@ -112,6 +116,7 @@ class _Api:
     async def _count(self, request: HttpRequest) -> Response:
         body = await _read_body(request)
         async with self._planning:
+            body = await asyncio.to_thread(self._planner.readable, body)
             asked = await asyncio.to_thread(Messages, body, self._settings.name)
             count = await asyncio.to_thread(self._planner.count, asked.request)
         log.served(request)
@@ -121,20 +126,25 @@ class _Api:
         body = await _read_body(request)
         planner = self._planner
         others = {Completions: planner.text, Fim: planner.text, Infill: planner.infill}
-        plan: Any = others.get(protocol, planner.chat)
-        async with self._planning:
+        make_plan: Any = others.get(protocol, planner.chat)
+        async with self._turn(self._planning, request):
+            body = await asyncio.to_thread(planner.readable, body)
             exchange = await asyncio.to_thread(protocol, body, self._settings.name)
             asked = exchange.request
             if protocol is Responses:  # its clients send no limit, and retry a reply that is cut
                 asked.max_tokens = asked.max_tokens or self._settings.max_tokens or self._context
             self._check_room()
             try:
-                answer = Answer(await asyncio.to_thread(plan, asked))
+                plan = await asyncio.to_thread(make_plan, asked)
             except Refusal as refusal:
                 if protocol is Responses and asked.stream and refusal.overflow:
                     log.refused(request, refusal)
                     return _stream(exchange.failing(refusal))
                 raise
+        if plan.has_tools or plan.schema is not None:
+            async with self._turn(self._compiling, request):
+                await asyncio.to_thread(planner.add_grammar, plan)
+        answer = Answer(plan)
         self._check_room()
         for reply in answer.replies:
             self._engine.enqueue(reply)
@@ -143,6 +153,14 @@ class _Api:
         if asked.stream:
             return _stream(never_silent(exchange.stream(answer), exchange.beat))
         return _json(await exchange.whole(answer))
+
+    @asynccontextmanager
+    async def _turn(self, queue: asyncio.Semaphore, request: HttpRequest) -> AsyncIterator[None]:
+        """Wait for a turn at some slow work, which is not begun for a client that has left."""
+        async with queue:
+            if await request.is_disconnected():
+                raise Refusal("the client has gone", status=499)
+            yield
 
     async def _watch(self, request: HttpRequest, answer: Answer) -> None:
         """ASGI reports a disconnection when the client goes, and also once the response is sent."""

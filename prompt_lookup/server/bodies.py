@@ -9,27 +9,60 @@ from pydantic_core import from_json
 
 # Fields that would change the answer, OpenAI's and other servers', with the values that do not.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "adapters": ("",),
+    "add_generation_prompt": (True,),
+    "allowed_token_ids": (),
     "audio": (),
+    "bad_words": ([],),
     "best_of": (1,),
+    "chat_template": (),
+    "dry_multiplier": (0,),
+    "dynatemp_range": (0,),
+    "ebnf": (),
     "echo": (False,),
+    "format": ("",),
     "function_call": ("none", "auto"),
     "functions": ([],),
     "grammar": ("",),
     "guided_choice": (),
-    "guided_json": (),
+    "guided_grammar": (),
     "guided_regex": (),
     "ignore_eos": (False,),
+    "include_stop_str_in_output": (False,),
+    "lora": ([],),
+    "lora_path": (),
+    "max_new_tokens": (),
     "min_tokens": (0,),
     "mirostat": (0,),
     "modalities": (["text"],),
     "moderation": (),
+    "n_predict": (-1,),
+    "regex": (),
     "repeat_penalty": (1,),
     "stop_token_ids": ([],),
+    "structural_tag": (),
     "suffix": ("",),
+    "top_a": (0,),
+    "top_n_sigma": (-1, 0),
+    "truncate_prompt_tokens": (),
     "typical_p": (1,),
+    "use_beam_search": (False,),
     "verbosity": ("medium",),
     "web_search_options": (),
+    "xtc_probability": (0,),
 }
+# These mean something on another of our routes, or in a line of a batch, but not on every route.
+_ELSEWHERE = (
+    "tools",
+    "system",
+    "instructions",
+    "max_output_tokens",
+    "output_format",
+    "temp",
+    "output_config",
+    "prefill_response",
+    "raw",
+)
 
 
 class Refusal(Exception):
@@ -78,7 +111,7 @@ class _ToolCall(_Object):
     function: _Called
 
 
-class _Turn(_Object):
+class Turn(_Object):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: _List[_ContentPart] | str | None = None
     name: str | None = None
@@ -97,15 +130,6 @@ class Function(_Object):
 class _Tool(_Object):
     type: Literal["function"]
     function: Function
-
-
-class _Schema(_Object):
-    value: dict[str, Any] = Field({}, alias="schema")
-
-
-class _ResponseFormat(_Object):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: _Schema | None = None
 
 
 class _Prediction(_Object):
@@ -128,6 +152,7 @@ class Body(_Object):
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     seed: int | None = None
     stop: _List[str] | str | None = None
+    stop_sequences: _List[str] | None = None
     n: int | None = Field(None, ge=1, le=MOST_CHOICES)
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
     presence_penalty: float | None = Field(None, ge=-2, le=2)
@@ -136,12 +161,17 @@ class Body(_Object):
     top_logprobs: int | None = Field(None, ge=0, le=20)
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
-    response_format: _ResponseFormat | None = None
+    # Servers have all these ways to take a schema.
+    response_format: dict[str, Any] | None = None
+    json_schema: Any = None
+    structured_outputs: dict[str, Any] | None = None
+    guided_json: Any = None
     prediction: _Prediction | None = None
 
 
 class ChatBody(Body):
-    messages: _List[_Turn] = Field(min_length=1)
+    messages: _List[Turn] = Field(min_length=1)
+    system: _List[_ContentPart] | str | None = None
     tools: _List[_Tool] | None = None
     tool_choice: _Tool | Literal["none", "auto", "required"] | None = None
     parallel_tool_calls: bool | None = None
@@ -194,7 +224,7 @@ def read_body(kind: type[_Kind], body: bytes) -> _Kind:
         raise Refusal(f"{place}: {first['msg']}", path[0] if path else None) from None
     extras = request.model_extra or {}
     wrong = [k for k, same in _UNSUPPORTED.items() if extras.get(k) not in (None, *same)]
-    wrong += ["tools"] * bool(extras.get("tools"))
+    wrong += [name for name in _ELSEWHERE if extras.get(name)]
     if wrong:
         message = f"{wrong[0]} is not supported with that value; leave it out"
         raise Refusal(message, wrong[0], "unsupported_parameter")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from prompt_lookup import InputError
-from prompt_lookup.server.bodies import ChatBody
+from prompt_lookup.server.bodies import ChatBody, Turn
 
 Json = dict[str, Any]
 _KEPT = {"name", "reasoning_content", "tool_call_id"}
@@ -31,13 +31,15 @@ def messages_of(request: ChatBody) -> tuple[list[Json], str]:
     messages: list[Json] = []
     called: dict[str, str] = {}
     unanswered: list[str] = []
-    for message in request.messages:
+    system = [Turn(role="system", content=request.system)] if request.system else []
+    turns = [*system, *request.messages]
+    for message in turns:
         plain = message.model_dump(include=_KEPT, exclude_none=True)
         plain["role"] = "system" if message.role == "developer" else message.role
         plain["content"] = _text_of(message.content)
         if plain["role"] == "system":
             plain["content"] = _BILLING.sub("", plain["content"])
-            if message.content and not plain["content"] and len(request.messages) > 1:
+            if message.content and not plain["content"] and len(turns) > 1:
                 continue
         if isinstance(message.reasoning, str):
             plain.setdefault("reasoning_content", message.reasoning)

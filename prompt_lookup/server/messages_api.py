@@ -32,11 +32,10 @@ def _as_chat(body: Json) -> Json:
         chat |= {"max_tokens": 1, "only_reads": True}
     if effort := (body.get("output_config") or {}).get("effort"):
         chat["reasoning_effort"] = effort
-    system = _blocks(body.get("system"))
-    chat["messages"] = [{"role": "system", "content": system}] if system else []
+    chat["system"] = _blocks(body.get("system"))
+    chat["messages"] = []
     for message in body["messages"]:
         chat["messages"] += _turns(message["role"], _blocks(message["content"]))
-    chat["stop"] = body.get("stop_sequences") or chat.get("stop")
     chat["tools"] = [  # a tool with no schema is one that Anthropic would run for us
         {"type": "function", "function": {**tool, "parameters": tool["input_schema"]}}
         for tool in body.get("tools") or ()
@@ -47,7 +46,7 @@ def _as_chat(body: Json) -> Json:
         chat["tool_choice"] = named if choice["type"] == "tool" else _CHOICES[choice["type"]]
         chat["parallel_tool_calls"] = not choice.get("disable_parallel_tool_use")
     if form := (body.get("output_config") or {}).get("format") or body.get("output_format"):
-        chat["response_format"] = {"type": form["type"], "json_schema": {"schema": form["schema"]}}
+        chat["response_format"] = form
     return chat
 
 

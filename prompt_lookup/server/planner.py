@@ -16,7 +16,8 @@ from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.engine.prompts import Prompt, all_text, chat_prompt, check_length
 from prompt_lookup.engine.request import SETTINGS, Request
 from prompt_lookup.errors import ContextFullError, InputError, SettingError
-from prompt_lookup.server import history
+from prompt_lookup.grammars.wrappers import schema_among
+from prompt_lookup.server import history, raw_body
 from prompt_lookup.server.bodies import Body, ChatBody, InfillBody, Refusal, TextBody
 from prompt_lookup.target import Target
 
@@ -30,9 +31,15 @@ class Plan:
     request: Request
     context: int
     n: int = 1  # how many replies
+    schema: Any = None
+    must_call: bool = False
     only_reads: bool = False  # the client wants the prompt in the cache, and no reply
     is_truncated: bool = False  # some of an editor's extra context did not fit
     remarks: list[str] = field(default_factory=list)  # for the log
+
+    @property
+    def has_tools(self) -> bool:
+        return bool(self.request.reading and self.request.reading.tools)
 
 
 @contextmanager
@@ -67,6 +74,12 @@ class Planner:
         self._tokenizer = tokenizer
         self._defaults = defaults
         self._context = model.args.max_position_embeddings
+
+    def readable(self, body: bytes) -> bytes:
+        """The bytes to parse. A body that would take long to parse is refused."""
+        with _blaming("messages"):
+            raw_body.check_size(body, self._context)
+        return raw_body.with_whole_characters(body)
 
     def count(self, request: ChatBody) -> int:
         """The tokens of the prompt. For one far past the context, that is a close estimate."""
@@ -116,10 +129,16 @@ class Planner:
             reading = replace(prompt.reading, tools=tools, one_call=one_call)
             # Where a grammar holds the whole answer, a stop string could only cut a call short.
             stop = () if _is_held(body) else plan.request.stop
-            request = replace(plan.request, reading=reading, stop=stop)
-            with _blaming("tools"):
-                plan.request = request.held_to(self._tokenizer, _schema(body), required)
+            plan.request = replace(plan.request, reading=reading, stop=stop)
+            plan.must_call = required
         return plan
+
+    def add_grammar(self, plan: Plan) -> None:
+        """This may take long, so it is a step of its own, and leaves none of that to the engine."""
+        with _blaming("tools" if plan.has_tools else "response_format"):
+            plan.request = plan.request.held_to(self._tokenizer, plan.schema, plan.must_call)
+            if plan.request.grammar:
+                plan.request.grammar.start(self._model)
 
     def text(self, request: TextBody) -> Plan:
         prompt: Any = request.prompt
@@ -178,9 +197,7 @@ class Planner:
         settings = {**self._defaults, **_settings(body)}
         fields = {"continues": continues, "prediction": self._prediction(body)}
         request = Request.to(self._model, prompt, settings, **fields)
-        with _blaming("response_format"):
-            request = request.held_to(self._tokenizer, _schema(body))
-        return Plan(request, self._context, body.n or 1)
+        return Plan(request, self._context, body.n or 1, _schema(body))
 
     def _prediction(self, body: Body) -> list[int]:
         parts = body.prediction.content if body.prediction else ""
@@ -197,6 +214,7 @@ class Planner:
 def _settings(body: Body) -> dict[str, Any]:
     """Those that it states, under our names."""
     stop = [body.stop] if isinstance(body.stop, str) else body.stop or []
+    stop = [*stop, *(body.stop_sequences or ())]
     if len(stop) > _MOST_STOPS or any(len(text) > _LONGEST_STOP for text in stop):
         most = f"{_MOST_STOPS} strings of {_LONGEST_STOP} characters"
         raise Refusal(f"stop: it takes at most {most}; send fewer or shorter ones", "stop")
@@ -239,16 +257,9 @@ def _template_options(request: ChatBody, defaults: Mapping[str, Any]) -> dict[st
 
 def _is_held(request: ChatBody) -> bool:
     """Whether a grammar decides the whole answer."""
-    has_format = request.response_format and request.response_format.type != "text"
-    return bool(has_format) or request.tool_choice not in (None, "auto", "none")
+    return _schema(request) is not None or request.tool_choice not in (None, "auto", "none")
 
 
 def _schema(request: Body) -> Any:
-    wanted = request.response_format
-    if not wanted or wanted.type == "text":
-        return None
-    if wanted.type == "json_object":
-        return {"type": "object"}
-    if not wanted.json_schema:
-        raise InputError("its json_schema is missing; give one with a schema")
-    return wanted.json_schema.value
+    with _blaming("response_format"):
+        return schema_among(vars(request))

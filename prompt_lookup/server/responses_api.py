@@ -115,7 +115,7 @@ class Responses:
             "tool_choice": choice,
         }
         if form := (body.get("text") or {}).get("format"):
-            chat["response_format"] = {"type": form["type"], "json_schema": form}
+            chat["response_format"] = form
         return chat
 
     @staticmethod

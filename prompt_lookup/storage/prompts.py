@@ -13,7 +13,7 @@ import logging
 import os
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from io import BytesIO
@@ -23,15 +23,13 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from prompt_lookup import __version__
 from prompt_lookup.errors import InputError
 from prompt_lookup.runners.runner import Runner
+from prompt_lookup.storage.fingerprint import fingerprint
 from prompt_lookup.system.cache_folder import (
-    cache_path,
     checksum,
     fetch,
     remove_leftovers,
-    store,
     write_atomically,
 )
 from prompt_lookup.system.machine import hardware, versions
@@ -43,30 +41,18 @@ _OURS = re.compile(r"[0-9a-f]{48}(?:-(\d+))?\.prompt-cache")
 _log = logging.getLogger(__name__)
 
 
-def fingerprint(model: Runner) -> bytes:
-    """A hash of all that decides the bits of a cache: weights, settings, back end and machine."""
+def _numerics(model: Runner) -> bytes:
+    """What changes only the last bits of a cache: the back end, the machine and the versions."""
     machine = hardware() | {"threads": None}
-    numerics = [os.environ.get(name) for name in ("NUMBA_CPU_FEATURES", "MLX_ENABLE_TF32")]
-    weights = [_digest(path) for path in sorted(model.traits.weight_files)]
-    facts = __version__, weights, model.traits.identity, machine, versions(), numerics
-    return hashlib.sha256(repr(facts).encode()).digest()
-
-
-def _digest(path: Path) -> bytes:
-    """Hashing gigabytes takes seconds, so the result is kept until the file changes."""
-    status = path.stat()
-    facts = path.resolve(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    if not (digest := fetch(kept := cache_path("digests", *facts))):
-        hasher = hashlib.sha256()
-        with open(path, "rb") as file:
-            while chunk := file.read(2**22):
-                hasher.update(chunk)
-        store(kept, digest := hasher.digest())
-    return digest
+    switches = [os.environ.get(name) for name in ("NUMBA_CPU_FEATURES", "MLX_ENABLE_TF32")]
+    return repr((model.traits.identity, machine, versions("mlx-lm"), switches)).encode()
 
 
 class PromptStore:
-    def __init__(self, folder: Path, limit: int, model: Runner) -> None:
+    def __init__(
+        self, folder: Path, limit: int, model: Runner, settings: Mapping[str, object] | None = None
+    ) -> None:
+        """`settings` are those that may change the keys and values of a token."""
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         except OSError as error:
@@ -76,7 +62,7 @@ class PromptStore:
         self._folder = folder
         self._limit = limit
         self._model = model
-        self._fingerprint = fingerprint(model)
+        self._fingerprint = fingerprint(model, settings or {}) + _numerics(model)
         self._writer = ThreadPoolExecutor(1)
         self._queued: set[Path] = set()
         remove_leftovers(folder, _OURS.pattern)

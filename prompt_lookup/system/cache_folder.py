@@ -6,9 +6,11 @@ import os
 import re
 import time
 import zlib
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import mkstemp
+from typing import BinaryIO
 
 from platformdirs import user_cache_path
 
@@ -43,13 +45,19 @@ def checksum(path: Path, content: bytes) -> bytes:
 
 
 def write_atomically(path: Path, *parts: bytes, durable: bool = False) -> None:
+    with replacing(path, durable) as file:
+        file.writelines(parts)
+
+
+@contextmanager
+def replacing(path: Path, durable: bool = False) -> Iterator[BinaryIO]:
     """Another process sees the old file or the whole new one. Only its owner can read it."""
     descriptor, partial = mkstemp(dir=path.parent, prefix=f".{path.name}.", suffix=".partial")
     try:
         with open(descriptor, "wb") as file:
             with suppress(OSError):  # some network file systems have no locks
                 fcntl.flock(file, fcntl.LOCK_EX)  # for `remove_leftovers`
-            file.writelines(parts)
+            yield file
             file.flush()
             if durable:  # so that it outlasts a power cut
                 os.fsync(descriptor)

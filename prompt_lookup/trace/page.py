@@ -2,10 +2,28 @@
 
 import json
 import re
+from contextlib import suppress
 from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
+from prompt_lookup.errors import InputError, reading
+
+_TITLE = b"<title>A reply being guessed</title>"  # every release has had this one
 _SCRIPTS = "trace.js", "text.js", "tree.js", "steps.js", "overview.js", "controls.js"
+
+
+def refuse_another_kind(path: Path) -> None:
+    """A page may take the place of an earlier page, and of no other file."""
+    start = b""
+    with (
+        reading(path, "give --trace another path"),
+        suppress(FileNotFoundError),
+        open(path, "rb") as file,
+    ):
+        start = file.read(1000)
+    if start and not (start.startswith(b"<!doctype html>") and _TITLE in start):
+        raise InputError(f"{path} is not a page of --trace, so it stays; give --trace another path")
 
 
 def page(record: dict[str, Any]) -> str:

@@ -16,7 +16,7 @@ from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.errors import InputError, reading, require
 from prompt_lookup.loading.checkpoint import eos_ids, set_dtype
 from prompt_lookup.loading.config import UnknownArchitectureError
-from prompt_lookup.loading.files import matching, read_json, require_weights, weight_files
+from prompt_lookup.loading.files import files_in_use, matching, read_json, require_weights
 from prompt_lookup.loading.lora import Lora
 from prompt_lookup.runners.runner import Runner
 from prompt_lookup.runners.weights import describe, keep_in_memory, mlx_device
@@ -55,7 +55,7 @@ def wrap(model: Any, stops: frozenset[int], config: Mapping[str, Any], files: An
         model,
         adapter.args,
         back_end,
-        weight_files=frozenset(files),
+        files=frozenset(files),
         works_ahead=True,
         needs_checkpoints=adapter.needs_checkpoints,
     )
@@ -131,7 +131,7 @@ def load_with_mlx_lm(
     if lora:
         with reading(f"the adapter in {lora.folder}", "give one that was made for this model"):
             utils.load_adapters(model, str(lora.folder))
-    files = weight_files(folder) + (lora.files if lora else [])
+    files = files_in_use(folder) + (lora.files if lora else [])
     runner = wrap(model, stops | eos_ids(folder, tokenizer.eos_id), config, files)
     if not has_gpu():
         _log.info(f"mlx-lm runs this {family} model on MLX's kernels, which are slow with no GPU.")

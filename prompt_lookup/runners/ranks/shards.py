@@ -18,8 +18,10 @@ from prompt_lookup import __version__
 from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.errors import InputError, reading
 from prompt_lookup.loading import checkpoint
+from prompt_lookup.loading.files import files_in_use
 from prompt_lookup.loading.hub import locate
 from prompt_lookup.model import Mistral
+from prompt_lookup.runners import model_code
 from prompt_lookup.runners.caches import PortableKVCache
 from prompt_lookup.runners.ranks.link import Link
 from prompt_lookup.runners.runner import Traits
@@ -40,8 +42,13 @@ def load_share(link: Link, name: str | None, dtype: str | None) -> Share:
         tokenizer = Tokenizer(folder)
         model.eos_ids = checkpoint.eos_ids(folder, tokenizer.eos_id)
         model.cache_type = PortableKVCache
-        traits = describe(model, model.args, f"{mlx_device()}, over {link.size} ranks")
-        sizes = model.args, traits.formats, tensor_types(model), __version__
+        traits = describe(
+            model,
+            model.args,
+            f"{mlx_device()}, over {link.size} ranks",
+            files=frozenset(files_in_use(folder)),
+        )
+        sizes = model.args, traits.formats, tensor_types(model), __version__, model_code.digests()
         return (model, tokenizer, traits), str(zlib.crc32(repr(sizes).encode()))
 
     def split() -> tuple[None, str]:

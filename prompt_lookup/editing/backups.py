@@ -1,0 +1,215 @@
+"""The old text of every edit, so that a failed check, a kill or `--undo` can bring it back.
+
+Each edit has a private folder in the user's state folder. That holds the old text of each file, and
+a list of entries in JSON: the file's `path`, the name of its `old` text, the SHA-256 of its `new`
+text, and perhaps its `mode`. The list is called `journal` while the edit may yet be taken back by
+itself, and `written` from then on. This is format version 1, and later releases will read it.
+
+A file gets its old text back only while it holds exactly what we wrote there.
+"""
+
+import hashlib
+import json
+import logging
+import os
+import shutil
+import time
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import mkdtemp
+
+from filelock import FileLock, Timeout
+from platformdirs import user_state_path
+
+from prompt_lookup.editing import saving
+from prompt_lookup.editing.document import Document
+from prompt_lookup.errors import InputError, reading
+from prompt_lookup.system.cache_folder import write_atomically
+
+_MOST_DAYS = 30
+_MOST_BYTES = 100_000_000
+_BLOCK = 4096  # bytes that even the smallest file takes on a disk
+_log = logging.getLogger(__name__)
+
+
+def _state_folder(name: str) -> Path:
+    return user_state_path("mlx-prompt-lookup") / name
+
+
+def _hash(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+@contextmanager
+def locked(paths: Collection[Path]) -> Iterator[None]:
+    """Keep other runs away from these files. The paths are real ones, with no links in them."""
+    with ExitStack() as locks:
+        for path in sorted(set(paths)):
+            lock = _state_folder("locks") / _hash(os.fsencode(path))
+            try:
+                locks.enter_context(FileLock(lock, timeout=0, mode=0o600))
+            except Timeout:
+                raise InputError(f"another run is editing {path}; wait for it to end") from None
+            except OSError:
+                continue  # then no backup can be written either, and so no file will be
+        yield
+
+
+@dataclass(frozen=True)
+class OldFile:
+    path: Path
+    old_text: Path
+    new_hash: str
+    mode: int
+
+    def now(self) -> bytes | None:
+        return self.path.read_bytes() if self.path.is_file() else None
+
+    @property
+    def is_old(self) -> bool:
+        return self.now() == self.old_text.read_bytes()
+
+    @property
+    def is_ours(self) -> bool:
+        return (now := self.now()) is not None and _hash(now) == self.new_hash
+
+
+class Backup:
+    def __init__(self, listing: Path) -> None:
+        self._listing = listing
+        self._folder = folder = listing.parent
+        with reading(listing, "copy out what you need, and delete its folder"):
+            self.entries = [
+                OldFile(Path(x["path"]), folder / x["old"], x["new"], x.get("mode", 0o600))
+                for x in json.loads(listing.read_bytes())
+            ]
+        self.paths = [entry.path for entry in self.entries]
+
+    def keep(self) -> None:
+        """The edit stands, and from now on only `--undo` takes it back."""
+        os.utime(self._listing)
+        self._listing = self._listing.rename(self._folder / "written")
+        _remove_aged_out()
+
+    def changed_since(self) -> list[OldFile]:
+        return [entry for entry in self.entries if not (entry.is_old or entry.is_ours)]
+
+    def restore(self) -> list[OldFile]:
+        """Returns the files that someone else has changed. Those stay, and so does the backup."""
+        versions = {}
+        for entry in self.entries:
+            if (now := entry.now()) is not None and _hash(now) == entry.new_hash:
+                versions[Document(str(entry.path), now)] = entry.old_text.read_bytes()
+        try:
+            saving.save(versions)
+        except InputError as error:
+            raise InputError(f"{error}. The old text is in {self._folder}") from error
+        if changed := self.changed_since():
+            self.keep()
+        else:
+            self.discard()
+        return changed
+
+    def bring_back_missing_files(self) -> None:
+        """A user's check may even have removed one."""
+        for entry in self.entries:
+            with suppress(OSError):  # it is there, or its folder is not
+                descriptor = os.open(entry.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, entry.mode)
+                with open(descriptor, "wb") as file:
+                    file.write(entry.old_text.read_bytes())
+
+    def discard(self) -> None:
+        self._listing.unlink()
+        shutil.rmtree(self._folder)
+
+
+def write(versions: Mapping[Document, bytes]) -> Backup:
+    """Back the files up, and write them. The caller then calls `keep` or `restore`."""
+    edits = _state_folder("edits")
+    folder = None
+    try:
+        edits.mkdir(0o700, parents=True, exist_ok=True)
+        folder = Path(mkdtemp(dir=edits))
+        entries = []
+        for i, (old, data) in enumerate(versions.items()):
+            name = f"{i}{old.path.suffix[:20]}"
+            write_atomically(folder / name, old.data, durable=True)
+            mode = old.path.stat().st_mode & 0o777 if old.path.exists() else 0o600
+            entries.append({"path": str(old.path), "old": name, "new": _hash(data), "mode": mode})
+        write_atomically(folder / "journal", json.dumps(entries).encode(), durable=True)
+    except OSError as error:
+        if folder:
+            shutil.rmtree(folder)
+        cause = f"cannot keep the old text in {edits} ({error.strerror})"
+        raise InputError(f"{cause}, so nothing is written; mend that") from error
+    backup = Backup(folder / "journal")
+    try:
+        saving.save(versions)
+    except InputError:  # nothing was written
+        backup.discard()
+        raise
+    return backup
+
+
+def _newest_first(*names: str) -> list[Path]:
+    """The lists of entries that have these names. Another run may remove one at any time."""
+    times = {}
+    for listing in (x for name in names for x in _state_folder("edits").glob(f"*/{name}")):
+        with suppress(FileNotFoundError):
+            times[listing] = listing.stat().st_mtime_ns
+    return sorted(times, key=times.__getitem__, reverse=True)
+
+
+def _remove_aged_out() -> None:
+    """The oldest go once they are too old or too many. The newest always stays."""
+    total = 0
+    for i, listing in enumerate(_newest_first("written")):
+        with suppress(FileNotFoundError):
+            total += sum(_BLOCK + file.stat().st_size for file in listing.parent.iterdir())
+            days = (time.time() - listing.stat().st_mtime) / 86400
+            if i > 0 and (total > _MOST_BYTES or days > _MOST_DAYS):
+                shutil.rmtree(listing.parent)
+
+
+def recover(paths: Collection[Path]) -> None:
+    """Take back what a killed run left in these files, and in those that were edited with them.
+
+    The caller has locked `paths`. Of a killed run on other files, the user is only told.
+    """
+    for journal in _newest_first("journal"):
+        with ExitStack() as locks:
+            try:
+                backup = Backup(journal)
+                locks.enter_context(locked([path for path in backup.paths if path not in paths]))
+            except InputError:
+                continue  # that run is still at work, or has just ended
+            if journal.exists():
+                _recover(backup, is_asked_for=any(path in paths for path in backup.paths))
+
+
+def _recover(backup: Backup, is_asked_for: bool) -> None:
+    unchecked = [entry for entry in backup.entries if not entry.is_old]
+    left = backup.restore() if is_asked_for or not unchecked else unchecked
+    for entry in unchecked:
+        where = f"in {entry.old_text}" if entry in left else "back"
+        _log.error(f"A killed run left an unchecked edit in {entry.path}. Its old text is {where}.")
+
+
+def undo(path: Path | None) -> list[Path]:
+    """Take back the last edit, or the last one of the file at `path`. Returns its files."""
+    listings = _newest_first("journal", "written")
+    backup = next((x for x in map(Backup, listings) if path is None or path in x.paths), None)
+    if backup is None:
+        what = f"no edit of {path}" if path else "no edit"
+        raise InputError(
+            f"there is {what} to undo; one is kept for {_MOST_DAYS} days after --write"
+        )
+    with locked(backup.paths):
+        if changed := backup.changed_since() or backup.restore():
+            raise InputError(
+                f"{changed[0].path} has changed since that edit, so it is left as it is; take what "
+                f"you need from its old text, {changed[0].old_text}"
+            )
+    return backup.paths
