@@ -11,7 +11,7 @@ from functools import cache
 
 from prompt_lookup import model, rope
 
-# After a change on purpose, tests/test_changing_the_core.py says what to do, and what to put here.
+# After a change on purpose, tests/core/test_changing_the_core.py says what to put here.
 TESTED = {"model.py": "15eaa8f4278a3112", "rope.py": "9a3eec93d6adbee5"}
 
 

@@ -168,7 +168,7 @@ def write_version_1(folder):
     mx.save_safetensors(str(folder / "model"), tensors, {"format": "mlx"})
     index = {"metadata": {}, "weight_map": dict.fromkeys(tensors, "model.safetensors")}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
-    shutil.copy(ROOT / "tests" / "version_1_config.json", folder / "config.json")
+    shutil.copy(ROOT / "tests" / "support" / "version_1_config.json", folder / "config.json")
     shutil.copy(V2, folder / "tokenizer.model")
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import transformers
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 TOKENIZERS = Path(mistral_common.__file__).parent / "data"
 V1 = TOKENIZERS / "tokenizer.model.v1"
 V2 = TOKENIZERS / "mistral_instruct_tokenizer_240216.model.v2"  # the default Mistral repo's

@@ -5,7 +5,7 @@ from collections import Counter
 from graphlib import TopologicalSorter
 from pathlib import Path
 
-PACKAGE = Path(__file__).parent.parent / "prompt_lookup"
+PACKAGE = Path(__file__).parents[2] / "prompt_lookup"
 MODULES = {
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): ast.parse(path.read_bytes())
     for path in PACKAGE.rglob("*.py")
