@@ -14,8 +14,8 @@ from prompt_lookup.cli.drafting import find_drafter, source_ids
 from prompt_lookup.cli.flags import add_drafter_flags, add_model_flags
 from prompt_lookup.cli.tables import Table, print_table
 from prompt_lookup.cli.texts import read_files
-from prompt_lookup.errors import InputError
-from prompt_lookup.ranges import SAMPLING, Range
+from prompt_lookup.core.errors import InputError
+from prompt_lookup.core.ranges import SAMPLING, Range
 
 
 def _replay(args: Namespace) -> tuple[Any, list[Table]]:

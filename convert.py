@@ -5,10 +5,12 @@ import shutil
 from argparse import Namespace
 from pathlib import Path
 
-from prompt_lookup.cli.command import Parser, note, run_command
-from prompt_lookup.errors import InputError
-from prompt_lookup.loading.files import INDEX, TOKENIZER_FILES, matching
+from prompt_lookup.cli.command import Parser, run_command
+from prompt_lookup.cli.stderr import note
+from prompt_lookup.core.errors import InputError
+from prompt_lookup.loading.files import INDEX, TOKENIZER_FILES
 from prompt_lookup.loading.swap import recover, replacing
+from prompt_lookup.system.files import matching
 
 _SHARD_BYTES = 5 * 2**30
 
@@ -50,7 +52,7 @@ def _write_model(source: Path, folder: Path, args: Namespace) -> None:
 
     from prompt_lookup.chat.tokenizer import Tokenizer
     from prompt_lookup.loading.checkpoint import hugging_face_name, read_model
-    from prompt_lookup.runners.quantizing import quantize
+    from prompt_lookup.loading.quantizing import quantize
 
     model, config = read_model(source, args.dtype)
     if args.quantize:

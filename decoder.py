@@ -25,13 +25,13 @@ from time import perf_counter
 
 import numpy as np
 
-from prompt_lookup.drafter import Draft, Drafter, Limits, Step
-from prompt_lookup.last_cache import LastCache, one_reply_at_a_time
-from prompt_lookup.logits import Logits
-from prompt_lookup.ngrams import IndexedDrafter
-from prompt_lookup.proposals import begin_reply, report_step, usable_draft, use_the_wait
-from prompt_lookup.sampling import Constraint, Sampler, is_greedy
-from prompt_lookup.target import Cache, Target, checked_prompt
+from prompt_lookup.core.drafter import Draft, Drafter, Limits, Step
+from prompt_lookup.core.last_cache import LastCache, one_reply_at_a_time
+from prompt_lookup.core.logits import Logits
+from prompt_lookup.core.ngrams import IndexedDrafter
+from prompt_lookup.core.proposals import begin_reply, report_step, usable_draft, use_the_wait
+from prompt_lookup.core.sampling import Constraint, Sampler, is_greedy
+from prompt_lookup.core.target import Cache, Target, checked_prompt
 
 
 class PromptLookup(IndexedDrafter):

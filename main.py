@@ -27,11 +27,11 @@ def run() -> int:
 
 
 def answer(args: Settings, given: inputs.Inputs, model: pl.Target, tokenizer: pl.Tokenizer) -> int:
+    from prompt_lookup.chat.prompts import chat_prompt, raw_prompt
     from prompt_lookup.cli import from_flags, results
     from prompt_lookup.cli.screen import Screen
+    from prompt_lookup.core.runner import with_context
     from prompt_lookup.decoder import PromptLookupDecoder  # this is a link to ./decoder.py
-    from prompt_lookup.engine.prompts import chat_prompt, raw_prompt
-    from prompt_lookup.runners.runner import with_context
 
     model = with_context(model, args.context)  # --context may lower the model's own
 

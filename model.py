@@ -15,9 +15,9 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from prompt_lookup.model_args import ModelArgs
-from prompt_lookup.rope import RoPE, Rotation
-from prompt_lookup.target import AttentionCache
+from prompt_lookup.core.model_args import ModelArgs
+from prompt_lookup.core.rope import RoPE, Rotation
+from prompt_lookup.core.target import AttentionCache
 
 Array = Any  # an mx.array; but a NumPy array while the CPU kernels stand in
 LAYERS_QUEUED = 4  # the device starts on this many layers while Python prepares the next ones

@@ -18,7 +18,8 @@ import anthropic
 import openai
 
 from benchmarks.servers import MAIN, running
-from prompt_lookup.cli.command import Parser, note, run_command
+from prompt_lookup.cli.command import Parser, run_command
+from prompt_lookup.cli.stderr import note
 from prompt_lookup.cli.tables import print_table
 
 _MOST_TURNS, _MOST_TOKENS = 5, 1500

@@ -27,12 +27,13 @@ from benchmarks.llama_batch import decode_together
 from benchmarks.servers import MAIN, ask, running
 from benchmarks.workload import read_workload
 from prompt_lookup import Tokenizer
-from prompt_lookup.cli.command import Parser, note, ranged, run_command
+from prompt_lookup.cli.command import Parser, ranged, run_command
+from prompt_lookup.cli.stderr import note
 from prompt_lookup.cli.tables import print_table, spread
-from prompt_lookup.errors import InputError
+from prompt_lookup.core.errors import InputError
+from prompt_lookup.core.ranges import Range
 from prompt_lookup.loading.checkpoint import eos_ids
 from prompt_lookup.loading.hub import locate
-from prompt_lookup.ranges import Range
 
 _OPEN_CHAT = ("writing", "roleplay", "stem", "humanities")
 _OURS = "batched, with drafts"

@@ -22,7 +22,7 @@ from sentencepiece import SentencePieceProcessor
 
 from benchmarks.replies import HALVES, mistral_tokenizer
 from prompt_lookup.cli.command import Parser, run_command
-from prompt_lookup.errors import InputError, reading
+from prompt_lookup.core.errors import InputError, reading
 
 _Turns = list[tuple[str, str]]  # what the model got since its last reply, and its next reply
 

@@ -23,7 +23,8 @@ from unittest.mock import patch
 import tomllib
 
 import prompt_lookup as pl
-from prompt_lookup.cli.command import Parser, note, run_command
+from prompt_lookup.cli.command import Parser, run_command
+from prompt_lookup.cli.stderr import note
 from prompt_lookup.cli.tables import print_table
 from prompt_lookup.editing import guards
 from prompt_lookup.editing.document import Document

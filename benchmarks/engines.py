@@ -23,7 +23,7 @@ from prompt_lookup import (
     load,
 )
 from prompt_lookup.cli.drafting import find_drafter, source_ids
-from prompt_lookup.engine.drafting import Drafting
+from prompt_lookup.drafters.factory import Drafting
 from prompt_lookup.loading.checkpoint import eos_ids
 from prompt_lookup.measuring.timing import Contender, Run, load_mlx_lm, run_ours, timed
 from prompt_lookup.runners.load import load_draft_model

@@ -20,14 +20,14 @@ import mlx.core as mx
 from mlx_lm.generate import generate_step
 from mlx_lm.utils import load_model
 
+from benchmarks.random_mistral import NARROW, write_mistral
 from prompt_lookup import AutoDrafter, Drafter, PromptLookupDecoder, Sampler, load
 from prompt_lookup.cli.tables import print_table, spread
-from prompt_lookup.engine.drafting import Drafting
+from prompt_lookup.core.runner import Runner
+from prompt_lookup.drafters.factory import Drafting
 from prompt_lookup.measuring.tasks import TASKS
 from prompt_lookup.model import Mistral
 from prompt_lookup.runners.mlx_lm.loading import wrap
-from prompt_lookup.runners.runner import Runner
-from scripts.random_mistral import NARROW, write_mistral
 
 _PASSES, _ROUNDS, _WIDE = 24, 5, 248_320
 

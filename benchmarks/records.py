@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from prompt_lookup import Step
-from prompt_lookup.errors import reading
+from prompt_lookup.core.errors import reading
 
 _Record = TypeVar("_Record")
 

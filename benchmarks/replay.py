@@ -19,10 +19,10 @@ import numpy as np
 
 from benchmarks.records import Depths, read_records
 from prompt_lookup import Draft, Drafter, InputError, Sampler, Step
+from prompt_lookup.core.errors import reading
+from prompt_lookup.core.logits import Logits
 from prompt_lookup.decoder import Generation, decode
-from prompt_lookup.engine.drafting import Drafting
-from prompt_lookup.errors import reading
-from prompt_lookup.logits import Logits
+from prompt_lookup.drafters.factory import Drafting
 
 Curve = Callable[[int], float]  # rows -> the cost of a pass, where one row costs 1
 CURVES = Path(__file__).with_name("cost_curves.json")

@@ -14,7 +14,7 @@ from typing import Any
 from sentencepiece import SentencePieceProcessor
 
 from prompt_lookup.cli.command import Parser, run_command
-from prompt_lookup.errors import InputError, reading
+from prompt_lookup.core.errors import InputError, reading
 
 _FILES = {"cnn_dm_outputs": "summarize", "hagrid_outputs": "qa", "mt_bench_output": "chat"}
 HALVES = {"even": slice(0, None, 2), "odd": slice(1, None, 2), "both": slice(None)}

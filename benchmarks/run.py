@@ -21,7 +21,7 @@ from benchmarks.engines import ENGINES, RunOfOurs
 from benchmarks.records import Depths
 from benchmarks.workload import read_workload
 from prompt_lookup import Tokenizer
-from prompt_lookup.cli.command import note
+from prompt_lookup.cli.stderr import note
 from prompt_lookup.cli.texts import read_files
 from prompt_lookup.measuring.timing import Contender, Run, speed
 from prompt_lookup.runners.load import locate_any

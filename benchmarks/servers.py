@@ -11,7 +11,7 @@ from typing import Any
 
 import openai
 
-from prompt_lookup.errors import InputError
+from prompt_lookup.core.errors import InputError
 
 MAIN = [sys.executable, str(Path(__file__).parent.parent / "main.py"), "--quiet", "--model"]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from benchmarks.records import read_records
 from prompt_lookup.cli.texts import join
-from prompt_lookup.errors import InputError
+from prompt_lookup.core.errors import InputError
 
 _EXAMPLES = Path(__file__).parent.parent / "examples"
 _BUILT_IN = [  # category, file, request

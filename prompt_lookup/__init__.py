@@ -7,57 +7,57 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from prompt_lookup.chat.grammars.grammar import Grammar as Grammar
     from prompt_lookup.chat.tokenizer import Tokenizer as Tokenizer
+    from prompt_lookup.core.drafter import Draft as Draft
+    from prompt_lookup.core.drafter import Drafter as Drafter
+    from prompt_lookup.core.drafter import Step as Step
+    from prompt_lookup.core.errors import ContextFullError as ContextFullError
+    from prompt_lookup.core.errors import InputError as InputError
+    from prompt_lookup.core.ngrams import NgramIndex as NgramIndex
+    from prompt_lookup.core.sampling import Sampler as Sampler
+    from prompt_lookup.core.target import Target as Target
     from prompt_lookup.decoder import PromptLookup as PromptLookup
     from prompt_lookup.decoder import PromptLookupDecoder as PromptLookupDecoder
-    from prompt_lookup.drafter import Draft as Draft
-    from prompt_lookup.drafter import Drafter as Drafter
-    from prompt_lookup.drafter import Step as Step
     from prompt_lookup.drafters.auto import AutoDrafter as AutoDrafter
     from prompt_lookup.drafters.budget import Budget as Budget
     from prompt_lookup.drafters.ngram import NgramDrafter as NgramDrafter
     from prompt_lookup.drafters.small_model import ModelDrafter as ModelDrafter
-    from prompt_lookup.engine.many import generate as generate
-    from prompt_lookup.engine.many import generate_many as generate_many
+    from prompt_lookup.drafters.stored.memory import load_memory as load_memory
+    from prompt_lookup.drafters.stored.prior import load_prior as load_prior
+    from prompt_lookup.engine.generate import generate as generate
+    from prompt_lookup.engine.generate import generate_many as generate_many
     from prompt_lookup.engine.text import Piece as Piece
     from prompt_lookup.engine.text import stream_text as stream_text
-    from prompt_lookup.errors import ContextFullError as ContextFullError
-    from prompt_lookup.errors import InputError as InputError
-    from prompt_lookup.grammars.grammar import Grammar as Grammar
-    from prompt_lookup.ngrams import NgramIndex as NgramIndex
     from prompt_lookup.runners.load import load as load
     from prompt_lookup.runners.mlx_lm.loading import from_mlx_lm as from_mlx_lm
-    from prompt_lookup.sampling import Sampler as Sampler
-    from prompt_lookup.storage.learnt import load_prior as load_prior
-    from prompt_lookup.storage.remembered import load_memory as load_memory
-    from prompt_lookup.target import Target as Target
 
 __version__ = "0.2.0"
 
 _HOMES = {
     "AutoDrafter": "drafters.auto",
     "Budget": "drafters.budget",
-    "ContextFullError": "errors",
-    "Draft": "drafter",
-    "Drafter": "drafter",
-    "Grammar": "grammars.grammar",
-    "InputError": "errors",
+    "ContextFullError": "core.errors",
+    "Draft": "core.drafter",
+    "Drafter": "core.drafter",
+    "Grammar": "chat.grammars.grammar",
+    "InputError": "core.errors",
     "ModelDrafter": "drafters.small_model",
     "NgramDrafter": "drafters.ngram",
-    "NgramIndex": "ngrams",
+    "NgramIndex": "core.ngrams",
     "Piece": "engine.text",
     "PromptLookup": "decoder",
     "PromptLookupDecoder": "decoder",
-    "Sampler": "sampling",
-    "Step": "drafter",
-    "Target": "target",
+    "Sampler": "core.sampling",
+    "Step": "core.drafter",
+    "Target": "core.target",
     "Tokenizer": "chat.tokenizer",
     "from_mlx_lm": "runners.mlx_lm.loading",
-    "generate": "engine.many",
-    "generate_many": "engine.many",
+    "generate": "engine.generate",
+    "generate_many": "engine.generate",
     "load": "runners.load",
-    "load_memory": "storage.remembered",
-    "load_prior": "storage.learnt",
+    "load_memory": "drafters.stored.memory",
+    "load_prior": "drafters.stored.prior",
     "stream_text": "engine.text",
 }
 __all__ = list(_HOMES)

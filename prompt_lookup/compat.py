@@ -12,7 +12,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from prompt_lookup.errors import require
+from prompt_lookup.core.errors import require
 
 require("prompt_lookup.compat", "mlx-lm", "mlx_lm")
 
@@ -20,7 +20,7 @@ import mlx_lm  # noqa: E402
 from mlx_lm.generate import GenerationResponse, generation_stream  # noqa: E402
 from mlx_lm.tokenizer_utils import TokenizerWrapper  # noqa: E402
 
-from prompt_lookup.engine.mlx_lm_steps import obstacle, token_steps  # noqa: E402
+from prompt_lookup.runners.mlx_lm.drop_in import obstacle, token_steps  # noqa: E402
 
 __all__ = ["GenerationResponse", "generate", "stream_generate"]
 _log = logging.getLogger(__name__)

@@ -19,19 +19,20 @@ from unittest.mock import patch
 import numpy as np
 
 from prompt_lookup import AutoDrafter, Draft, Sampler, Step, Tokenizer, load, load_prior
-from prompt_lookup.cli.command import Parser, note, run_command
-from prompt_lookup.drafter import Limits
+from prompt_lookup.cli.command import Parser, run_command
+from prompt_lookup.cli.stderr import note
+from prompt_lookup.core.drafter import Limits
+from prompt_lookup.core.likeliest import Likeliest
+from prompt_lookup.core.proposals import begin_reply, report_step
 from prompt_lookup.drafters import feedback
+from prompt_lookup.drafters.factory import Drafting
 from prompt_lookup.drafters.matches import Node
 from prompt_lookup.drafters.memory import Memory
-from prompt_lookup.engine.drafting import Drafting
 from prompt_lookup.engine.engine import Engine
-from prompt_lookup.engine.prefixes import Prefixes
+from prompt_lookup.engine.prefix_cache import Prefixes
 from prompt_lookup.engine.request import Request
 from prompt_lookup.engine.text import Piece
 from prompt_lookup.loading.hub import locate
-from prompt_lookup.logits import Likeliest
-from prompt_lookup.proposals import begin_reply, report_step
 
 _PROMPTS = Path(__file__).with_name("feedback_prompts.txt")
 _WEIGHTS = Path(__file__).parent.parent / "prompt_lookup" / "data" / "feedback.json"

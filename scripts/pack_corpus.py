@@ -10,7 +10,7 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from prompt_lookup.storage.learnt import SEPARATOR
+from prompt_lookup.drafters.stored.prior import SEPARATOR
 
 _DATA = Path(__file__).parent.parent / "prompt_lookup" / "data"
 _MOST_BYTES = 1_500_000

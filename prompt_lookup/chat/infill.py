@@ -1,4 +1,4 @@
-"""Prompts for completion in an editor, beyond what `Tokenizer.encode_infill` makes."""
+"""Prompts for completion in an editor."""
 
 import re
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from functools import lru_cache
 
 from prompt_lookup.chat.codecs import TokenizerJSON
 from prompt_lookup.chat.tokenizer import Tokenizer
+from prompt_lookup.core.errors import InputError
 
 _MIDDLES = ("<|fim_middle|>", "<fim_middle>")
 
@@ -32,10 +33,32 @@ def with_control_tokens(tokenizer: Tokenizer, text: str) -> list[int]:
     return ids if ids[:1] == bos else bos + ids
 
 
+def encode_infill(tokenizer: Tokenizer, prefix: str, suffix: str) -> tuple[list[int], list[str]]:
+    """A prompt for the text between two others, and the markers that may end that text."""
+    known = tokenizer.vocabulary
+    if "[PREFIX]" in known and "[SUFFIX]" in known:
+        # SentencePiece implies a space before a text. A first character takes that instead.
+        after = tokenizer.encode("☺" + suffix, bos=False)[2:]
+        before = tokenizer.encode(prefix, bos=False)
+        return [known["<s>"], known["[SUFFIX]"], *after, known["[PREFIX]"], *before], []
+    for form in ("<|{}|>", "<{}>"):
+        names = [form.format(f"fim_{part}") for part in ("prefix", "suffix", "middle")]
+        if all(name in known for name in names):
+            ends = [form.format(x) for x in ("fim_pad", "file_sep", "endoftext", "repo_name")]
+            # These may be ordinary tokens, so cut any that the text spells, to keep it text.
+            cut = "|".join(f"(?<=<)(?={re.escape(name[1:])})" for name in names + ends)
+            ids = []
+            for name, text in zip(names, (prefix, suffix, ""), strict=True):
+                parts = (tokenizer.encode(part, bos=False) for part in re.split(cut, text))
+                ids += [known[name], *(token for part in parts for token in part)]
+            return ids, [name for name in names + ends if name in known]
+    raise InputError("this model has no tokens to fill in the middle; leave it out")
+
+
 def infill_ends(tokenizer: Tokenizer, ids: Sequence[int]) -> list[str]:
     """The markers that may end the reply, if this prompt asks to fill in the middle."""
     asks = any(tokenizer.vocabulary.get(name) in ids for name in _MIDDLES)
-    return tokenizer.encode_infill("", "")[1] if asks else []
+    return encode_infill(tokenizer, "", "")[1] if asks else []
 
 
 def after_snippets(

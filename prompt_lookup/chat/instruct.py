@@ -14,7 +14,7 @@ from prompt_lookup.chat.codecs import SentencePiece, TokenizerJSON
 from prompt_lookup.chat.formats import nearest_effort
 from prompt_lookup.chat.messages import Message, parsed
 from prompt_lookup.chat.order import joined, with_late_system_as_user
-from prompt_lookup.errors import InputError
+from prompt_lookup.core.errors import InputError
 
 KNOWN_VERSIONS = (1, 2, 3, 7, 11, 13, 15)
 _ARGS_VERSION = 11  # from here on a call is a name and [ARGS], and no longer a list in JSON

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
-from prompt_lookup.errors import InputError, reading
+from prompt_lookup.core.errors import InputError, reading
 
 Conversation = str | Sequence[str | Mapping[str, Any]]
 _ROLES = ("system", "user", "assistant", "tool")

@@ -15,8 +15,8 @@ from prompt_lookup.chat import order
 from prompt_lookup.chat.codecs import TokenizerJSON
 from prompt_lookup.chat.formats import EFFORTS, ChatFormat, nearest_effort, spelt_calls
 from prompt_lookup.chat.messages import Message
-from prompt_lookup.errors import InputError, reading
-from prompt_lookup.loading.files import read_json
+from prompt_lookup.core.errors import InputError, reading
+from prompt_lookup.system.files import read_json
 
 _QUESTION = {"role": "user", "content": "question"}
 

@@ -4,7 +4,6 @@ Control tokens come only from the template. Whatever a message says, it is encod
 """
 
 import hashlib
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -16,8 +15,8 @@ from prompt_lookup.chat.formats import TAGGED, Brackets, ChatFormat, borrowed_fo
 from prompt_lookup.chat.instruct import KNOWN_VERSIONS, Instruct
 from prompt_lookup.chat.messages import Conversation, read_messages
 from prompt_lookup.chat.template import Template, read_templates
-from prompt_lookup.errors import ContextFullError, InputError, reading
-from prompt_lookup.loading.files import matching, read_json
+from prompt_lookup.core.errors import ContextFullError, InputError, reading
+from prompt_lookup.system.files import matching, read_json
 
 _STRETCH = 50_000  # characters of a long text that are encoded at once, which bounds the memory
 
@@ -159,27 +158,6 @@ class Tokenizer:
     def tool_style(self) -> str | None:
         """How the model writes a call, by the names in formats.py."""
         return self.format_of_calls.style if self.format_of_calls else None
-
-    def encode_infill(self, prefix: str, suffix: str) -> tuple[list[int], list[str]]:
-        """A prompt for the text between two others, and the markers that may end that text."""
-        known = self.vocabulary
-        if "[PREFIX]" in known and "[SUFFIX]" in known:
-            # SentencePiece implies a space before a text. A first character takes that instead.
-            after = self.encode("☺" + suffix, bos=False)[2:]
-            before = self.encode(prefix, bos=False)
-            return [known["<s>"], known["[SUFFIX]"], *after, known["[PREFIX]"], *before], []
-        for form in ("<|{}|>", "<{}>"):
-            names = [form.format(f"fim_{part}") for part in ("prefix", "suffix", "middle")]
-            if all(name in known for name in names):
-                ends = [form.format(x) for x in ("fim_pad", "file_sep", "endoftext", "repo_name")]
-                # These may be ordinary tokens, so cut any that the text spells, to keep it text.
-                cut = "|".join(f"(?<=<)(?={re.escape(name[1:])})" for name in names + ends)
-                ids = []
-                for name, text in zip(names, (prefix, suffix, ""), strict=True):
-                    parts = (self.encode(part, bos=False) for part in re.split(cut, text))
-                    ids += [known[name], *(token for part in parts for token in part)]
-                return ids, [name for name in names + ends if name in known]
-        raise InputError("this model has no tokens to fill in the middle; leave it out")
 
     def spelling(self, token: int) -> bytes:
         """A token's bytes, or a control token's name."""

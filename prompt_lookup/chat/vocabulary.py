@@ -18,8 +18,8 @@ from tokenizers import (
 )
 
 from prompt_lookup.chat.codecs import SentencePiece, byte_alphabet
-from prompt_lookup.errors import InputError
-from prompt_lookup.loading.files import matching, read_json
+from prompt_lookup.core.errors import InputError
+from prompt_lookup.system.files import matching, read_json
 
 Settings = dict[str, Any]
 

@@ -11,16 +11,18 @@ from time import monotonic
 from typing import Any
 
 from prompt_lookup.chat.tokenizer import Tokenizer
-from prompt_lookup.cli import from_flags, signals, texts
+from prompt_lookup.cli import from_flags, texts
 from prompt_lookup.cli.batch_output import Output
-from prompt_lookup.cli.command import at_end, do_chores, note, release_notes, say, to_stderr
+from prompt_lookup.cli.command import at_end, do_chores
 from prompt_lookup.cli.inputs import Inputs
 from prompt_lookup.cli.results import provenance
 from prompt_lookup.cli.settings import Settings
-from prompt_lookup.engine.many import Batch
-from prompt_lookup.errors import InputError, reading
-from prompt_lookup.runners.runner import Runner
-from prompt_lookup.storage.fingerprint import fingerprint
+from prompt_lookup.cli.stderr import note, release_notes, say, to_stderr
+from prompt_lookup.core.errors import InputError, reading
+from prompt_lookup.core.runner import Runner
+from prompt_lookup.engine.batch import Batch
+from prompt_lookup.engine.fingerprint import fingerprint
+from prompt_lookup.system import signals
 
 _PAUSE = 10  # seconds between two lines of progress, where stderr is not a terminal
 _IDLE = 0.1  # seconds to wait for a pipe, when there is nothing else to do

@@ -14,10 +14,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from prompt_lookup.cli.command import at_end, note_later
+from prompt_lookup.cli.command import at_end
 from prompt_lookup.cli.settings import Settings
-from prompt_lookup.errors import InputError, reading
-from prompt_lookup.system.cache_folder import remove_leftovers, replacing
+from prompt_lookup.cli.stderr import note_later
+from prompt_lookup.core.errors import InputError, reading
+from prompt_lookup.system.files import remove_leftovers, replacing
 
 _VERSION = "2-"  # begins each hash
 _OPENING = b'{"line": 0, "id": '  # of every result, but for the number

@@ -15,15 +15,16 @@ from importlib.util import find_spec
 from typing import Any
 
 from prompt_lookup.chat.tokenizer import Tokenizer
-from prompt_lookup.cli import signals
-from prompt_lookup.cli.command import do_chores, note, say, to_stderr
+from prompt_lookup.cli.command import do_chores
 from prompt_lookup.cli.inputs import Inputs
 from prompt_lookup.cli.results import exit_status
 from prompt_lookup.cli.session import Session
 from prompt_lookup.cli.settings import RETRY_TEMP, Settings
+from prompt_lookup.cli.stderr import note, say, to_stderr
 from prompt_lookup.cli.texts import checked, join, read_files, read_lines
-from prompt_lookup.errors import InputError
-from prompt_lookup.runners.runner import Runner
+from prompt_lookup.core.errors import InputError
+from prompt_lookup.core.runner import Runner
+from prompt_lookup.system import signals
 
 _COMMANDS = {
     "/help": "show this",

@@ -1,4 +1,4 @@
-"""How a command speaks and fails: one line on stderr, a non-zero exit and no traceback."""
+"""How a command runs and fails: one line on stderr, a non-zero exit and no traceback."""
 
 import argparse
 import atexit
@@ -8,101 +8,26 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from queue import Full, Queue
-from threading import Thread
+from collections.abc import Callable
+from contextlib import ExitStack
 from traceback import walk_tb
-from typing import NoReturn, TextIO
+from typing import NoReturn
 
-from prompt_lookup.cli import signals
-from prompt_lookup.errors import InputError
-from prompt_lookup.ranges import Range
+from prompt_lookup.cli.stderr import discard, say, showing_notes
+from prompt_lookup.core.errors import InputError
+from prompt_lookup.core.ranges import Range
+from prompt_lookup.system import signals
 
 USER_CODE = "user_drafter"  # the module name under which a drafter's file runs
 INTERRUPTED, PIPE_CLOSED = 130, 141  # as a shell reports those signals
 last_words: list[Callable[[int], None]] = []  # told the status, after all else has been printed
-_log = logging.getLogger("prompt_lookup")
-_waiting_notes: list[str] = []
-_MOST_LINES_WAITING = 1000
-_backlogs: list[Queue[str]] = []
 at_end = ExitStack()  # what must be done however the command ends
 chores: list[Callable[[], None]] = []  # a server, a batch or a chat does these between passes
-
-
-def harmless(text: str) -> str:
-    """Spell out control characters, so that a terminal shows them and does not obey them."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda m: f"\\x{ord(m[0]):02x}", text)
-
-
-def to_stderr(text: str) -> None:
-    if _backlogs:
-        with suppress(Full):
-            _backlogs[-1].put_nowait(text)
-        return
-    try:
-        sys.stderr.write(text)
-        sys.stderr.flush()
-    except BrokenPipeError:
-        raise
-    except OSError:  # a full log is no reason to lose the reply
-        _discard(sys.stderr)
-
-
-@contextmanager
-def never_waiting_for_stderr() -> Iterator[None]:
-    """For a server. A thread writes its log, and lines that nobody reads in time are dropped."""
-    backlog: Queue[str] = Queue(_MOST_LINES_WAITING)
-    descriptor = sys.stderr.fileno()
-
-    def write_all() -> None:
-        while text := backlog.get():
-            with suppress(OSError):  # not through sys.stderr, whose lock the exit would wait for
-                os.write(descriptor, text.encode(sys.stderr.encoding, "backslashreplace"))
-
-    writer = Thread(target=write_all, name="log", daemon=True)
-    writer.start()
-    _backlogs.append(backlog)
-    try:
-        yield
-    finally:
-        to_stderr("")  # this ends the thread
-        _backlogs.pop()
-        writer.join(timeout=1)
-
-
-def say(message: str) -> None:
-    """One line on stderr."""
-    to_stderr(harmless(" ".join(message.splitlines())) + "\n")
-
-
-def note(message: str) -> None:
-    """One line on stderr, unless `--quiet`."""
-    _log.info(message)
-
-
-def note_later(message: str) -> None:
-    """A note that waits until the reply has begun, so that a refusal stays a single line."""
-    _waiting_notes.append(message)
-
-
-def release_notes() -> None:
-    while _waiting_notes:
-        note(_waiting_notes.pop(0))
 
 
 def do_chores() -> None:
     for chore in chores:
         chore()
-
-
-def be_quiet() -> None:
-    _log.setLevel(logging.ERROR)
-
-
-class _Notes(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        say(record.getMessage())
 
 
 class Parser(argparse.ArgumentParser):
@@ -132,28 +57,23 @@ def run_command(command: Callable[[], int | None]) -> None:
         sys.stderr = open(os.devnull, "w")  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    _log.addHandler(handler := _Notes())
-    _log.setLevel(logging.INFO)
     logging.getLogger("huggingface_hub").addFilter(lambda record: record.levelno >= logging.ERROR)
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # its failures come to us as exceptions
     # An M5 or a CUDA GPU would round float32 products to 10 bits, which looks like a bug of ours.
     os.environ.setdefault("MLX_ENABLE_TF32", "0")
     try:
-        with signals.handled_by():
+        with showing_notes(), signals.handled_by():
             status = _status_of(command)
     except BrokenPipeError:
         status = PIPE_CLOSED
     finally:
-        _waiting_notes.clear()
         chores.clear()
-        _log.removeHandler(handler)
-        _log.setLevel(logging.NOTSET)
     status = signals.ending_status() or status
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
             stream.flush()
         except OSError:  # Python flushes again on exit, and would then fail loudly
-            _discard(stream)
+            discard(stream)
     while last_words:
         last_words.pop()(status)
     if status:
@@ -199,7 +119,3 @@ def _described(error: Exception) -> str:
     if isinstance(error, MemoryError) or re.search("(?i)memory|alloc", str(error)):
         return f"out of memory ({str(error) or 'no detail'}); use a smaller model or prompt"
     return f"the model failed to run ({error}); try again, or with another --model or --dtype"
-
-
-def _discard(stream: TextIO) -> None:
-    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -3,12 +3,12 @@
 from typing import Any
 
 from prompt_lookup.chat.tokenizer import Tokenizer
-from prompt_lookup.cli.command import note, say
+from prompt_lookup.cli.stderr import note, say
+from prompt_lookup.core.drafter import Drafter
+from prompt_lookup.core.target import Target
 from prompt_lookup.decoder import PromptLookupDecoder
-from prompt_lookup.drafter import Drafter
 from prompt_lookup.engine.reply import Reply, Transcriber
 from prompt_lookup.measuring.ties import judge
-from prompt_lookup.target import Target
 
 _MEANING = {
     "near-tie": "That is a near-tie, which rounding can flip.",

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from prompt_lookup.cli.command import harmless, note, say, to_stderr
+from prompt_lookup.cli.stderr import harmless, note, say, to_stderr
 from prompt_lookup.editing.document import Document
 from prompt_lookup.editing.lines import unified_diff
 

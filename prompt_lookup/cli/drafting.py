@@ -10,7 +10,7 @@ from typing import Any
 import prompt_lookup as pl
 from prompt_lookup.cli.command import USER_CODE
 from prompt_lookup.cli.settings import Settings
-from prompt_lookup.errors import InputError, reading
+from prompt_lookup.core.errors import InputError, reading
 
 _BUILT_IN = {"auto": "AutoDrafter", "lookup": "PromptLookup", "ngram": "NgramDrafter"}
 _OPTIONS = ("n_draft", "ngram_max", "ngram_min", "short_tail", "most_recent")
@@ -18,7 +18,7 @@ _OPTIONS = ("n_draft", "ngram_max", "ngram_min", "short_tail", "most_recent")
 
 def find_drafter(name: str, args: Namespace | Settings) -> tuple[Any, dict[str, Any]]:
     """The class that `--drafter` names, and the options among `args` that were given for it."""
-    from prompt_lookup.proposals import check_spelling
+    from prompt_lookup.core.proposals import check_spelling
 
     if name == "none":
         return pl.Drafter, {}

@@ -11,13 +11,15 @@ from functools import cache, partial
 from typing import Any
 
 from prompt_lookup.chat.tokenizer import Tokenizer
-from prompt_lookup.cli import diffs, signals
-from prompt_lookup.cli.command import note, say
+from prompt_lookup.cli import diffs
 from prompt_lookup.cli.inputs import Inputs
 from prompt_lookup.cli.results import exit_status, print_json
 from prompt_lookup.cli.session import Session
 from prompt_lookup.cli.settings import CHECK_SECONDS, RETRY_TEMP, Settings
+from prompt_lookup.cli.stderr import note, say
 from prompt_lookup.cli.texts import join
+from prompt_lookup.core.errors import ContextFullError, InputError
+from prompt_lookup.core.runner import Runner
 from prompt_lookup.editing import backups, checking, guards, saving
 from prompt_lookup.editing.document import Document
 from prompt_lookup.editing.ending import new_lines
@@ -25,8 +27,7 @@ from prompt_lookup.editing.guards import Findings
 from prompt_lookup.editing.parts import Part
 from prompt_lookup.editing.wording import again, wording_for
 from prompt_lookup.engine.reply import Reply
-from prompt_lookup.errors import ContextFullError, InputError
-from prompt_lookup.runners.runner import Runner
+from prompt_lookup.system import signals
 
 _GROWTH, _SPARE = 2, 512  # the reply may have this many times the part's tokens, and these more
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 import prompt_lookup as pl
-from prompt_lookup.cli.command import harmless
+from prompt_lookup.cli.stderr import harmless
 
 LEGEND = "✓ marks a guess that was kept. A percentage is the estimated probability of reaching it."
 

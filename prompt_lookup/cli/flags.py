@@ -9,7 +9,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from prompt_lookup import __version__, ranges
+from prompt_lookup import __version__
 from prompt_lookup.cli.command import Parser, ranged
 from prompt_lookup.cli.foreign_flags import advice_for
 from prompt_lookup.cli.listening import HOST, KEY_VARIABLE, PORT
@@ -22,7 +22,8 @@ from prompt_lookup.cli.settings import (
     Settings,
 )
 from prompt_lookup.cli.texts import LIMIT
-from prompt_lookup.ranges import SAMPLING, Range
+from prompt_lookup.core import ranges
+from prompt_lookup.core.ranges import SAMPLING, Range
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:

@@ -3,21 +3,22 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from prompt_lookup.chat.prompts import Prompt
 from prompt_lookup.chat.tokenizer import Tokenizer
-from prompt_lookup.cli.command import at_end, chores, note_later
+from prompt_lookup.cli.command import at_end, chores
 from prompt_lookup.cli.drafting import source_ids
 from prompt_lookup.cli.inputs import Inputs
 from prompt_lookup.cli.remembering import open_memory
 from prompt_lookup.cli.settings import CACHE_GB, PARALLEL, PROMPT_CACHE_GB, Settings
-from prompt_lookup.drafter import Drafter
-from prompt_lookup.engine.drafting import Drafting
+from prompt_lookup.cli.stderr import note_later
+from prompt_lookup.core.drafter import Drafter
+from prompt_lookup.core.runner import Runner
+from prompt_lookup.drafters.factory import Drafting
 from prompt_lookup.engine.engine import Engine
-from prompt_lookup.engine.prefixes import Prefixes, StoredLastCache
-from prompt_lookup.engine.prompts import Prompt
+from prompt_lookup.engine.prefix_cache import Prefixes, StoredLastCache
+from prompt_lookup.engine.prompt_store import PromptStore
 from prompt_lookup.engine.request import Request
 from prompt_lookup.runners.load import load_draft_model
-from prompt_lookup.runners.runner import Runner
-from prompt_lookup.storage.prompts import PromptStore
 
 
 def request(

@@ -16,13 +16,14 @@ from typing import Any
 import prompt_lookup as pl
 from prompt_lookup.cli import listening, texts
 from prompt_lookup.cli.batch_output import Output
-from prompt_lookup.cli.command import at_end, be_quiet, note, note_later
+from prompt_lookup.cli.command import at_end
 from prompt_lookup.cli.drafting import find_drafter
 from prompt_lookup.cli.settings import Settings
-from prompt_lookup.editing.grammars import WHEELS, is_installed
+from prompt_lookup.cli.stderr import be_quiet, note, note_later
+from prompt_lookup.core.errors import InputError, reading
 from prompt_lookup.editing.parts import Part, find_parts, path_and_selector
 from prompt_lookup.editing.saving import is_writable
-from prompt_lookup.errors import InputError, reading
+from prompt_lookup.editing.tree_sitter_outline import WHEELS, is_installed
 from prompt_lookup.trace.page import refuse_another_kind
 
 

@@ -5,7 +5,7 @@ import socket
 from ipaddress import ip_address
 
 from prompt_lookup.cli.settings import Settings
-from prompt_lookup.errors import InputError, require
+from prompt_lookup.core.errors import InputError, require
 
 HOST, PORT, KEY_VARIABLE = "127.0.0.1", 8080, "PROMPT_LOOKUP_API_KEY"
 

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 import prompt_lookup as pl
-from prompt_lookup.cli import inputs, ranks, signals
-from prompt_lookup.cli.command import be_quiet, note
+from prompt_lookup.cli import inputs, ranks
 from prompt_lookup.cli.settings import Settings
+from prompt_lookup.cli.stderr import be_quiet, note
+from prompt_lookup.system import signals
 
 
 def run(
@@ -28,7 +29,7 @@ def run(
         return answer(args, given, model, tokenizer)
 
     from prompt_lookup.cli import batch, chat, edit, report, serve  # here, since they import MLX
-    from prompt_lookup.runners.runner import with_context
+    from prompt_lookup.core.runner import with_context
 
     modes = {"batch": batch, "chat": chat, "edit": edit, "report": report, "serve": serve}
     return modes[args.mode].run(args, given, with_context(model, args.context), tokenizer)

@@ -12,14 +12,15 @@ from time import sleep
 from typing import TYPE_CHECKING, NoReturn
 
 import prompt_lookup as pl
-from prompt_lookup.cli import signals
-from prompt_lookup.cli.command import INTERRUPTED, be_quiet, last_words, say
+from prompt_lookup.cli.command import INTERRUPTED, last_words
 from prompt_lookup.cli.settings import Settings
-from prompt_lookup.errors import InputError
+from prompt_lookup.cli.stderr import be_quiet, say
+from prompt_lookup.core.errors import InputError
+from prompt_lookup.system import signals
 
 if TYPE_CHECKING:
+    from prompt_lookup.core.runner import Runner
     from prompt_lookup.runners.ranks.link import Link
-    from prompt_lookup.runners.runner import Runner
 
 _GRACE = 3  # seconds that the main thread gets to save its work and end by itself
 _first_to_end = threading.Lock()
@@ -47,9 +48,9 @@ def join(settings: Settings) -> None:
 
 
 def load(settings: Settings) -> tuple[Runner, pl.Tokenizer]:
+    from prompt_lookup.core.runner import Runner
     from prompt_lookup.runners.ranks.mirror import Leader
     from prompt_lookup.runners.ranks.shards import load_share
-    from prompt_lookup.runners.runner import Runner
 
     link = _link()
     with _signals_end_at_once(), link.held():

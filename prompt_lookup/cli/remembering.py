@@ -1,4 +1,4 @@
-"""`--remember`: when the memory is saved. The file itself is in storage/remembered.py."""
+"""`--remember`: when the memory is saved. The file itself is in drafters/stored/memory.py."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 import prompt_lookup as pl
-from prompt_lookup.cli.command import at_end, chores, say
-from prompt_lookup.errors import InputError
+from prompt_lookup.cli.command import at_end, chores
+from prompt_lookup.cli.stderr import say
+from prompt_lookup.core.errors import InputError
 
 if TYPE_CHECKING:
     from prompt_lookup.drafters.memory import Memory

@@ -1,4 +1,4 @@
-"""`--report`: what measuring/report.py finds, as a page of Markdown or as JSON."""
+"""`--report`: what measuring/survey.py finds, as a page of Markdown or as JSON."""
 
 import json
 import os
@@ -9,15 +9,15 @@ from typing import Any
 import mlx.core as mx
 
 from prompt_lookup.chat.tokenizer import Tokenizer
-from prompt_lookup.cli.command import note, release_notes, say
 from prompt_lookup.cli.inputs import Inputs
 from prompt_lookup.cli.settings import Settings
+from prompt_lookup.cli.stderr import note, release_notes, say
 from prompt_lookup.cli.tables import print_table, spread
+from prompt_lookup.core.runner import Runner
 from prompt_lookup.loading.hub import default_model
-from prompt_lookup.measuring.report import measure
+from prompt_lookup.measuring.survey import measure
 from prompt_lookup.measuring.timing import load_mlx_lm
 from prompt_lookup.runners.load import locate_any
-from prompt_lookup.runners.runner import Runner
 from prompt_lookup.system import machine
 
 _LIMIT = 64  # tokens in a reply, unless --max-tokens says otherwise

@@ -6,16 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from prompt_lookup.chat.tokenizer import Tokenizer
-from prompt_lookup.cli import signals
-from prompt_lookup.cli.command import INTERRUPTED, note, say
+from prompt_lookup.cli.command import INTERRUPTED
 from prompt_lookup.cli.compare import compare
 from prompt_lookup.cli.settings import Settings
+from prompt_lookup.cli.stderr import note, say
+from prompt_lookup.core.errors import InputError
+from prompt_lookup.core.target import Target
 from prompt_lookup.engine.reply import Reply
-from prompt_lookup.errors import InputError
 from prompt_lookup.loading.hub import default_model
-from prompt_lookup.system.cache_folder import write_atomically
+from prompt_lookup.system import signals
+from prompt_lookup.system.files import write_atomically
 from prompt_lookup.system.machine import hardware, versions
-from prompt_lookup.target import Target
 from prompt_lookup.trace.page import page, refuse_another_kind
 from prompt_lookup.trace.record import reply_record
 

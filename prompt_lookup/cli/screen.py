@@ -9,17 +9,17 @@ from time import perf_counter
 from typing import Any
 
 import prompt_lookup as pl
-from prompt_lookup.cli import signals
-from prompt_lookup.cli.command import harmless, note, release_notes, say, to_stderr
+from prompt_lookup.chat.replies.events import Text, Thought
+from prompt_lookup.chat.replies.splitter import Splitter
 from prompt_lookup.cli.explain import LEGEND, explain, green
 from prompt_lookup.cli.settings import Settings
+from prompt_lookup.cli.stderr import harmless, note, release_notes, say, to_stderr
+from prompt_lookup.core.runner import Runner
 from prompt_lookup.decoder import Generation
 from prompt_lookup.engine.reply import Reply, Transcriber
 from prompt_lookup.engine.request import Request
 from prompt_lookup.engine.text import prefill_progress
-from prompt_lookup.replies.events import Text, Thought
-from prompt_lookup.replies.splitter import Splitter
-from prompt_lookup.runners.runner import Runner
+from prompt_lookup.system import signals
 from prompt_lookup.trace.record import pass_record
 
 _LONG_PROMPT = 500  # tokens

@@ -5,18 +5,13 @@ from ipaddress import ip_address
 
 from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.cli import from_flags
-from prompt_lookup.cli.command import (
-    INTERRUPTED,
-    do_chores,
-    never_waiting_for_stderr,
-    release_notes,
-    say,
-)
+from prompt_lookup.cli.command import INTERRUPTED, do_chores
 from prompt_lookup.cli.inputs import Inputs
 from prompt_lookup.cli.listening import HOST, api_key
 from prompt_lookup.cli.settings import Settings
+from prompt_lookup.cli.stderr import never_waiting_for_stderr, release_notes, say
+from prompt_lookup.core.runner import Runner
 from prompt_lookup.loading.hub import default_model
-from prompt_lookup.runners.runner import Runner
 
 
 def run(args: Settings, given: Inputs, model: Runner, tokenizer: Tokenizer) -> int:

@@ -3,16 +3,16 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from prompt_lookup.chat.prompts import Prompt, chat_prompt
 from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.cli import from_flags
 from prompt_lookup.cli.inputs import Inputs
 from prompt_lookup.cli.results import print_results
 from prompt_lookup.cli.screen import Screen
 from prompt_lookup.cli.settings import Settings
+from prompt_lookup.core.runner import Runner
 from prompt_lookup.decoder import PromptLookupDecoder
-from prompt_lookup.engine.prompts import Prompt, chat_prompt
 from prompt_lookup.engine.reply import Reply
-from prompt_lookup.runners.runner import Runner
 
 
 class Session:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from prompt_lookup.ranges import PENALTIES, SAMPLING
+from prompt_lookup.core.ranges import PENALTIES, SAMPLING
 
 MAX_TOKENS, PARALLEL, CACHE_GB, PROMPT_CACHE_GB = 4096, 4, 2.0, 10.0
 CHECK_SECONDS = 600

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from statistics import median
 
-from prompt_lookup.cli.command import harmless
+from prompt_lookup.cli.stderr import harmless
 
 Table = Sequence[Sequence[str]]  # its first row is the heading
 

@@ -14,7 +14,7 @@ from select import select
 from typing import Any, BinaryIO
 
 import prompt_lookup as pl
-from prompt_lookup.errors import InputError, reading
+from prompt_lookup.core.errors import InputError, reading
 
 MAX_BYTES = 4_000_000  # about a million tokens
 LIMIT = f"{MAX_BYTES // 10**6} MB"
@@ -55,8 +55,8 @@ def read_files(paths: Sequence[str]) -> list[str]:
 
 
 def read_schema(path: str) -> Any:
-    from prompt_lookup.grammars.grammar import compile_grammar
-    from prompt_lookup.grammars.wrappers import unwrapped
+    from prompt_lookup.chat.grammars.grammar import compile_grammar
+    from prompt_lookup.chat.grammars.wrappers import unwrapped
 
     with reading(path, "give a JSON schema"):
         schema = unwrapped(json.loads(read_bytes(path)))

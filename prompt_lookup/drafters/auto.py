@@ -11,7 +11,11 @@ from heapq import heappop, heappush
 from itertools import islice
 from operator import itemgetter
 
-from prompt_lookup.drafter import Draft, Limits, Origin, Step
+from prompt_lookup.core.drafter import Draft, Limits, Origin, Step
+from prompt_lookup.core.ngrams import BOUNDARY, IndexedDrafter
+from prompt_lookup.core.sampling import Sampler
+from prompt_lookup.core.target import Target
+from prompt_lookup.drafters.asking import Adviser
 from prompt_lookup.drafters.budget import MAX_GUESSES, Budget
 from prompt_lookup.drafters.feedback import LIKELIEST, Feedback, Question
 from prompt_lookup.drafters.followers import Followers
@@ -19,10 +23,6 @@ from prompt_lookup.drafters.matches import CONVINCING, SOURCES_START, Matcher, N
 from prompt_lookup.drafters.memory import Memory
 from prompt_lookup.drafters.prior import LONGEST, Prior
 from prompt_lookup.drafters.scoring import Scorer
-from prompt_lookup.drafters.small_model import Adviser
-from prompt_lookup.ngrams import BOUNDARY, IndexedDrafter
-from prompt_lookup.sampling import Sampler
-from prompt_lookup.target import Target
 
 _Path = tuple[int, ...]  # the text's last tokens, and then some guesses
 _Probs = dict[int, float]  # of each token that may come next

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from heapq import nlargest
 from operator import itemgetter
 
+from prompt_lookup.core.ngrams import BOUNDARY, NgramIndex
 from prompt_lookup.drafters.memory import Memory
-from prompt_lookup.ngrams import BOUNDARY, NgramIndex
 
 # A place in the text is 0 or more. Places in the sources, and in earlier replies, count up from
 # these negative numbers.

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from prompt_lookup.drafter import Draft
-from prompt_lookup.ngrams import BOUNDARY, IndexedDrafter
+from prompt_lookup.core.drafter import Draft
+from prompt_lookup.core.ngrams import BOUNDARY, IndexedDrafter
 
 
 @dataclass

@@ -35,7 +35,7 @@ class Weights(NamedTuple):
     single: float = 0.0  # the match is one token long
 
 
-# Logistic regressions, which scripts/fit_auto.py makes: on Mistral-7B's replies, and for the three
+# Logistic regressions, which `bench.py fit-auto` makes: on Mistral-7B's replies, and for the three
 # weights of earlier replies, on recorded conversations.
 WITHOUT_PRIOR = Weights(-2.5, 0.6, 2.3, 0.5, 0.5, 0.7, 0.0, -3.0, -1.34, -0.03, 1.44)
 WITH_PRIOR = Weights(

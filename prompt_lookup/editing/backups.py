@@ -23,10 +23,10 @@ from tempfile import mkdtemp
 from filelock import FileLock, Timeout
 from platformdirs import user_state_path
 
+from prompt_lookup.core.errors import InputError, reading
 from prompt_lookup.editing import saving
 from prompt_lookup.editing.document import Document
-from prompt_lookup.errors import InputError, reading
-from prompt_lookup.system.cache_folder import write_atomically
+from prompt_lookup.system.files import write_atomically
 
 _MOST_DAYS = 30
 _MOST_BYTES = 100_000_000

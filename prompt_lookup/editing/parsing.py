@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from prompt_lookup.editing import grammars, python
+from prompt_lookup.editing import python, tree_sitter_outline
 from prompt_lookup.editing.outline import Definition, Outline
 
 if sys.version_info >= (3, 11):
@@ -27,8 +27,8 @@ def outline(language: str, lines: Sequence[str]) -> Outline:
             return Outline(_without_comments(lines), definitions=_keys(data))
         except (ValueError, RecursionError) as error:
             return Outline(_without_comments(lines), errors=[str(error)])
-    if grammars.is_installed(language):
-        return grammars.outline(language, lines)
+    if tree_sitter_outline.is_installed(language):
+        return tree_sitter_outline.outline(language, lines)
     errors = _recipes_with_no_tab(lines) if language == "make" else []
     return Outline(_without_comments(lines), is_parsed=False, errors=errors)
 

@@ -8,11 +8,11 @@ from difflib import get_close_matches
 from functools import cached_property
 from itertools import combinations
 
+from prompt_lookup.core.errors import InputError
 from prompt_lookup.editing.document import Document
-from prompt_lookup.editing.grammars import WHEELS
 from prompt_lookup.editing.margin import Margin
 from prompt_lookup.editing.outline import qualified
-from prompt_lookup.errors import InputError
+from prompt_lookup.editing.tree_sitter_outline import WHEELS
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from tempfile import mkstemp
 
+from prompt_lookup.core.errors import InputError
 from prompt_lookup.editing.document import Document
-from prompt_lookup.errors import InputError
 
 
 def is_writable(document: Document) -> bool:

@@ -1,8 +1,8 @@
 """Which characters of a reply are its answer, and not a thought or the markers around one."""
 
-from prompt_lookup.replies.events import Call, Text
-from prompt_lookup.replies.reading import Reading
-from prompt_lookup.replies.splitter import Splitter
+from prompt_lookup.chat.replies.events import Call, Text
+from prompt_lookup.chat.replies.reading import Reading
+from prompt_lookup.chat.replies.splitter import Splitter
 
 _BLANK = "\ud800"  # half a character, which no stop string has
 

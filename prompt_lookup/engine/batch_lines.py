@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
+from prompt_lookup.chat.grammars.wrappers import schema_among
+from prompt_lookup.chat.prompts import Prompt, chat_prompt, raw_prompt
 from prompt_lookup.chat.tokenizer import Tokenizer
-from prompt_lookup.engine.prompts import Prompt, chat_prompt, raw_prompt
+from prompt_lookup.core.errors import InputError
+from prompt_lookup.core.target import Target
 from prompt_lookup.engine.request import SETTINGS, Request
-from prompt_lookup.errors import InputError
-from prompt_lookup.grammars.wrappers import schema_among
-from prompt_lookup.target import Target
 
 _OF_THE_PROMPT = ("system", "raw", "json_schema", "chat_template_kwargs", "prefill_response")
 LINE_SETTINGS = (*_OF_THE_PROMPT, *SETTINGS, "temperature", "top_logprobs", "max_completion_tokens")

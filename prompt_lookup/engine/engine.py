@@ -15,20 +15,20 @@ from threading import Condition
 from time import perf_counter
 
 from prompt_lookup.chat.tokenizer import Tokenizer
+from prompt_lookup.core.drafter import Step
+from prompt_lookup.core.runner import Runner
+from prompt_lookup.core.target import Target, checked_prompt
 from prompt_lookup.decoder import decode
-from prompt_lookup.drafter import Step
 from prompt_lookup.drafters.auto import AutoDrafter
+from prompt_lookup.drafters.factory import Drafting
 from prompt_lookup.engine import shared_pass
-from prompt_lookup.engine.drafting import Drafting
-from prompt_lookup.engine.prefixes import Prefixes, is_worth_a_copy
+from prompt_lookup.engine.draft_sizes import SharedRows
+from prompt_lookup.engine.prefix_cache import Prefixes, is_worth_a_copy
 from prompt_lookup.engine.reply import Reply, Transcriber
 from prompt_lookup.engine.request import Request
 from prompt_lookup.engine.shared_pass import SharingGeneration
-from prompt_lookup.engine.sharing import SharedRows
 from prompt_lookup.engine.text import Piece
 from prompt_lookup.runners.caches import plan_checkpoints
-from prompt_lookup.runners.runner import Runner
-from prompt_lookup.target import Target, checked_prompt
 
 _SPARE_TOKENS = 256  # a cache makes room for this many tokens beyond its text
 _SHORT_CHUNK = 128  # while other replies wait for their next pass, prefill takes this many tokens

@@ -7,12 +7,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from prompt_lookup.chat.replies.splitter import thought_and_answer
 from prompt_lookup.chat.tokenizer import Tokenizer
-from prompt_lookup.drafter import Step
+from prompt_lookup.core.drafter import Step
 from prompt_lookup.engine.logprobs import Scored, score
 from prompt_lookup.engine.request import Request
 from prompt_lookup.engine.text import Piece, TextOfReply
-from prompt_lookup.replies.splitter import thought_and_answer
 
 _IN_JSON = ("text", "tokens", "passes", "drafted", "accepted", "prefill_seconds", "decode_seconds")
 

@@ -6,14 +6,14 @@ from dataclasses import asdict, dataclass, field, replace
 from numbers import Integral
 from typing import Any
 
+from prompt_lookup.chat.prompts import Prompt
+from prompt_lookup.chat.replies.constraint import constraint_for
+from prompt_lookup.chat.replies.reading import Reading
 from prompt_lookup.chat.tokenizer import Tokenizer
-from prompt_lookup.engine.prompts import Prompt
-from prompt_lookup.errors import SettingError
-from prompt_lookup.ranges import BIAS, LOGPROBS, PENALTIES, SAMPLING, Range
-from prompt_lookup.replies.constraint import constraint_for
-from prompt_lookup.replies.reading import Reading
-from prompt_lookup.sampling import Adjusted, Constraint, Sampler
-from prompt_lookup.target import Target, checked_prompt
+from prompt_lookup.core.errors import SettingError
+from prompt_lookup.core.ranges import BIAS, LOGPROBS, PENALTIES, SAMPLING, Range
+from prompt_lookup.core.sampling import Adjusted, Constraint, Sampler
+from prompt_lookup.core.target import Target, checked_prompt
 
 # What a user may set, under these names, by a flag, in a line of a batch or in an HTTP request.
 SETTINGS = (*SAMPLING, *PENALTIES, "logit_bias", "logprobs", "max_tokens", "stop")

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from prompt_lookup.core.drafter import Step
+from prompt_lookup.core.logits import Logits
+from prompt_lookup.core.proposals import use_the_wait
+from prompt_lookup.core.target import Target
 from prompt_lookup.decoder import Generation
-from prompt_lookup.drafter import Step
-from prompt_lookup.logits import Logits
-from prompt_lookup.proposals import use_the_wait
 from prompt_lookup.runners.shared_cache import Rows, run_together
-from prompt_lookup.target import Target
 
 
 class _PromisedLogits(Logits):

@@ -5,16 +5,16 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple
 
+from prompt_lookup.chat.prompts import reading_after
+from prompt_lookup.chat.replies.reading import Reading
 from prompt_lookup.chat.tokenizer import Tokenizer
+from prompt_lookup.core.drafter import Step
+from prompt_lookup.core.errors import InputError
+from prompt_lookup.core.sampling import Constraint
+from prompt_lookup.core.target import checked_prompt
 from prompt_lookup.decoder import Generation, PromptLookupDecoder
-from prompt_lookup.drafter import Step
 from prompt_lookup.engine.answer_mask import AnswerMask
 from prompt_lookup.engine.logprobs import Scored
-from prompt_lookup.engine.prompts import reading_after
-from prompt_lookup.errors import InputError
-from prompt_lookup.replies.reading import Reading
-from prompt_lookup.sampling import Constraint
-from prompt_lookup.target import checked_prompt
 
 
 class Span(NamedTuple):

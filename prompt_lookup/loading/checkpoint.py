@@ -11,15 +11,16 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_map_with_path
 
-from prompt_lookup.errors import InputError, reading
+from prompt_lookup.core.errors import InputError, reading
 from prompt_lookup.loading.config import (
     Config,
     model_args,
     read_config,
     stop_ids,
 )
-from prompt_lookup.loading.files import read_json, require_weights
+from prompt_lookup.loading.files import require_weights
 from prompt_lookup.model import Mistral
+from prompt_lookup.system.files import read_json
 
 _NATIVE_NAMES = {
     "tok_embeddings": "embed_tokens",

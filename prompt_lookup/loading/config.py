@@ -4,11 +4,12 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from prompt_lookup.errors import InputError, reading
-from prompt_lookup.loading.files import read_json, refuse_other_formats, weight_files
-from prompt_lookup.model_args import ModelArgs
-from prompt_lookup.ranges import Range
-from prompt_lookup.rope import RoPEArgs
+from prompt_lookup.core.errors import InputError, reading
+from prompt_lookup.core.model_args import ModelArgs
+from prompt_lookup.core.ranges import Range
+from prompt_lookup.core.rope import RoPEArgs
+from prompt_lookup.loading.files import refuse_other_formats, weight_files
+from prompt_lookup.system.files import read_json
 
 Config = dict[str, Any]
 

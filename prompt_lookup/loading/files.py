@@ -1,12 +1,11 @@
 """Which files in a folder are the model's. Any others are the user's own."""
 
-import json
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
-from prompt_lookup.errors import InputError, reading
+from prompt_lookup.core.errors import InputError, reading
+from prompt_lookup.system.files import matching, read_json
 
 INDEX = "model.safetensors.index.json"
 CONFIG_FILES = ("config.json", "params.json", INDEX)
@@ -41,16 +40,6 @@ _OTHER_FORMATS = {
     ".bin .pth .pt .ckpt": "PyTorch pickle weights, which can run code and so are never opened",
 }
 _USUAL_NAME = re.compile(r"(model|weights|consolidated)(-\d+-of-\d+|\.\d+)?\.(safetensors|npz)")
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """The object in a JSON file, or an empty one if there is no such file."""
-    with reading(path):
-        return dict(json.loads(path.read_bytes())) if path.exists() else {}
-
-
-def matching(folder: Path, *patterns: str) -> list[Path]:
-    return [path for pattern in patterns for path in sorted(folder.glob(pattern)) if path.is_file()]
 
 
 def weight_files(folder: Path) -> list[Path]:

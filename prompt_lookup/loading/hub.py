@@ -7,19 +7,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from prompt_lookup.errors import InputError
+from prompt_lookup.core.errors import InputError
 from prompt_lookup.loading.config import UnknownArchitectureError, read_config
 from prompt_lookup.loading.files import (
     CONFIG_FILES,
     TOKENIZER_FILES,
     WEIGHT_FILES,
-    matching,
-    read_json,
     refuse_other_formats,
     weight_files,
 )
 from prompt_lookup.loading.swap import recover
 from prompt_lookup.system.cache_folder import cache_path, fetch, store
+from prompt_lookup.system.files import matching, read_json
 from prompt_lookup.system.machine import has_gpu
 
 _SMALL_FILES = (*CONFIG_FILES, *TOKENIZER_FILES, "vocab.json", "merges.txt")

@@ -11,9 +11,9 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_unflatten
 
-from prompt_lookup.errors import InputError, reading
-from prompt_lookup.loading.files import read_json
+from prompt_lookup.core.errors import InputError, reading
 from prompt_lookup.model import Array, Mistral
+from prompt_lookup.system.files import read_json
 
 _REMEDY = "give --adapter-path the folder that mlx_lm.lora wrote for this model"
 _BLOCK = 32  # a rank is padded with zeros to a multiple of this, which the CPU kernels need

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from prompt_lookup.errors import InputError
+from prompt_lookup.core.errors import InputError
 from prompt_lookup.loading.files import model_files
 
 _INSIDE = ".convert.partial"

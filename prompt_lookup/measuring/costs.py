@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from prompt_lookup.core.drafter import Draft, Drafter, Step
+from prompt_lookup.core.errors import InputError
+from prompt_lookup.core.target import Target
 from prompt_lookup.decoder import PromptLookupDecoder
-from prompt_lookup.drafter import Draft, Drafter, Step
 from prompt_lookup.drafters.budget import MAX_GUESSES
-from prompt_lookup.errors import InputError
-from prompt_lookup.target import Target
 
 ROOM = 4 * MAX_GUESSES  # the context that one round needs beyond its prompt
 

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from prompt_lookup.core.drafter import Draft, Drafter
+from prompt_lookup.core.sampling import Sampler
+from prompt_lookup.core.target import Target, common_prefix
 from prompt_lookup.decoder import Generation, PromptLookupDecoder, decode
-from prompt_lookup.drafter import Draft, Drafter
 from prompt_lookup.engine.request import Request
 from prompt_lookup.measuring.ties import judge, rounding
 from prompt_lookup.runners.caches import plan_checkpoints
-from prompt_lookup.sampling import Sampler
-from prompt_lookup.target import Target, common_prefix
 
 SIZES = (3, 7, 15, 31)  # guesses; MLX chooses other kernels as the rows grow
 _SHAPES = {"chain": list(range(SIZES[-1])), "tree": [i // 2 for i in range(SIZES[-1])]}

@@ -9,12 +9,12 @@ from typing import Any
 import mlx.core as mx
 
 from prompt_lookup.chat.tokenizer import Tokenizer
+from prompt_lookup.core.drafter import Drafter, Step
+from prompt_lookup.core.runner import Runner
+from prompt_lookup.core.sampling import Sampler
+from prompt_lookup.core.target import Cache
 from prompt_lookup.decoder import PromptLookupDecoder
-from prompt_lookup.drafter import Drafter, Step
 from prompt_lookup.loading.checkpoint import eos_ids
-from prompt_lookup.runners.runner import Runner
-from prompt_lookup.sampling import Sampler
-from prompt_lookup.target import Cache
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,8 @@ from typing import Any
 
 import mlx.core as mx
 
+from prompt_lookup.core.target import Cache, Target
 from prompt_lookup.model import KVCache
-from prompt_lookup.target import Cache, Target
 
 
 def nearest(cache: Any, length: int) -> int:

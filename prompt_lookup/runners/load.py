@@ -9,16 +9,17 @@ from pathlib import Path
 import mlx.core as mx
 
 from prompt_lookup.chat.tokenizer import Tokenizer
-from prompt_lookup.errors import InputError, reading, require
+from prompt_lookup.core.errors import InputError, reading, require
+from prompt_lookup.core.runner import Runner
 from prompt_lookup.loading.checkpoint import eos_ids, read_model
 from prompt_lookup.loading.config import UnknownArchitectureError
-from prompt_lookup.loading.files import files_in_use, read_json
+from prompt_lookup.loading.files import files_in_use
 from prompt_lookup.loading.hub import locate
 from prompt_lookup.loading.lora import adapt, read_lora
 from prompt_lookup.runners import model_code
 from prompt_lookup.runners.caches import PortableKVCache
-from prompt_lookup.runners.runner import Runner
 from prompt_lookup.runners.weights import describe, keep_in_memory, mlx_device
+from prompt_lookup.system.files import read_json
 from prompt_lookup.system.machine import has_gpu
 
 

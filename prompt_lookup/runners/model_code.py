@@ -9,10 +9,11 @@ import hashlib
 import inspect
 from functools import cache
 
-from prompt_lookup import model, rope
+from prompt_lookup import model
+from prompt_lookup.core import rope
 
 # After a change on purpose, tests/core/test_changing_the_core.py says what to put here.
-TESTED = {"model.py": "15eaa8f4278a3112", "rope.py": "9a3eec93d6adbee5"}
+TESTED = {"model.py": "bb239c7a054bc010", "rope.py": "9a3eec93d6adbee5"}
 
 
 @cache

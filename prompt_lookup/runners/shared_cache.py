@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from prompt_lookup.target import Cache, Target
+from prompt_lookup.core.target import Cache, Target
 
 
 class Rows(NamedTuple):

@@ -6,7 +6,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
-from prompt_lookup.runners.runner import Traits
+from prompt_lookup.core.runner import Traits
 from prompt_lookup.system.machine import has_gpu
 
 

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from prompt_lookup.chat.replies.events import Arguments, Call, End, Event, Text, Thought
+from prompt_lookup.chat.replies.splitter import Splitter
+from prompt_lookup.core.errors import InputError
 from prompt_lookup.engine.logprobs import Scored
 from prompt_lookup.engine.reply import Reply
 from prompt_lookup.engine.text import Piece
-from prompt_lookup.errors import InputError
-from prompt_lookup.replies.events import Arguments, Call, End, Event, Text, Thought
-from prompt_lookup.replies.splitter import Splitter
 from prompt_lookup.server.bodies import Refusal
 from prompt_lookup.server.planner import Plan
 

@@ -6,8 +6,8 @@ from itertools import accumulate
 from typing import Any
 from uuid import uuid4
 
+from prompt_lookup.chat.replies.events import Arguments, Call, End, Event, Text, Thought
 from prompt_lookup.engine.logprobs import Scored
-from prompt_lookup.replies.events import Arguments, Call, End, Event, Text, Thought
 from prompt_lookup.server.answer import Answer, Choice, Logprobs, server_sent, whole_choices
 from prompt_lookup.server.bodies import Body, ChatBody, Refusal, TextBody, read_body
 

@@ -4,8 +4,8 @@ from collections.abc import AsyncIterator
 from time import monotonic
 from typing import Any
 
+from prompt_lookup.chat.replies.events import End, Event, Text
 from prompt_lookup.engine.reply import Reply
-from prompt_lookup.replies.events import End, Event, Text
 from prompt_lookup.server.answer import Answer, Choice, Logprobs, server_sent
 from prompt_lookup.server.bodies import InfillBody, Refusal, read_body
 from prompt_lookup.server.chat_api import Completions

@@ -6,20 +6,22 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from prompt_lookup.chat.grammars.wrappers import schema_among
 from prompt_lookup.chat.infill import (
     after_snippets,
+    encode_infill,
     infill_ends,
     spells_control_tokens,
     with_control_tokens,
 )
+from prompt_lookup.chat.lengths import all_text, check_length
+from prompt_lookup.chat.prompts import Prompt, chat_prompt
 from prompt_lookup.chat.tokenizer import Tokenizer
-from prompt_lookup.engine.prompts import Prompt, all_text, chat_prompt, check_length
+from prompt_lookup.core.errors import ContextFullError, InputError, SettingError
+from prompt_lookup.core.target import Target
 from prompt_lookup.engine.request import SETTINGS, Request
-from prompt_lookup.errors import ContextFullError, InputError, SettingError
-from prompt_lookup.grammars.wrappers import schema_among
 from prompt_lookup.server import history, raw_body
 from prompt_lookup.server.bodies import Body, ChatBody, InfillBody, Refusal, TextBody
-from prompt_lookup.target import Target
 
 _MOST_STOPS, _LONGEST_STOP, _MOST_TOOLS = 16, 256, 1000
 
@@ -155,7 +157,7 @@ class Planner:
             with _blaming("suffix"):
                 if not isinstance(prompt, str):
                     raise InputError("it cannot go with ids; send the prompt as text")
-                ids, ends = self._tokenizer.encode_infill(prompt, request.suffix or "")
+                ids, ends = encode_infill(self._tokenizer, prompt, request.suffix or "")
             return self._keystroke(request, ids, ends)
         with _blaming("prompt"):
             spells = isinstance(prompt, str) and spells_control_tokens(self._tokenizer, prompt)
@@ -177,7 +179,7 @@ class Planner:
         prefix, tokenizer = body.input_prefix + body.prompt, self._tokenizer
         with _blaming("input_prefix"):
             check_length(self._model, tokenizer, prefix, body.input_suffix)
-            ids, ends = tokenizer.encode_infill(prefix, body.input_suffix)
+            ids, ends = encode_infill(tokenizer, prefix, body.input_suffix)
             room = self._context - len(ids) - min(body.max_tokens or 256, self._context // 4)
             snippets = [(each.filename or "", each.text) for each in body.input_extra or ()]
             ids, n_kept = after_snippets(tokenizer, ids, snippets, room)

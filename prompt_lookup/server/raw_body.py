@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from prompt_lookup.errors import ContextFullError
+from prompt_lookup.core.errors import ContextFullError
 from prompt_lookup.server.bodies import Refusal
 
 # Parsed, each object takes about a kilobyte, so 32 MB of small ones would take gigabytes.

@@ -7,7 +7,7 @@ from itertools import count
 from typing import Any
 from uuid import uuid4
 
-from prompt_lookup.replies.events import Arguments, Call, End, Text, Thought
+from prompt_lookup.chat.replies.events import Arguments, Call, End, Text, Thought
 from prompt_lookup.server.answer import Answer, Block, Choice, server_sent, whole_choices
 from prompt_lookup.server.bodies import Refusal, shared_fields, translated
 

@@ -7,7 +7,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from prompt_lookup.errors import InputError, reading
+from prompt_lookup.core.errors import InputError, reading
 
 _TITLE = b"<title>A reply being guessed</title>"  # every release has had this one
 _SCRIPTS = "trace.js", "text.js", "tree.js", "steps.js", "overview.js", "controls.js"

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from prompt_lookup.chat.tokenizer import Tokenizer
+from prompt_lookup.core.ngrams import NgramIndex
 from prompt_lookup.engine.reply import Reply
 from prompt_lookup.engine.text import Piece
-from prompt_lookup.ngrams import NgramIndex
 
 Json = dict[str, Any]
 

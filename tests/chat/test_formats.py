@@ -11,10 +11,10 @@ import pytest
 import prompt_lookup as pl
 from dialects import BORROWED, DIALECTS, Actor, tokenizer_for
 from prompt_lookup.chat.formats import nearest_effort
-from prompt_lookup.engine.prompts import chat_prompt
-from prompt_lookup.replies.events import Arguments, Call, End, Text, Thought
-from prompt_lookup.replies.reading import Reading
-from prompt_lookup.replies.splitter import Splitter
+from prompt_lookup.chat.prompts import chat_prompt
+from prompt_lookup.chat.replies.events import Arguments, Call, End, Text, Thought
+from prompt_lookup.chat.replies.reading import Reading
+from prompt_lookup.chat.replies.splitter import Splitter
 from servers import HELLO, chat, serving
 
 TEXT, NUMBER = {"type": "string"}, {"type": "integer"}

@@ -9,7 +9,7 @@ import pytest
 from fakes import Watched
 from families import KINDS, write_folder
 from prompt_lookup import Drafter, PromptLookupDecoder, Sampler, generate_many, load, stream_text
-from prompt_lookup.sampling import Adjusted
+from prompt_lookup.core.sampling import Adjusted
 from servers import serving
 
 TEXT, LIMIT = "one two one two one", 10

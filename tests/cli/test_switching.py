@@ -160,7 +160,7 @@ def test_editors_get_their_completions(tmp_path):
 
 def test_a_keystroke_takes_over_the_last_one_s_cache_and_index(tmp_path, monkeypatch):
     tokenizer, made = tokenizer_for(CODER, tmp_path), []
-    monkeypatch.setattr("prompt_lookup.engine.prefixes.copy_of_prefix", None)
+    monkeypatch.setattr("prompt_lookup.engine.prefix_cache.copy_of_prefix", None)
     monkeypatch.setattr("servers.AutoDrafter", lambda n: made.append(n) or pl.AutoDrafter(n))
     with serving(Actor(tokenizer, "1"), tokenizer) as client:
         for typed in ("x", "x ", "x =", "x "):

@@ -17,7 +17,7 @@ from prompt_lookup import (
     PromptLookupDecoder,
     Sampler,
 )
-from prompt_lookup.logits import to_numpy
+from prompt_lookup.core.logits import to_numpy
 from prompt_lookup.model import KVCache
 
 shared_tiny = cache(tiny)

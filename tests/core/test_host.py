@@ -7,12 +7,13 @@ import pytest
 from benchmarks.replay import Recording, read_curves, replay
 from fakes import Scripted, engine_for, finish, tiny
 from families import KINDS, new_model, runner, wrapped
-from prompt_lookup import AutoDrafter, Drafter, Grammar, PromptLookupDecoder, Sampler, noise
+from prompt_lookup import AutoDrafter, Drafter, Grammar, PromptLookupDecoder, Sampler
 from prompt_lookup.cli.screen import Screen
+from prompt_lookup.core import noise
+from prompt_lookup.core.runner import Runner, Traits
+from prompt_lookup.core.sampling import Adjusted
 from prompt_lookup.drafters.followers import Followers
 from prompt_lookup.engine.request import Request
-from prompt_lookup.runners.runner import Runner, Traits
-from prompt_lookup.sampling import Adjusted
 
 
 def by_sorting(sampler, logits, position):

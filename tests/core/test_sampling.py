@@ -8,7 +8,7 @@ import pytest
 
 from fakes import Guessing, Scripted, counting, generate, oracle
 from prompt_lookup import Drafter, ModelDrafter, PromptLookupDecoder, Sampler
-from prompt_lookup.logits import Logits, to_numpy
+from prompt_lookup.core.logits import Logits, to_numpy
 
 
 def test_sampling_keeps_the_model_s_probabilities_whatever_is_drafted():

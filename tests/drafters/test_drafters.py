@@ -20,10 +20,10 @@ from prompt_lookup import (
     PromptLookupDecoder,
     Step,
 )
-from prompt_lookup.drafter import Limits
+from prompt_lookup.core.drafter import Limits
+from prompt_lookup.core.proposals import report_step, usable_guesses
 from prompt_lookup.drafters import small_model
-from prompt_lookup.proposals import report_step, usable_guesses
-from prompt_lookup.storage.learnt import RememberedBudget
+from prompt_lookup.drafters.stored.budget import RememberedBudget
 
 CURVES = read_curves()
 seeded = settings(max_examples=100, derandomize=True, deadline=None, database=None)

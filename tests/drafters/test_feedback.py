@@ -10,9 +10,9 @@ import pytest
 
 from fakes import BACKENDS, Scripted, generate, tiny
 from prompt_lookup import AutoDrafter, PromptLookupDecoder, Sampler, load, load_prior
-from prompt_lookup import logits as logits_module
+from prompt_lookup.core import logits as logits_module
+from prompt_lookup.core.logits import Logits
 from prompt_lookup.drafters import feedback, followers
-from prompt_lookup.logits import Logits
 
 
 @pytest.mark.parametrize("array", [np.array, mx.array, lambda x: mx.array(x).astype(mx.bfloat16)])

@@ -6,12 +6,13 @@ import random
 import numpy as np
 import pytest
 
+from benchmarks.fit_auto import fit
 from benchmarks.replay import Recording, read_curves, replay
 from folders import ROOT
 from prompt_lookup import AutoDrafter, Budget, load_prior
 from prompt_lookup.drafters import prior
-from prompt_lookup.storage.learnt import SEPARATOR, RememberedBudget
-from scripts.fit_auto import fit
+from prompt_lookup.drafters.stored.budget import RememberedBudget
+from prompt_lookup.drafters.stored.prior import SEPARATOR
 from scripts.pack_corpus import is_fit
 
 CORPUS = ROOT / "prompt_lookup" / "data" / "corpus.txt.xz"

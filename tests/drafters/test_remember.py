@@ -17,8 +17,8 @@ from folders import ROOT, V1, V2
 from prompt_lookup import AutoDrafter, InputError, PromptLookupDecoder, Tokenizer, load_memory
 from prompt_lookup.drafters import memory as memory_module
 from prompt_lookup.drafters.memory import Memory
+from prompt_lookup.drafters.stored import memory as remembered
 from prompt_lookup.engine.request import Request
-from prompt_lookup.storage import remembered
 
 pytestmark = pytest.mark.slow
 REPLY = list(range(10, 70))

@@ -18,7 +18,7 @@ import prompt_lookup as pl
 from dialects import DIALECTS, Actor, tokenizer_for
 from folders import ROOT
 from prompt_lookup.cli import edit as edit_command
-from prompt_lookup.editing import grammars, guards
+from prompt_lookup.editing import guards, tree_sitter_outline
 from prompt_lookup.editing.document import Document
 from prompt_lookup.editing.ending import new_lines
 from prompt_lookup.editing.parts import Part, find_parts
@@ -155,7 +155,7 @@ def test_every_language_has_its_names_and_its_guards(name, tmp_path, monkeypatch
 
 
 def test_without_the_extra_all_but_names_still_works_and_says_so(edit, monkeypatch):
-    monkeypatch.setattr(grammars, "find_spec", lambda name: None)
+    monkeypatch.setattr(tree_sitter_outline, "find_spec", lambda name: None)
     old = "function f() {\n  return 1234;\n}\nfunction g() {}\n"
     ran = edit("a.js", old, [new := old.replace("4", "5")])
     assert ran.text == new and 'Without the extra "edit"' in ran.err

@@ -12,13 +12,13 @@ import pytest
 
 from fakes import Scripted, Watched, engine_for, finish, run_alone, tiny
 from prompt_lookup import AutoDrafter, Drafter, NgramDrafter, PromptLookup, generate_many
-from prompt_lookup.engine.drafting import Drafting
+from prompt_lookup.core.runner import Runner, Traits
+from prompt_lookup.drafters.factory import Drafting
 from prompt_lookup.engine.engine import Engine
-from prompt_lookup.engine.prefixes import Prefixes
+from prompt_lookup.engine.prefix_cache import Prefixes
 from prompt_lookup.engine.request import Request
 from prompt_lookup.runners.caches import PortableKVCache
-from prompt_lookup.runners.runner import Runner, Traits
-from prompt_lookup.system.cache_folder import remove_leftovers
+from prompt_lookup.system.files import remove_leftovers
 from servers import HELLO, serving
 
 
@@ -155,7 +155,7 @@ def test_a_prompt_cache_that_cannot_be_written_is_noted(command, mistral, tmp_pa
         time.sleep(0.3)
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("prompt_lookup.storage.prompts.write_atomically", slowly_full)
+    monkeypatch.setattr("prompt_lookup.engine.prompt_store.write_atomically", slowly_full)
     flags = "--model", mistral, "--prompt", "word " * 300, "-m", 1, "--prompt-cache", tmp_path
     assert "could not be written (No space" in command("main", *flags).err
 

@@ -10,8 +10,8 @@ import pytest
 from fakes import BACKENDS, engine_for, run_alone
 from folders import V2, edit_weights
 from prompt_lookup import Tokenizer, load
+from prompt_lookup.engine.prompt_store import BLOCK, PromptStore
 from prompt_lookup.engine.request import Request
-from prompt_lookup.storage.prompts import BLOCK, PromptStore
 from servers import serving
 
 pytestmark = pytest.mark.slow

@@ -125,7 +125,7 @@ def test_the_head_keeps_8_bits_only_if_4_would_blur_its_markers(alike, mistral, 
 
     from dialects import DIALECTS, tokenizer_for
     from prompt_lookup.loading.checkpoint import read_model
-    from prompt_lookup.runners.quantizing import quantize
+    from prompt_lookup.loading.quantizing import quantize
 
     tokenizer = tokenizer_for(DIALECTS["smollm3"], tmp_path)
     model, (a, b) = (

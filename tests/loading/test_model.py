@@ -16,7 +16,7 @@ from by_the_book import mistral_by_the_book
 from fakes import BACKENDS, generate, needs_kernels, rounds_bfloat16_inputs, tiny
 from folders import IDS, edit_json, edit_weights, random_model, reference_logits, save, save_native
 from prompt_lookup import load
-from prompt_lookup.logits import to_numpy
+from prompt_lookup.core.logits import to_numpy
 
 LLAMA3 = {
     "rope_type": "llama3",

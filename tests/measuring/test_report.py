@@ -13,10 +13,10 @@ import pytest
 from benchmarks.replay import read_curves
 from fakes import BACKENDS, generate, tiny
 from prompt_lookup import load
-from prompt_lookup.measuring import report
+from prompt_lookup.core.runner import Runner
+from prompt_lookup.measuring import survey as report
 from prompt_lookup.measuring.exactness import Probe, check_reply, check_rows
 from prompt_lookup.model import KVCache
-from prompt_lookup.runners.runner import Runner
 
 TEXT = np.random.default_rng(0).integers(24, size=80).tolist()
 

@@ -19,8 +19,8 @@ from transformers import PreTrainedTokenizerFast
 import prompt_lookup as pl
 from families import KINDS, new_model, random_model
 from prompt_lookup import compat
-from prompt_lookup.engine import mlx_lm_steps
 from prompt_lookup.loading.hub import locate
+from prompt_lookup.runners.mlx_lm import drop_in as mlx_lm_steps
 
 PROMPT = "<s>abcabcabc<e>abd"
 every_kind = pytest.mark.parametrize("family", KINDS.values(), ids=KINDS)

@@ -12,11 +12,11 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from benchmarks.random_mistral import NARROW, write_mistral
 from fakes import generate, needs_kernels, rounds_bfloat16_inputs, tiny
 from folders import ROOT
 from prompt_lookup import AutoDrafter, Drafter, PromptLookupDecoder, Sampler, load
-from prompt_lookup.logits import to_numpy
-from scripts.random_mistral import NARROW, write_mistral
+from prompt_lookup.core.logits import to_numpy
 
 pytestmark = [needs_kernels, pytest.mark.slow]
 IDS = np.random.default_rng(0).integers(24, size=45).tolist()

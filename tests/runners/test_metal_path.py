@@ -10,9 +10,9 @@ import pytest
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
 
+from benchmarks.random_mistral import NARROW, write_mistral
 from fakes import BACKENDS, Guessing, generate, tiny
 from prompt_lookup import Draft, InputError, PromptLookupDecoder, Sampler, load
-from scripts.random_mistral import NARROW, write_mistral
 
 # These only describe an array anew, and start no kernel.
 VIEWS = {

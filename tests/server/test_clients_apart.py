@@ -29,7 +29,7 @@ def post(client, route, body):
 
 
 def test_a_schema_that_would_take_long_is_refused_before_it_is_compiled(monkeypatch):
-    monkeypatch.setattr("prompt_lookup.grammars.grammar.compile_grammar", None)
+    monkeypatch.setattr("prompt_lookup.chat.grammars.grammar.compile_grammar", None)
     patterns = {"patternProperties": {f"^k{i}$": {} for i in range(60)}}
     twice = {"properties": {name: json.loads(json.dumps(patterns)) for name in "ab"}}
     for schema in (twice, {"enum": list(range(60_000))}):

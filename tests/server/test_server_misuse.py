@@ -19,7 +19,7 @@ from folders import ROOT
 from prompt_lookup import Drafter, Sampler
 from prompt_lookup.decoder import Generation, decode
 from prompt_lookup.engine.engine import Engine
-from prompt_lookup.engine.prefixes import Prefixes
+from prompt_lookup.engine.prefix_cache import Prefixes
 from prompt_lookup.server import app
 from servers import HELLO, chat, replying, serving
 

@@ -8,15 +8,15 @@ import mlx.nn as nn
 import numpy as np
 import pytest
 
+from prompt_lookup.core.drafter import Draft, Drafter, Step
+from prompt_lookup.core.proposals import begin_reply, report_step
+from prompt_lookup.core.rope import RoPEArgs
 from prompt_lookup.decoder import PromptLookupDecoder
-from prompt_lookup.drafter import Draft, Drafter, Step
-from prompt_lookup.engine.drafting import Drafting
+from prompt_lookup.drafters.factory import Drafting
 from prompt_lookup.engine.engine import Engine
-from prompt_lookup.engine.prefixes import Prefixes
+from prompt_lookup.engine.prefix_cache import Prefixes
 from prompt_lookup.engine.request import Request
 from prompt_lookup.model import Mistral, ModelArgs
-from prompt_lookup.proposals import begin_reply, report_step
-from prompt_lookup.rope import RoPEArgs
 from prompt_lookup.system.machine import has_gpu
 
 needs_kernels = pytest.mark.skipif(

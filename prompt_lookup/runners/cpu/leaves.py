@@ -17,9 +17,9 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from prompt_lookup.logits import to_numpy
+from prompt_lookup.core.logits import to_numpy
+from prompt_lookup.core.rope import RoPE
 from prompt_lookup.model import Mistral, SwiGLU
-from prompt_lookup.rope import RoPE
 from prompt_lookup.runners.cpu import attention, rows
 from prompt_lookup.runners.cpu.matrix import Matrix, aligned, panel_bytes
 from prompt_lookup.runners.cpu.threads import start_pool

@@ -8,8 +8,8 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from prompt_lookup.errors import reading
-from prompt_lookup.logits import to_numpy
+from prompt_lookup.core.errors import reading
+from prompt_lookup.core.logits import to_numpy
 from prompt_lookup.runners.cpu.products import describe, product
 from prompt_lookup.runners.cpu.tiles import HAS_FAST_PAIRS, PAIRS, PANEL, Format
 

@@ -11,9 +11,9 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from prompt_lookup.core.drafter import Draft
+from prompt_lookup.core.logits import to_numpy
 from prompt_lookup.decoder import tree_depths, tree_mask
-from prompt_lookup.drafter import Draft
-from prompt_lookup.logits import to_numpy
 from prompt_lookup.runners.caches import plan_checkpoints
 from prompt_lookup.runners.mlx_lm.plain import ModelSizes, PlainAdapter
 from prompt_lookup.runners.shared_cache import Rows, run_together

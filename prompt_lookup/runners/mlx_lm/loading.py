@@ -13,13 +13,14 @@ from typing import Any
 import mlx.core as mx
 
 from prompt_lookup.chat.tokenizer import Tokenizer
-from prompt_lookup.errors import InputError, reading, require
+from prompt_lookup.core.errors import InputError, reading, require
+from prompt_lookup.core.runner import Runner
 from prompt_lookup.loading.checkpoint import eos_ids, set_dtype
 from prompt_lookup.loading.config import UnknownArchitectureError
-from prompt_lookup.loading.files import files_in_use, matching, read_json, require_weights
+from prompt_lookup.loading.files import files_in_use, require_weights
 from prompt_lookup.loading.lora import Lora
-from prompt_lookup.runners.runner import Runner
 from prompt_lookup.runners.weights import describe, keep_in_memory, mlx_device
+from prompt_lookup.system.files import matching, read_json
 from prompt_lookup.system.machine import has_gpu
 
 require("a model of mlx-lm's", "mlx-lm", "mlx_lm")

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import mlx.core as mx
 import numpy as np
 
-from prompt_lookup.errors import InputError
+from prompt_lookup.core.errors import InputError
 
 PATIENCE = 20.0  # seconds of silence after which a rank counts as gone
 _START = 120.0  # seconds to wait for the other ranks to start

@@ -16,7 +16,8 @@ from mlx.utils import tree_flatten
 
 from prompt_lookup import __version__
 from prompt_lookup.chat.tokenizer import Tokenizer
-from prompt_lookup.errors import InputError, reading
+from prompt_lookup.core.errors import InputError, reading
+from prompt_lookup.core.runner import Traits
 from prompt_lookup.loading import checkpoint
 from prompt_lookup.loading.files import files_in_use
 from prompt_lookup.loading.hub import locate
@@ -24,7 +25,6 @@ from prompt_lookup.model import Mistral
 from prompt_lookup.runners import model_code
 from prompt_lookup.runners.caches import PortableKVCache
 from prompt_lookup.runners.ranks.link import Link
-from prompt_lookup.runners.runner import Traits
 from prompt_lookup.runners.weights import describe, keep_in_memory, mlx_device, tensor_types
 
 _SPLIT_BY_INPUT = ("o_proj", "down_proj")  # the other projections are split by their outputs

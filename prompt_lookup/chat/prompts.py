@@ -1,0 +1,113 @@
+"""From a user's text to a prompt's ids."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from prompt_lookup.chat.formats import TAGGED
+from prompt_lookup.chat.lengths import check_length
+from prompt_lookup.chat.replies.reading import Reading
+from prompt_lookup.chat.tokenizer import Tokenizer
+from prompt_lookup.core.errors import ContextFullError
+from prompt_lookup.core.runner import Runner
+from prompt_lookup.core.target import Target, common_prefix
+
+_ANOTHER_TURN = {"role": "user", "content": "\N{SNOWMAN}"}
+_SHORTEST_SHARED = 64  # tokens; a shorter system prompt is not worth a checkpoint
+
+
+class Prompt(NamedTuple):
+    ids: list[int]
+    checkpoints: tuple[int, ...] = ()  # as a `Request` takes them
+    reading: Reading | None = None  # none for a raw prompt
+    banned: tuple[int, ...] = ()  # tokens that the reply may not have
+
+
+def raw_prompt(model: Target, tokenizer: Tokenizer, text: str) -> Prompt:
+    check_length(model, tokenizer, text)
+    return Prompt(tokenizer.encode(text))
+
+
+def chat_prompt(
+    model: Target,
+    tokenizer: Tokenizer,
+    turns: str | Sequence[Any],
+    system: str | None = None,
+    *,
+    tools: Sequence[Mapping[str, Any]] = (),
+    prefix: str = "",
+    options: Mapping[str, Any] | None = None,
+    holds_calls: bool = False,
+) -> Prompt:
+    """The arguments are those of `Tokenizer.encode_chat`.
+
+    With `holds_calls`, a model whose own calls we cannot enforce is taught some that we can.
+    """
+    context = model.args.max_position_embeddings
+    if not isinstance(turns, str) and len(turns) >= context:
+        raise ContextFullError(f"over {len(turns):,}", context)
+    check_length(model, tokenizer, _without_old_thoughts(turns), system, tools, prefix, options)
+    options = dict(options or {})
+    format = tokenizer.format_of_calls if tools else tokenizer.format
+    if holds_calls and format and format.parser:
+        format = None
+    ids = tokenizer.encode_in_format(turns, system, tools, prefix, options, format)
+    reading = Reading(format or TAGGED, in_answer=bool(prefix))
+    prompt = _with_thought_settled(tokenizer, ids, reading, options.get("enable_thinking"))
+    if not Runner.of(model).traits.needs_checkpoints:
+        return prompt
+
+    def shared_with(other: list[Any]) -> int:
+        return common_prefix(
+            ids, tokenizer.encode_in_format(other, system, tools, "", options, format)
+        )
+
+    # Another conversation with the same system prompt and tools shows where those end.
+    roles = [] if isinstance(turns, str) else [*map(_role, turns)]
+    opening = next((i for i, role in enumerate(roles) if role != "system"), 0)
+    places = [shared_with([*turns[:opening], _ANOTHER_TURN])]
+    if "tool" in roles[-1:]:  # the user's next turn may drop all thoughts since their last one
+        places.append(shared_with([*turns, {"role": "assistant", "content": "."}, _ANOTHER_TURN]))
+    return prompt._replace(checkpoints=tuple(n for n in places if _SHORTEST_SHARED <= n < len(ids)))
+
+
+def reading_after(tokenizer: Tokenizer, ids: list[int]) -> Reading | None:
+    """For a prompt that someone else has encoded."""
+    return _with_thought_settled(tokenizer, ids, Reading(tokenizer.format or TAGGED), None).reading
+
+
+def _with_thought_settled(
+    tokenizer: Tokenizer, ids: list[int], reading: Reading, thinks: bool | None
+) -> Prompt:
+    """Not every template has a switch. With thinking off, we close a thought and ban another."""
+    format, vocabulary = reading.format, tokenizer.vocabulary
+    ending = "".join(tokenizer.control_name(i) or tokenizer.decode([i]) for i in ids[-8:]).rstrip()
+    ending = "" if reading.in_answer else ending
+    opened = next((x for x in format.thoughts if ending.endswith(x.opening)), None)
+    if thinks is not False:
+        is_closed = reading.in_answer or any(ending.endswith(x.end) for x in format.thoughts)
+        possible = None if opened or is_closed else tokenizer.thought
+        return Prompt(ids, (), replace(reading, open_thought=opened, possible_thought=possible))
+    closing = opened.end if opened else ""
+    if format.header and not reading.in_answer:  # an empty thought leads on to the next channel
+        closing = "".join(format.thoughts[0]) + format.header
+    for part in filter(None, re.split("(<[^<>]+>)", closing)):
+        ids = ids + ([vocabulary[part]] if part in vocabulary else tokenizer.encode(part, False))
+    openings = (x.opening.removesuffix("thought") for x in format.thoughts)
+    return Prompt(ids, (), reading, tuple(vocabulary[x] for x in openings if x in vocabulary))
+
+
+def _without_old_thoughts(turns: Any) -> Any:
+    """Most chat templates leave out the thoughts before the last message of the user's."""
+    if isinstance(turns, str):
+        return turns
+    users = [i for i, turn in enumerate(turns) if _role(turn) == "user"]
+    return [
+        {**turn, "reasoning_content": ""} if users and i < users[-1] and _role(turn) else turn
+        for i, turn in enumerate(turns)
+    ]
+
+
+def _role(turn: Any) -> Any:
+    return turn.get("role") if isinstance(turn, Mapping) else None

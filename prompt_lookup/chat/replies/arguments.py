@@ -1,0 +1,167 @@
+"""Read a call's arguments as they are written, and give them out as JSON.
+
+Each reader's `read` returns more of that JSON, and the text that it has not used yet.
+"""
+
+import ast
+import json
+import re
+import warnings
+from contextlib import suppress
+from typing import Any
+
+from prompt_lookup.chat.formats import GEMMA_QUOTE, ChatFormat, Tags
+from prompt_lookup.chat.replies.parameters import kind_of, parameter_kinds
+
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+
+
+def certain_part(text: str, *markers: str) -> int:
+    """How much of the text cannot turn out to be the beginning of one of the markers."""
+    near = range(max(0, len(text) - max(map(len, markers), default=0)), len(text))
+    return next((i for i in near if any(m.startswith(text[i:]) for m in markers)), len(text))
+
+
+class JsonArguments:
+    """Passes on a JSON object, up to its closing brace."""
+
+    def __init__(self) -> None:
+        self.done = False
+        self._depth = 0
+        self._in_string = False
+        self._escaped = False
+
+    def read(self, text: str) -> tuple[str, str]:
+        if not self._depth and text.startswith("}"):  # the call ends with no arguments
+            self.done = True
+            return "{}", text
+        for i, character in enumerate(text):
+            if self._escaped:
+                self._escaped = False
+            elif character in '"\\':
+                self._escaped = character == "\\"
+                self._in_string ^= character == '"'
+            elif character in "{}" and not self._in_string:
+                self._depth += 1 if character == "{" else -1
+                if not self._depth:
+                    self.done = True
+                    return text[: i + 1], text[i + 1 :]
+        return text, ""
+
+
+class TaggedArguments:
+    """Keys and values between tags. Only the schema can say whether a value is a string."""
+
+    def __init__(self, tags: Tags, schema: Any) -> None:
+        self.done = False
+        self._tags = tags
+        self._kinds = parameter_kinds(schema)
+        before, after, value = map(re.escape, tags[:3])
+        gap = r"\s*" if value else ""
+        self._key = re.compile(rf"\s*{before}(.+?){after}{gap}{value}")
+        self._count = 0
+        self._open: set[str] | None = None  # the types that the value being read may have
+        self._in_string = False  # a part of that value has gone out
+
+    def read(self, text: str) -> tuple[str, str]:
+        out = ""
+        while not self.done:
+            if self._open is not None:
+                more, text = self._value(text, self._open)
+                out += more
+                if self._open is not None:
+                    break
+            elif found := self._key.match(text):
+                out += (", " if self._count else "{") + _dump(found[1]) + ": "
+                text = text[found.end() :]
+                self._open = self._kinds.get(found[1]) or {"string"}
+                self._count += 1
+            elif text.lstrip().startswith(self._tags.end):
+                out += "}" if self._count else "{}"
+                text = text.lstrip().removeprefix(self._tags.end)
+                self.done = True
+            else:
+                break
+        return out, text
+
+    def _value(self, text: str, kinds: set[str]) -> tuple[str, str]:
+        value, end, rest = text.partition(self._tags.after_value)
+        if end:
+            out = _dump(value)[1:] if self._in_string else _typed(value, kinds)
+            self._open, self._in_string = None, False
+            return out, rest
+        n = certain_part(text, self._tags.after_value)
+        if not (self._in_string or (kinds - {"null"} == {"string"} and n > len("null"))):
+            return "", text
+        out = _dump(text[:n])[int(self._in_string) : -1]
+        self._in_string = True
+        return out, text[n:]
+
+
+def _typed(text: str, kinds: set[str]) -> str:
+    """A value as JSON. If it cannot be of another type that the schema allows, it is a string."""
+    spelt = _PYTHON_WORDS.get(text.strip(), text.strip())
+    with suppress(ValueError, RecursionError):
+        value = json.loads(spelt)
+        json.dumps(value, allow_nan=False)
+        kind = kind_of(value)
+        is_allowed = kind in kinds or (kind == "integer" and "number" in kinds)
+        if "string" not in kinds or (is_allowed and kind != "string"):
+            return spelt
+    return _dump(text)
+
+
+class LiteralArguments:
+    """Gemma's and Python's notation, which differ from JSON only word by word."""
+
+    _QUOTE = re.escape(GEMMA_QUOTE)
+    _WORDS = {  # noqa: RUF012
+        "gemma": rf"{_QUOTE}(?P<raw>.*?){_QUOTE}|(?P<key>[^\s{{}}\[\],:<]+)\s*:",
+        "python": r"""(?P<quoted>'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|(?P<key>[\w.$@-]+)\s*=""",
+    }
+    _OTHERS = r"(?P<word>[\w.+-]+)(?=\s*[,\]})])|(?P<sign>[][{}(),:])"
+
+    def __init__(self, style: str) -> None:
+        self.done = False
+        self._next = re.compile(rf"\s*(?:{self._WORDS[style]}|{self._OTHERS})", re.DOTALL)
+        self._depth = 0
+
+    def read(self, text: str) -> tuple[str, str]:
+        out, start = "", 0
+        while not self.done and (found := self._next.match(text, start)):
+            kind, start = found.lastgroup, found.end()
+            word = found[kind or 0]
+            if kind == "sign":
+                self._depth += (word in "([{") - (word in ")]}")
+                self.done = not self._depth
+                out += {"(": "{", ")": "}", ",": ", ", ":": ": "}.get(word, word)
+            elif kind == "word":
+                out += _PYTHON_WORDS.get(word, word)
+            else:
+                out += _dump(_unquoted(word) if kind == "quoted" else word) + ": " * (kind == "key")
+        return out, text[start:]
+
+
+def _unquoted(literal: str) -> str:
+    """A model may break a line inside the quotes, where Python may not."""
+    with suppress(ValueError):
+        return json.loads(literal, strict=False)
+    with suppress(SyntaxError, ValueError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # an unknown escape stays as it is
+        return ast.literal_eval(literal.replace("\n", "\\n").replace("\r", "\\r"))
+    return literal[1:-1]
+
+
+Reader = JsonArguments | TaggedArguments | LiteralArguments
+
+
+def reader_for(format: ChatFormat, schema: Any) -> Reader:
+    if format.tags:
+        return TaggedArguments(format.tags, schema)
+    if format.style in ("gemma", "python"):
+        return LiteralArguments(format.style)
+    return JsonArguments()
+
+
+def _dump(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)

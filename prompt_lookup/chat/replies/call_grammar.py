@@ -1,0 +1,82 @@
+"""Lark for whole tool calls, in each of the formats that chat/formats.py describes."""
+
+import json
+import logging
+import re
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from prompt_lookup.chat.formats import ChatFormat
+from prompt_lookup.chat.grammars.grammar import compile_grammar
+from prompt_lookup.chat.replies.lark import ArgumentRules, literal
+from prompt_lookup.chat.replies.reading import Reading
+from prompt_lookup.chat.tokenizer import Tokenizer
+from prompt_lookup.core.errors import InputError
+
+_MOST_CALLS = 8  # that one reply is made to hold; a small model may never stop by itself
+_NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
+_GAP = r"[ \n]{0,9}"  # the white space that may stand between the parts of a call
+_log = logging.getLogger(__name__)
+
+
+def call_rules(tokenizer: Tokenizer, reading: Reading, lax: bool) -> str:
+    """Lark that defines `calls`, which is a whole reply, and `opened`, which follows an opener.
+
+    With `lax`, a schema that cannot be enforced gives way to any object, and is not refused.
+    """
+    format, rules = reading.format, []
+    for i, (name, schema) in enumerate(reading.tools.items()):
+        try:
+            own = _function_rules(tokenizer, format, name, schema, i)
+            if lax:
+                compile_grammar(f"start: call_{i}\n{own}")
+        except InputError:
+            if not lax:
+                raise
+            _log.info(f"The schema of the tool {name} cannot be enforced, so any arguments pass.")
+            own = _function_rules(tokenizer, format, name, {"type": "object"}, i)
+        rules.append(own)
+    rules.append("call: " + " | ".join(f"call_{i}" for i in range(len(reading.tools))))
+
+    opener, closer = literal(tokenizer, format.openers[0]), literal(tokenizer, format.closer)
+    one, on_lines = reading.one_call or format.one_call_a_turn, "<tool_call>" in format.openers
+    if format.is_list:
+        rules.append(f'opened: " "? "[" {_several("call", "/, ?/", one and not lax)} "]" {closer}')
+    elif on_lines and closer:
+        rules.append(rf"opened: /\n?/ call /\n?/ {closer}")
+    else:
+        rules.append(f"opened: call {closer}")
+    between = r'"\n"' + "?" * (not closer) if on_lines else ""
+    rules.append("calls: " + _several(f"{opener} opened", between, one or format.is_list))
+    return "\n".join(rules)
+
+
+def _several(item: str, between: str, one: bool) -> str:
+    return item if one else f"{item} ({between} {item}){{0,{_MOST_CALLS - 1}}}"
+
+
+def _function_rules(
+    tokenizer: Tokenizer, format: ChatFormat, name: str, schema: Mapping[str, Any] | None, i: int
+) -> str:
+    """Lark that defines `call_i`."""
+    rules = ArgumentRules(tokenizer, {"type": "object", **(schema or _NO_ARGUMENTS)}, f"f{i}")
+    style, spelt = format.style, partial(literal, tokenizer)
+    named = json.dumps(name, ensure_ascii=False)
+    if format.tags:
+        head = spelt(f"<function={name}>") if style == "xml" else named
+        call = f"{head} {rules.between_tags(format.tags)}"
+    elif style in ("gemma", "python"):
+        call = f"{spelt('call:' * (style == 'gemma') + name)} {rules.in_notation(style)}"
+    elif style in ("tagged", "list"):
+        opening = rf'/ ?\{{{_GAP}"name": ?"{re.escape(name)}"/'
+        arguments = rf'(/,{_GAP}"arguments": ?/ {rules.in_notation("json")})'
+        call = rf"{opening} {arguments}{'' if rules.needs_arguments else '?'} /{_GAP}\}}/"
+    elif style == "channels":  # the channel is named before the function, or after it
+        channel = f'({spelt("<|channel|>")} ("commentary" | "analysis"))?'
+        kind = f'(" "? {spelt("<|constrain|>")}? "json")?'
+        call = f"{named} {channel} {kind} {spelt('<|message|>')} {rules.in_notation('json')}"
+    else:
+        call_id = f"({spelt('[CALL_ID]')} /[a-zA-Z0-9]{{9}}/)?" if style == "id-args" else ""
+        call = f"{named} {call_id} {spelt('[ARGS]')} {rules.in_notation('json')}"
+    return "\n".join([f"call_{i}: {call}", *rules.lines])

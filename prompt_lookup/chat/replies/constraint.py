@@ -1,0 +1,183 @@
+"""Hold a reply's answer to a schema, and its calls to theirs, and leave its thought free."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from prompt_lookup.chat.grammars.grammar import Grammar, GrammarState
+from prompt_lookup.chat.replies.call_grammar import call_rules
+from prompt_lookup.chat.replies.lark import literal
+from prompt_lookup.chat.replies.reading import Reading
+from prompt_lookup.chat.tokenizer import Tokenizer
+from prompt_lookup.core.errors import InputError
+from prompt_lookup.core.sampling import Constraint
+from prompt_lookup.core.target import Target
+
+_TAIL = 64  # bytes of text that are enough to find any marker
+_ROOM_FOR_AN_ANSWER = 2048  # tokens that a thought must leave, or else half of the limit
+
+
+def constraint_for(
+    tokenizer: Tokenizer, reading: Reading | None, schema: Any, must_call: bool, max_tokens: int
+) -> Constraint | None:
+    has_tools = bool(reading and reading.tools and not reading.format.parser)
+    if schema is None and not has_tools:
+        return None
+    thinks = reading and (reading.open_thought or reading.possible_thought)
+    if not reading or not (has_tools or thinks or reading.format.answer):
+        return Grammar(tokenizer, schema)
+    rules = call_rules(tokenizer, reading, lax=not must_call) if has_tools else ""
+    if schema is None and not must_call:
+        return _FreeUntilACall(tokenizer, reading, rules)
+    bodies = ["calls"] * has_tools
+    if not must_call:
+        bodies.append(f"{literal(tokenizer, reading.format.answer)} answer")
+        rules += f"\nanswer: {Grammar.json_rule(schema)}"
+    rules = f"body: {' | '.join(bodies)}\n{rules}"
+    longest_thought = max(max_tokens // 2, max_tokens - _ROOM_FOR_AN_ANSWER)
+    return _HeldAfterThought(tokenizer, reading, rules, longest_thought)
+
+
+@dataclass(frozen=True)
+class _Position:
+    """Where a reply stands after some token."""
+
+    tail: bytes = b""  # its last bytes since any marker
+    has_begun: bool = False  # it is too late for a thought to open
+    thought_end: bytes = b""  # the marker that ends the thought that it is in
+    grammar: GrammarState | None = None  # what holds it now
+    must_go_on: bool = False
+    n_thought: int = 0  # tokens
+
+
+class _FreeUntilACall:
+    """The model is free until it opens a call outside a thought, and again once that ends."""
+
+    def __init__(self, tokenizer: Tokenizer, reading: Reading, rules: str) -> None:
+        self._tokenizer = tokenizer
+        self._reading = reading
+        opened = Grammar(tokenizer, lark=f"start: opened\n{rules}")
+        # For each opener: the grammar of the call, and how much of the opener is a part of that.
+        self._grammars = {opener.encode(): (opened, b"") for opener in reading.format.openers}
+        if (inner := b"<function=") in self._grammars:
+            self._grammars[inner] = Grammar(tokenizer, lark=f"start: call\n{rules}"), inner
+
+    def start(self, model: Target) -> "_Watcher":
+        for grammar, _ in self._grammars.values():
+            grammar.start(model)  # now, so that no pass has to wait for it
+        reading = self._reading
+        end = reading.open_thought.end if reading.open_thought else ""
+        tail = "" if reading.in_answer else reading.format.header
+        return _Watcher(self, model, _Position(tail.encode(), reading.in_answer, end.encode()))
+
+    def next(self, place: _Position, token: int, model: Target) -> _Position:
+        if place.grammar:
+            return _in_call(place.grammar.after([token]))
+        format = self._reading.format
+        tail = place.tail + self._tokenizer.spelling(token)
+        for opening, end in () if place.thought_end else format.thoughts:
+            marker, may_open = opening.encode(), not place.has_begun
+            if marker in tail if format.has_channels else may_open and _begins(tail, marker):
+                place, tail = _Position(thought_end=end.encode()), tail.partition(marker)[2]
+                break
+            if may_open and marker.startswith(tail.lstrip()):
+                return replace(place, tail=tail.lstrip())
+        if place.thought_end:
+            if place.thought_end not in tail:
+                return replace(place, tail=tail[-_TAIL:])
+            tail = tail.partition(place.thought_end)[2]
+        for opener, (grammar, own) in self._grammars.items():
+            if opener in tail:
+                # The opener's token may run on into the call. If no call can begin so, it is prose.
+                tail = tail.partition(opener)[2]
+                with suppress(InputError):
+                    return _in_call(grammar.start(model).after_bytes(own + tail))
+        return _Position(tail[-_TAIL:], has_begun=True)
+
+
+def _begins(tail: bytes, marker: bytes) -> bool:
+    return tail.lstrip().startswith(marker)
+
+
+def _in_call(call: GrammarState) -> _Position:
+    return _Position(has_begun=True, grammar=None if call.is_complete else call)
+
+
+class _HeldAfterThought:
+    """The rule `body` is the whole reply, but for a thought that may come first."""
+
+    def __init__(self, tokenizer: Tokenizer, reading: Reading, rules: str, longest: int) -> None:
+        """A thought is closed after `longest` tokens, so that the answer is sure to come."""
+        self._longest = longest
+        self.is_json = not reading.tools
+        self._tokenizer = tokenizer
+        self._reading = reading
+        thought = reading.possible_thought
+        opening = f" | {literal(tokenizer, thought.opening)}" if thought else ""
+        self._first = Grammar(tokenizer, lark=f"start: body{opening}\n{rules}")
+        lead = literal(tokenizer, reading.format.header) or r"/\n{1,2}/?"
+        self._after_thought = Grammar(tokenizer, lark=f"start: {lead} body\n{rules}")
+
+    def start(self, model: Target) -> "_Watcher":
+        self._after_thought.start(model)  # now, so that no pass has to wait for it
+        if thought := self._reading.open_thought:
+            place = _Position(thought_end=thought.end.encode(), must_go_on=True)
+        else:
+            place = _Position(grammar=self._first.start(model))
+        return _Watcher(self, model, place)
+
+    def next(self, place: _Position, token: int, model: Target) -> _Position:
+        tail = place.tail + self._tokenizer.spelling(token)
+        if place.grammar and not place.thought_end:
+            thought = None if place.has_begun else self._reading.possible_thought
+            if thought and tail == thought.opening.encode():
+                return _Position(thought_end=thought.end.encode(), must_go_on=True)
+            may_open = bool(thought and thought.opening.encode().startswith(tail))
+            return _Position(tail * may_open, not may_open, grammar=place.grammar.after([token]))
+        if place.thought_end in tail:
+            return _Position(has_begun=True, grammar=self._after_thought.start(model))
+        closing = place.grammar and place.grammar.after([token])
+        if place.n_thought == self._longest:
+            end = literal(self._tokenizer, place.thought_end.decode())
+            closing = Grammar(self._tokenizer, lark=f"start: {end}").start(model)
+        return replace(place, tail=tail[-_TAIL:], grammar=closing, n_thought=place.n_thought + 1)
+
+
+class _Watcher:
+    """The state of either in one reply. A `path` is some guesses beyond the reply's end."""
+
+    def __init__(
+        self, owner: _FreeUntilACall | _HeldAfterThought, model: Target, place: _Position
+    ) -> None:
+        self._owner = owner
+        self._model = model
+        self._places: dict[tuple[int, ...], _Position] = {(): place}
+
+    def __deepcopy__(self, memo: object) -> "_Watcher":
+        return _Watcher(self._owner, self._model, self._places[()])
+
+    def masked(self, logits: np.ndarray, path: Sequence[int]) -> np.ndarray:
+        place = self._after(tuple(path))
+        if place.must_go_on:
+            logits = logits.copy()
+            logits[[token for token in self._model.eos_ids if token < len(logits)]] = -np.inf
+        return place.grammar.masked(logits, ()) if place.grammar else logits
+
+    def advance(self, tokens: Sequence[int]) -> None:
+        self._places = {(): self._after(tuple(tokens))}
+
+    def allows(self, path: tuple[int, ...]) -> bool:
+        grammar = self._after(path[:-1]).grammar
+        return not grammar or grammar.allows(path[-1:])
+
+    def forced(self, path: tuple[int, ...]) -> list[int]:
+        grammar = self._after(path).grammar
+        return grammar.forced(()) if grammar else []
+
+    def _after(self, path: tuple[int, ...]) -> _Position:
+        if path not in self._places:
+            self._places[path] = self._owner.next(self._after(path[:-1]), path[-1], self._model)
+        return self._places[path]

@@ -1,0 +1,237 @@
+"""Lark for a tool's arguments, in which the keys of an object may come in any order.
+
+llguidance's own rule for JSON holds keys to the schema's order. A model that writes `limit` before
+`offset` would lose `offset`. So objects get rules of ours, and only the rest is left to it.
+"""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from prompt_lookup.chat.formats import GEMMA_QUOTE, Tags
+from prompt_lookup.chat.grammars.grammar import LAYOUT, Grammar
+from prompt_lookup.chat.grammars.schemas import restated
+from prompt_lookup.chat.replies.parameters import choices_of, flattened, kinds_of, listed_values
+from prompt_lookup.chat.tokenizer import Tokenizer
+from prompt_lookup.core.errors import InputError
+
+_BITS = 64  # a rule of llguidance's can carry this many, which say what keys have been written
+_SPACE = r"( |\n[ \t]{0,20})?"
+# llguidance's own string has no escape for a character such as é, though models write them.
+_HEX = "[0-9a-fA-F]"
+_ESCAPE = rf"u([0-9a-cA-CefEF]{_HEX}|[dD][0-7]|[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]){_HEX}{{2}}"
+_STRING = rf'/"([^"\\\x00-\x1f]|\\(["\\\/bfnrt]|{_ESCAPE}))*"/'
+_EVERYWHERE = {"type", "$defs", "definitions", "$schema", "$id"}
+_OF_AN_OBJECT = {"properties", "required", "additionalProperties", *_EVERYWHERE}
+_WORDS = {"boolean": ("true", "false", "True", "False"), "null": ("null", "None")}
+_ALL_KINDS = ("string", "number", "boolean", "null", "array", "object")
+
+
+def literal(tokenizer: Tokenizer, text: str) -> str:
+    """Lark for exactly this text, in which the name of a control token stands for that token."""
+    pieces, plain = [], ""
+    for part in re.split(r"(<[^<>\s]+>|\[/?[A-Z_]+\])", text):
+        token = tokenizer.vocabulary.get(part, -1)
+        if tokenizer.control_name(token):
+            pieces += [_quoted(plain)] * bool(plain) + [f"<[{token}]>"]
+            plain = ""
+        else:
+            plain += part
+    return " ".join(pieces + [_quoted(plain)] * bool(plain))
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+class ArgumentRules:
+    """The rules for one function. Each method returns the name of a rule, or an expression."""
+
+    def __init__(self, tokenizer: Tokenizer, schema: Mapping[str, Any], prefix: str) -> None:
+        Grammar.json_rule(schema)  # this refuses a schema that makes no sense
+        self.lines: list[str] = []
+        self._tokenizer = tokenizer
+        self._root = restated(schema)
+        self._prefix = prefix
+        self._count = 0
+        self._made: dict[str, str] = {}  # a schema may refer to itself
+        self.needs_arguments = bool(flattened(self._root, self._root).get("required"))
+
+    def in_notation(self, style: str) -> str:
+        """As one value: "json", "gemma", or "python", whose outer brackets are round."""
+        if style == "python":
+            return self._object(flattened(self._root, self._root), style, is_call=True)
+        return self._value(self._root, style)
+
+    def between_tags(self, tags: Tags) -> str:
+        whole = flattened(self._root, self._root)
+        gap = r'"\n"? ' if tags.before_value else ""  # GLM 4.5 breaks its lines, and 4.7 does not
+        before = self._literal(tags.before_key if gap else "\n" + tags.before_key)
+        after = f"{self._literal(tags.after_key)} {gap}{self._literal(tags.before_value)}"
+        pairs = {
+            key: f"{gap}{before} {_quoted(key)} {after} {self._bare(schema, tags.after_value)}"
+            for key, schema in self._properties(whole).items()
+        }
+        extra = ""
+        if not pairs and whole.get("additionalProperties") is not False:
+            extra = rf"{gap}{before} /[^<>\n]+/ {after} {self._bare({}, tags.after_value)}"
+        end = gap + self._literal(tags.end if gap else "\n" + tags.end)
+        return self._any_order(pairs, whole.get("required", ()), extra, "", end)
+
+    def _name(self) -> str:
+        self._count += 1
+        return f"{self._prefix}_{self._count}"
+
+    def _rule(self, body: str) -> str:
+        self.lines.append(f"{(name := self._name())}: {body}")
+        return name
+
+    def _literal(self, text: str) -> str:
+        return literal(self._tokenizer, text)
+
+    def _properties(self, schema: Mapping[str, Any]) -> dict[str, Any]:
+        listed = {key: x for key, x in schema.get("properties", {}).items() if x is not False}
+        others = schema.get("additionalProperties", True)
+        return listed | {key: others for key in schema.get("required", ()) if key not in listed}
+
+    def _any_order(
+        self, pairs: Mapping[str, str], required: Sequence[str], extra: str, comma: str, end: str
+    ) -> str:
+        """Each pair at most once, and then `end`. An unlisted key must wait for the required."""
+        keys = sorted(pairs, key=lambda key: key not in required)
+        n_required = len(set(required))
+        if n_required > _BITS:
+            raise InputError(f"unsupported schema (over {_BITS} required keys); simplify it")
+        pair, rest = self._name(), self._name()
+        has_required = f" %if is_ones([0:{n_required}])" if n_required else ""
+        choices = [
+            f"{pairs[key]} {rest}::set_bit({i}) %if bit_clear({i})"
+            for i, key in enumerate(keys[:_BITS])
+        ]
+        uncounted = [pairs[key] for key in keys[_BITS:]] + [extra] * bool(extra)
+        choices += [f"{each} {rest}::_{has_required}" for each in uncounted]
+        if not choices:
+            return end
+        if not keys:
+            return f"({extra} ({comma} {extra})*)? {end}"
+        has_room = "" if uncounted else f" %if not(is_ones([0:{len(keys)}]))"
+        self.lines.append(f"{pair}::_ : " + "\n | ".join(choices))
+        self.lines.append(f"{rest}::_ : {end}{has_required}\n | {comma} {pair}::_{has_room}")
+        return self._rule(f"{pair}::0x0" + ("" if n_required else f" | {end}"))
+
+    def _value(self, schema: Any, style: str) -> str:
+        schema = flattened(schema, self._root)
+        key = style + json.dumps(schema)
+        if key not in self._made:
+            self._made[key] = name = self._name()
+            body = self._in_json(schema) if style == "json" else self._as_literal(schema, style)
+            self.lines.append(f"{name}: {body}")
+        return self._made[key]
+
+    def _in_json(self, schema: dict[str, Any]) -> str:
+        keywords, kind = set(schema), schema.get("type")
+        if keywords <= _EVERYWHERE and kind == "string":
+            return _STRING
+        if keywords <= _OF_AN_OBJECT and schema.get("properties") and kind in ("object", None):
+            return self._object(schema, "json")
+        is_array = kind == "array" and keywords <= {"items", "minItems", "maxItems", *_EVERYWHERE}
+        if is_array and "object" in kinds_of(schema.get("items", {}), self._root):
+            return self._array(schema, "json")
+        is_choice = keywords - _EVERYWHERE in ({"anyOf"}, {"oneOf"})
+        if is_choice and "object" in kinds_of(schema, self._root):
+            stated = {"type": kind} if kind else {}
+            each = (stated | flattened(choice, self._root) for choice in choices_of(schema))
+            return " | ".join(self._value(choice, "json") for choice in each)
+        return self._llguidance(schema)
+
+    def _llguidance(self, schema: Mapping[str, Any]) -> str:
+        """A part of the schema takes the whole along, if it refers to that."""
+        if '"$ref"' in json.dumps(schema):
+            both = json.dumps({**schema, "$defs": {"whole": self._root}})
+            schema = json.loads(both.replace('"$ref": "#', '"$ref": "#/$defs/whole'))
+        # A value that fits two choices of a oneOf is let through.
+        return "%json " + json.dumps({**schema, "x-guidance": LAYOUT | {"coerce_one_of": True}})
+
+    def _object(self, schema: Mapping[str, Any], style: str, is_call: bool = False) -> str:
+        def spellings(key: str) -> str:
+            if is_call or style == "gemma":
+                return _quoted(key + ("=" if is_call else ":"))
+            forms = {_quoted(key), repr(key)} if style == "python" else {_quoted(key)}
+            return "(" + " | ".join(_quoted(form + ":") for form in sorted(forms)) + ")"
+
+        space = "" if is_call or style == "gemma" else '" "?'
+        listed = self._properties(schema)
+        pairs = {k: f"{spellings(k)} {space} {self._value(x, style)}" for k, x in listed.items()}
+        extra, others = "", schema.get("additionalProperties", True)
+        if others is not False and (style == "json" or not pairs):
+            key = r"""/("[^"\\\x00-\x1f]*"|'[^'\\\x00-\x1f]*'):/"""
+            if style != "python" or is_call:
+                key = r'/"[^"\\\x00-\x1f]*":/' if space else rf"/[\w.-]+{'=' if is_call else ':'}/"
+            known = f" & ~({' | '.join(map(spellings, listed))})" if listed else ""
+            self.lines.append(f"{(name := self._name().upper())}: {key}{known}")
+            extra = f"{name} {space} {self._value(others, style)}"
+        opening, closing = (r"\(", r"\)") if is_call else (r"\{", r"\}")
+        ends = f"/,{_SPACE}/", f"/{_SPACE}{closing}/"
+        members = self._any_order(pairs, schema.get("required", ()), extra, *ends)
+        return f"/{opening}{_SPACE}/ {members}"
+
+    def _array(self, schema: Mapping[str, Any], style: str) -> str:
+        item = self._value(schema.get("items", {}), style)
+        least, most = schema.get("minItems", 0), schema.get("maxItems")
+        more = f"{{{max(least - 1, 0)},{'' if most is None else most - 1}}}"
+        items = f"({item} (/,{_SPACE}/ {item}){more}){'' if least else '?'}"
+        return rf"/\[{_SPACE}/ {items if most != 0 else ''} /{_SPACE}\]/"
+
+    def _as_literal(self, schema: dict[str, Any], style: str) -> str:
+        """Gemma's or Python's notation. A string's pattern and length are not enforced there."""
+        if (choices := choices_of(schema)) and "properties" not in schema:
+            return " | ".join(self._value(choice, style) for choice in choices)
+        quote, listed = self._literal(GEMMA_QUOTE), listed_values(schema)
+        forms = []
+        for kind in sorted(kinds_of(schema, self._root)) or _ALL_KINDS:
+            if kind == "string" and listed:
+                for text in (x for x in listed if isinstance(x, str)):
+                    in_gemma = [self._literal(GEMMA_QUOTE), _quoted(text) * bool(text), quote]
+                    in_python = [_quoted(repr(text)), "|", _quoted(_quoted(text))]
+                    forms.append(" ".join(in_gemma if style == "gemma" else in_python))
+            elif kind == "string" and style == "gemma":
+                forms.append(f"{quote} {self._text_until('/(?s:.*)/', GEMMA_QUOTE)}")
+            elif kind == "string":
+                forms.append(r"""/'(\\.|[^'\\])*'|"(\\.|[^"\\])*"/""")
+            elif kind in _WORDS:
+                forms += map(_quoted, _WORDS[kind])
+            elif kind in ("array", "object"):
+                forms.append((self._array if kind == "array" else self._object)(schema, style))
+            else:
+                forms.append(self._rule(self._llguidance(schema | {"type": kind})))
+        return " | ".join(forms)
+
+    def _bare(self, schema: Any, end: str) -> str:
+        """A value and the tag after it. A string is as it is, and the rest is JSON."""
+        schema = flattened(schema, self._root)
+        real = [flattened(x, self._root) for x in choices_of(schema)]
+        real = [choice for choice in real if choice.get("type") != "null"]
+        kinds = kinds_of(schema, self._root) or {"string"}
+        words = [word for kind in sorted(kinds) for word in _WORDS.get(kind, ())]
+        if "string" not in kinds:
+            in_python = [_quoted(w) for w in words if w.istitle() and not listed_values(schema)]
+            return f"({' | '.join([self._value(schema, 'json'), *in_python])}) {self._literal(end)}"
+        schema = real[0] if len(real) == 1 else schema
+        if listed := listed_values(schema):
+            spelt = [x if isinstance(x, str) else json.dumps(x) for x in listed] + words
+            return f"({' | '.join(map(_quoted, spelt))}) {self._literal(end)}"
+        text = f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/"
+        if pattern := schema.get("pattern"):
+            whole = re.sub(r"^\^|\$$", "", pattern).replace("\\/", "/").replace("/", "\\/")
+            before, after = "(?s:.*)" * (pattern[0] != "^"), "(?s:.*)" * (pattern[-1] != "$")
+            text = f"({text} & /{before}(?:{whole}){after}/)"
+        return self._text_until(f"({' | '.join([text, *map(_quoted, words)])})", end)
+
+    def _text_until(self, text: str, end: str) -> str:
+        name, closing = self._name(), self._literal(end)
+        if closing.startswith("<["):  # no text can spell a control token
+            self.lines += [f"{name}: {name.upper()} {closing}", f"{name.upper()}: {text}"]
+        else:
+            self.lines += [f"{name}[lazy]: {name.upper()}", f"{name.upper()}: {text} {closing}"]
+        return name

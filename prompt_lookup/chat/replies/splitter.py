@@ -1,0 +1,212 @@
+"""Sort a reply into its thoughts, its answer and its tool calls, as it arrives.
+
+A whole message is built from the same events as a streamed one, so streaming cannot change it.
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from prompt_lookup.chat.formats import TAGGED
+from prompt_lookup.chat.messages import parsed
+from prompt_lookup.chat.replies.arguments import JsonArguments, Reader, certain_part, reader_for
+from prompt_lookup.chat.replies.events import Arguments, Call, End, Event, Text, Thought
+from prompt_lookup.chat.replies.reading import Reading
+
+_LONGEST_HEAD = 300  # characters after an opener; with no call by then, it was only prose
+_RAW = Reading(TAGGED, in_answer=True)
+
+
+def thought_and_answer(reading: Reading | None, text: str) -> tuple[str, str]:
+    """Of a whole reply that was offered no tools."""
+    events = list(Splitter(reading).add(text, "stop"))
+    thought = "".join(event.text for event in events if isinstance(event, Thought))
+    return thought, "".join(event.text for event in events if isinstance(event, Text))
+
+
+class Splitter:
+    """Each `_in_STATE` reads what it can of the held text, and may hand over to another state."""
+
+    def __init__(self, reading: Reading | None, identity: object = None) -> None:
+        """With no `reading` all is answer. `identity` makes the calls' ids this reply's own."""
+        self._reading = reading = reading or _RAW
+        self._format = format = reading.format
+        self._identity = identity
+        self._openers = format.openers if reading.tools else ()
+        self._thought_end = reading.open_thought.end if reading.open_thought else ""
+        self._state = "thought" if self._thought_end else "text" if reading.in_answer else "start"
+        self._held = format.header if self._state == "start" else ""  # it is not sorted yet
+        self._trims = self._state == "thought"  # white space after a marker is only layout
+        self._has_stopped = False  # by itself, and not at a limit
+        self._n_calls = 0
+        self._call_text = ""
+        self._arguments: Reader = JsonArguments()
+
+    def add(
+        self, text: str, finish_reason: str | None = None, stop_string: str | None = None
+    ) -> Iterator[Event]:
+        self._held += text
+        self._call_text += text
+        self._has_stopped = finish_reason == "stop"
+        before = None
+        while before != (self._state, len(self._held)):
+            before = self._state, len(self._held)
+            yield from getattr(self, f"_in_{self._state}")(finish_reason is not None)
+        if finish_reason and self._state == "arguments" and not self._is_one_too_many:
+            yield End("length", unfinished=self._call_text)
+        elif finish_reason:
+            called = self._n_calls and self._has_stopped
+            yield End("tool_calls" if called else finish_reason, stop_string)
+
+    @property
+    def is_thinking(self) -> bool:
+        return self._state in ("thought", "call_in_thought")
+
+    @property
+    def _is_one_too_many(self) -> bool:
+        return self._reading.one_call and self._n_calls > 1
+
+    def _in_start(self, final: bool) -> Iterator[Event]:
+        """A thought can only begin a reply. Later on its marker is mere text, but for channels."""
+        text = self._held.lstrip()
+        may_open = any(thought.opening.startswith(text) for thought in self._format.thoughts)
+        if not self._opens_thought() and (final or not may_open):
+            self._state = "text"
+        yield from ()
+
+    def _opens_thought(self) -> bool:
+        for opening, end in self._format.thoughts:
+            if self._held.lstrip().startswith(opening):
+                self._held = self._held.lstrip().removeprefix(opening)
+                self._state, self._thought_end, self._trims = "thought", end, True
+                return True
+        return False
+
+    def _in_thought(self, final: bool) -> Iterator[Event]:
+        text, marker = self._take_until((self._thought_end, *self._openers), final)
+        if marker == self._thought_end:
+            self._held = self._held.lstrip().removeprefix(marker)
+            self._state, self._trims = "text", True
+        elif marker:
+            self._state = "call_in_thought"
+        if text:
+            yield Thought(text)
+
+    def _in_call_in_thought(self, final: bool) -> Iterator[Event]:
+        """If the thought is closed after all, the model only drafted this call. So it must wait."""
+        text = self._held.lstrip()
+        is_closed = self._thought_end in text
+        may_be_a_call = len(text) <= _LONGEST_HEAD or re.match(self._format.head, text)
+        if not is_closed and self._has_stopped and self._are_whole_calls(text):
+            self._state = "head"
+        elif is_closed or final or not may_be_a_call:
+            yield Thought(self._skip_opener())
+            self._state = "thought"
+
+    def _are_whole_calls(self, text: str) -> bool:
+        """No grammar has held them, so they may be malformed."""
+        reading = replace(self._reading, open_thought=None, in_answer=True)
+        *events, end = Splitter(reading).add(text, "stop")
+        arguments: list[str] = []
+        for event in events:
+            if isinstance(event, Call) and event.name in reading.tools:
+                arguments.append("")
+            elif isinstance(event, Arguments) and arguments:
+                arguments[-1] += event.text
+            else:
+                return False
+        return end == End("tool_calls") and all(isinstance(parsed(x), dict) for x in arguments)
+
+    def _in_text(self, final: bool) -> Iterator[Event]:
+        format = self._format
+        openings = [thought.opening for thought in format.thoughts if format.has_channels]
+        text, marker = self._take_until((*self._openers, *openings, *format.silent), final)
+        if marker in self._openers:
+            self._state = "head"
+        elif marker and not self._opens_thought():
+            self._held = self._held.lstrip().removeprefix(marker)
+        if text:
+            yield Text(text)
+
+    def _in_head(self, final: bool) -> Iterator[Event]:
+        text = self._held.lstrip()
+        if self._format.parser:
+            self._state = "borrowed"
+        elif found := re.match(self._format.head, text):
+            self._call_text, self._held, self._state = text, text[found.end() :], "arguments"
+            self._arguments = reader_for(self._format, self._reading.tools.get(found[1]))
+            yield from self._call(found[1])
+        elif final or len(text) > _LONGEST_HEAD:
+            yield Text(self._skip_opener())
+            self._state = "text"
+
+    def _in_arguments(self, final: bool) -> Iterator[Event]:
+        text, self._held = self._arguments.read(self._held)
+        self._state = "tail" if self._arguments.done else "arguments"
+        if text and not self._is_one_too_many:
+            yield Arguments(text)
+
+    def _in_tail(self, final: bool) -> Iterator[Event]:
+        if found := re.match(self._format.tail, self._held):
+            self._held = self._held[found.end() :]
+            goes_on = self._format.is_list and "]" not in found[0]
+            self._state, self._trims = "head" if goes_on else "text", True
+        elif not self._format.closer.startswith(self._held.lstrip("]} \n")):  # it was left out
+            self._state, self._trims = "text", True
+        yield from ()
+
+    def _in_borrowed(self, final: bool) -> Iterator[Event]:
+        """mlx-lm's parser takes all that is between the markers. What it cannot read is text."""
+        format = self._format
+        inside, closer, rest = self._held.lstrip().partition(format.closer)
+        if not (closer or final):
+            return
+        assert format.parser
+        tools = [
+            {"type": "function", "function": {"name": name, "parameters": schema or {}}}
+            for name, schema in self._reading.tools.items()
+        ]
+        try:
+            found = format.parser(inside.removeprefix(format.openers[0]), tools) if closer else []
+            calls = [
+                (call["name"], json.dumps(dict(call["arguments"]), ensure_ascii=False))
+                for call in (found if isinstance(found, list) else [found])
+            ]
+        except Exception:  # each parser fails in a way of its own
+            calls = []
+        self._held, self._state, self._trims = rest, "text", bool(calls)
+        if not calls:
+            yield Text(inside + closer)
+        for name, arguments in calls:
+            yield from self._call(name)
+            if not self._is_one_too_many:
+                yield Arguments(arguments)
+
+    def _call(self, name: str) -> Iterator[Event]:
+        self._n_calls += 1
+        if not self._is_one_too_many:
+            facts = repr((self._identity, self._n_calls)).encode()
+            yield Call(hashlib.sha256(facts).hexdigest()[:9], name)  # Mistral wants nine characters
+
+    def _skip_opener(self) -> str:
+        """Take enough of an opener that was only prose, so that it is not found again."""
+        n = len(self._held) - len(self._held.lstrip()) + 1
+        taken, self._held, self._trims = self._held[:n], self._held[n:], False
+        return taken
+
+    def _take_until(self, markers: tuple[str, ...], final: bool) -> tuple[str, str]:
+        """The text that surely comes before any marker, and the marker that follows it, if any."""
+        text = self._held.lstrip() if self._trims else self._held
+        self._trims &= not text
+        end = len(text) if final else certain_part(text, *markers)
+        # One marker may begin another, so the longest wins, and it may not be whole yet.
+        found = [(text.index(x), -len(x), x) for x in markers if x in text]
+        start, _, marker = min(found, default=(end, 0, ""))
+        if not final and any(x.startswith(text[start:]) and x != text[start:] for x in markers):
+            marker = ""
+        if marker or (markers and not final):  # the white space before a marker is layout too
+            end = len(text[:start].rstrip())
+        self._held = text[end:]
+        return text[:end], marker

@@ -1,0 +1,103 @@
+"""All that a command says besides its reply: errors, notes and progress."""
+
+import logging
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from queue import Full, Queue
+from threading import Thread
+from typing import TextIO
+
+_log = logging.getLogger("prompt_lookup")
+_waiting_notes: list[str] = []
+_MOST_LINES_WAITING = 1000
+_backlogs: list[Queue[str]] = []
+
+
+def harmless(text: str) -> str:
+    """Spell out control characters, so that a terminal shows them and does not obey them."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda m: f"\\x{ord(m[0]):02x}", text)
+
+
+def to_stderr(text: str) -> None:
+    if _backlogs:
+        with suppress(Full):
+            _backlogs[-1].put_nowait(text)
+        return
+    try:
+        sys.stderr.write(text)
+        sys.stderr.flush()
+    except BrokenPipeError:
+        raise
+    except OSError:  # a full log is no reason to lose the reply
+        discard(sys.stderr)
+
+
+@contextmanager
+def never_waiting_for_stderr() -> Iterator[None]:
+    """For a server. A thread writes its log, and lines that nobody reads in time are dropped."""
+    backlog: Queue[str] = Queue(_MOST_LINES_WAITING)
+    descriptor = sys.stderr.fileno()
+
+    def write_all() -> None:
+        while text := backlog.get():
+            with suppress(OSError):  # not through sys.stderr, whose lock the exit would wait for
+                os.write(descriptor, text.encode(sys.stderr.encoding, "backslashreplace"))
+
+    writer = Thread(target=write_all, name="log", daemon=True)
+    writer.start()
+    _backlogs.append(backlog)
+    try:
+        yield
+    finally:
+        to_stderr("")  # this ends the thread
+        _backlogs.pop()
+        writer.join(timeout=1)
+
+
+def say(message: str) -> None:
+    """One line on stderr."""
+    to_stderr(harmless(" ".join(message.splitlines())) + "\n")
+
+
+def note(message: str) -> None:
+    """One line on stderr, unless `--quiet`."""
+    _log.info(message)
+
+
+def note_later(message: str) -> None:
+    """A note that waits until the reply has begun, so that a refusal stays a single line."""
+    _waiting_notes.append(message)
+
+
+def release_notes() -> None:
+    while _waiting_notes:
+        note(_waiting_notes.pop(0))
+
+
+def be_quiet() -> None:
+    _log.setLevel(logging.ERROR)
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(record.getMessage())
+
+
+@contextmanager
+def showing_notes() -> Iterator[None]:
+    """Print the library's notes too."""
+    _log.addHandler(handler := _Notes())
+    _log.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        _waiting_notes.clear()
+        _log.removeHandler(handler)
+        _log.setLevel(logging.NOTSET)
+
+
+def discard(stream: TextIO) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -1,0 +1,1 @@
+"""What main.py, decoder.py and model.py import."""

@@ -1,0 +1,124 @@
+"""Where each n-gram of a text occurs, so that finding a match needs no search."""
+
+from collections.abc import Iterable, Sequence
+from operator import index
+from typing import Any
+
+from prompt_lookup.core.drafter import Drafter, Origin, Step
+from prompt_lookup.core.errors import InputError
+from prompt_lookup.core.target import common_prefix
+
+BOUNDARY = -1  # ends each source of text; no model has this id, so no draft runs past it
+_FILED = 4  # the longest n-gram that is stored; longer ones are found through their last 4
+_MOST_NARROWED = 100_000
+
+
+class NgramIndex:
+    """A text, and where its n-grams of the given sizes occur."""
+
+    def __init__(self, sizes: Iterable[int] = (1, 2, 3, 4)) -> None:
+        self.tokens: list[int] = []
+        self._sizes = sorted({min(n, _FILED) for n in sizes})
+        self.places: dict[tuple[int, ...], list[int]] = {}
+        # For each long n-gram that was looked up: how many places we checked, and which matched.
+        self.narrowed: dict[tuple[int, ...], tuple[int, list[int]]] = {}
+        self._whole = True  # stays false if a change is interrupted; `update` then starts afresh
+
+    def after(self, ngram: Sequence[int]) -> Sequence[int]:
+        """The positions of the tokens that have followed `ngram`, oldest first."""
+        ngram = tuple(ngram)
+        if len(ngram) <= _FILED:
+            return self.places.get(ngram, ())
+        checked, found = self.narrowed.pop(ngram, (0, []))
+        candidates, n = self.after(ngram[1:]), len(ngram)
+        found += [at for at in candidates[checked:] if at >= n and self.tokens[at - n] == ngram[0]]
+        if len(self.narrowed) > _MOST_NARROWED:
+            self.narrowed.clear()
+        if candidates:
+            self.narrowed[ngram] = len(candidates), found
+        return found
+
+    def extend(self, tokens: Iterable[int]) -> None:
+        """Add to the text. The cost does not depend on its length."""
+        was_whole, self._whole = self._whole, False
+        for token in tokens:
+            # An n-gram is filed once it has a follower, so the text's tail never matches itself.
+            position = len(self.tokens)
+            for ngram in self._tails():
+                self.places.setdefault(ngram, []).append(position)
+            self.tokens.append(token)
+        self._whole = was_whole
+
+    def append(self, token: int) -> None:
+        self.extend((token,))
+
+    def update(self, tokens: Sequence[int]) -> int:
+        """Make `tokens` the text, redoing only what differs. Returns how many were kept."""
+        shared = common_prefix(self.tokens, tokens) if self._whole else 0
+        self._whole = False
+        self.narrowed.clear()
+        if not shared:
+            self.tokens.clear()
+            self.places.clear()
+        while len(self.tokens) > shared:
+            self.tokens.pop()
+            for ngram in self._tails():
+                self.places[ngram].pop()
+                if not self.places[ngram]:
+                    del self.places[ngram]
+        self.extend(tokens[shared:])
+        self._whole = True
+        return shared
+
+    def _tails(self) -> list[tuple[int, ...]]:
+        tail = tuple(self.tokens[-_FILED:])
+        return [tail[-n:] for n in self._sizes if n <= len(tail)]
+
+
+class Overlay(dict[tuple[int, ...], list[int]]):
+    """The `places` of another index, which stay as they are when this one is added to."""
+
+    def __init__(self, base: dict[tuple[int, ...], list[int]]) -> None:
+        self._base = base
+
+    def get(self, ngram: Any, default: Any = None) -> Any:
+        return super().get(ngram) or self._base.get(ngram, default)
+
+    def setdefault(self, ngram: Any, default: Any) -> Any:
+        if ngram not in self:
+            self[ngram] = list(self._base.get(ngram, default))
+        return self[ngram]
+
+
+class IndexedDrafter(Drafter):
+    """A drafter that keeps an index of the text, and another of its sources."""
+
+    def __init__(self, ngram_max: int, ngram_min: int) -> None:
+        if not 1 <= ngram_min <= ngram_max:
+            raise InputError(
+                f"n-grams cannot run from {ngram_min} up to {ngram_max}; set --ngram-min from 1 "
+                "to --ngram-max"
+            )
+        self.ngram_sizes = range(ngram_max, ngram_min - 1, -1)  # the longest first
+        self.text_index = NgramIndex(self.ngram_sizes)
+        self.sources = NgramIndex(self.ngram_sizes)
+
+    def origins(self, text: NgramIndex, place: int, n: int) -> Sequence[Origin]:
+        """Where `n` guesses came from, if they were copied from `place` on in one of the two."""
+        return range(place, place + n) if text is self.text_index else ["source"] * n
+
+    def keep_to_itself(self) -> None:
+        """Leave no trace in what drafters share, because this one's sources are not for others."""
+
+    def on_prefill(self, prompt: Sequence[int]) -> None:
+        """Most of `on_start`'s work, which can be done before the first token is known."""
+        self.text_index.update(prompt)
+
+    def on_start(self, history: Sequence[int]) -> None:
+        self.text_index.update(history)
+
+    def on_step(self, step: Step) -> None:
+        self.text_index.extend(step.tokens)
+
+    def add_source(self, tokens: Sequence[int]) -> None:
+        self.sources.update([*self.sources.tokens, *map(index, tokens), BOUNDARY])

@@ -1,0 +1,131 @@
+"""The decoder's dealings with a drafter. Whatever it proposes is checked here, outside the loop.
+
+A guess that merely cannot be used is left out. A draft that makes no sense is its author's
+mistake, and is named.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from difflib import get_close_matches
+from operator import index
+from typing import Protocol
+
+from prompt_lookup.core.drafter import Draft, Drafter, Limits, Origin, Step
+from prompt_lookup.core.errors import InputError
+from prompt_lookup.core.sampling import Sampler, draw_ahead
+from prompt_lookup.core.target import Target
+
+
+def never_guesses(kind: type[Drafter]) -> bool:
+    """Whether this class of drafter still has the `propose` of `Drafter` itself."""
+    return kind.propose is Drafter.propose
+
+
+def check_spelling(kind: type[Drafter]) -> None:
+    """A drafter with a misspelt `propose` would decode plainly, and nobody would know why."""
+    if never_guesses(kind):
+        methods = {name for name in dir(kind) if callable(getattr(kind, name, None))}
+        if near := get_close_matches("propose", methods - {"propose", *dir(object)}):
+            raise InputError(f"{kind.__name__} defines {near[0]} but no propose; rename it")
+
+
+def begin_reply(drafter: Drafter, history: Sequence[int]) -> None:
+    """Show the drafter a new text."""
+    check_spelling(type(drafter))
+    drafter.tokens[:] = history  # a copy, so that no drafter can change the reply
+    drafter.on_start(list(history))
+
+
+def report_step(drafter: Drafter, step: Step) -> None:
+    """Show the drafter what a pass has added to the text."""
+    drafter.tokens.extend(step.tokens)
+    drafter.on_step(step)
+
+
+class _Waiting(Protocol):
+    """What we use of decoder.py's `Generation`."""
+
+    model: Target
+    drafter: Drafter
+    sampler: Sampler
+    tokens: list[int]
+
+
+def use_the_wait(reply: _Waiting, n_rows: int) -> None:
+    """While the device runs a pass of `n_rows`, do the work that does not need its logits."""
+    reply.drafter.on_wait()
+    draw_ahead(reply.sampler, len(reply.tokens), n_rows, reply.model.args.vocab_size)
+
+
+def usable_draft(proposal: object, drafter: Drafter) -> Draft:
+    """What the pass will check, given what the drafter has proposed."""
+    limits = drafter.pass_limits
+    guesses = _checked(proposal, f"{type(drafter).__name__}.propose")
+    if limits.rules and not never_guesses(type(drafter)):
+        _put_first(limits.rules.forced(()), guesses)
+    return usable_guesses(guesses, limits)
+
+
+def _checked(proposal: object, author: str) -> Draft:
+    """A copy of what `propose` returned, with a parent for each guess. Nonsense is refused."""
+    if not isinstance(proposal, Draft):
+        kind = "None" if proposal is None else f"a {type(proposal).__name__}"
+        raise InputError(f"{author} returned {kind}; return Draft(tokens), or Draft() for no guess")
+    try:
+        tokens = [*map(index, proposal.tokens)]
+        parents = [*map(index, proposal.parents)]
+    except TypeError as error:
+        raise InputError(f"{author} must give lists of integers in its Draft ({error})") from None
+    parents = [parents[i] if i < len(parents) else i for i in range(len(tokens))]
+    for i, parent in enumerate(parents):
+        if not 0 <= parent <= i:
+            raise InputError(
+                f"{author} gave guess {i} the parent {parent}; use an earlier row, from 0 to {i}"
+            )
+    is_scored = len(proposal.probabilities) >= len(tokens)
+    return replace(
+        proposal,
+        tokens=tokens,
+        parents=parents,
+        probabilities=list(proposal.probabilities[: len(tokens)]) if is_scored else [],
+        origins=[*proposal.origins, *[None] * len(tokens)][: len(tokens)],
+    )
+
+
+def _put_first(forced: list[int], draft: Draft) -> None:
+    """Put the tokens that a grammar makes certain before the guesses, as a branch of their own."""
+    is_scored = len(draft.probabilities) == len(draft.tokens)
+    draft.probabilities = [1.0] * len(forced) + draft.probabilities if is_scored else []
+    moved = [parent + len(forced) if parent else 0 for parent in draft.parents]
+    draft.parents = [*range(len(forced)), *moved]
+    draft.tokens = forced + draft.tokens
+    draft.origins = [*["grammar"] * len(forced), *draft.origins]
+
+
+def usable_guesses(guesses: Draft, limits: Limits) -> Draft:
+    """Leave out each guess that the pass cannot check, with all that follow it. Merge repeats."""
+    origins: list[Origin] = []
+    draft = replace(guesses, tokens=[], parents=[], probabilities=[], origins=origins)
+    paths: list[tuple[int, ...]] = [()]  # for each new row, the guesses that lead to it
+    row_of: dict[tuple[int, int], int] = {}  # by parent and token
+    new_rows = {0: 0}  # where each row of `guesses` has gone
+
+    for i, token in enumerate(guesses.tokens):
+        parent = new_rows.get(guesses.parents[i])
+        if parent is None:
+            continue
+        if (parent, token) not in row_of:
+            path = (*paths[parent], token)
+            fits = len(path) <= limits.depth and (limits.trees or parent == len(draft.tokens))
+            if not (fits and 0 <= token < limits.vocab_size):
+                continue
+            if limits.rules and not limits.rules.allows(path):
+                continue
+            draft.tokens.append(token)
+            draft.parents.append(parent)
+            draft.probabilities += guesses.probabilities[i : i + 1]
+            origins += guesses.origins[i : i + 1]
+            row_of[parent, token] = len(paths)
+            paths.append(path)
+        new_rows[i + 1] = row_of[parent, token]
+    return draft

@@ -1,0 +1,64 @@
+"""The one interface to a model, whichever back end runs it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from prompt_lookup.core.target import Cache, Target
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What the loader knows of a model. The defaults are for a `Target` of the user's own."""
+
+    back_end: str = "a model of your own"
+    identity: str = ""  # all that decides the cost of a pass; a cost curve is stored under it
+    formats: str = "unknown"  # of the weights, such as "4 bits and float16"
+    files: frozenset[Path] = frozenset()  # all that it was loaded from, an adapter's too
+    is_bit_exact: bool = False  # a row's logits never depend on the other rows of its pass
+    works_ahead: bool = False  # a pass returns at once, and the device goes on with it
+    needs_checkpoints: bool = False  # its cache forgets, so it can go back only to a checkpoint
+    n_layers: int = 1
+
+
+class Runner:
+    """A `Target`, with its traits. It is a `Target` too."""
+
+    def __init__(self, target: Target, traits: Traits | None = None) -> None:
+        self.target = target
+        self.traits = traits or Traits()
+        self.args: Any = target.args
+        self.eos_ids = target.eos_ids
+        self.prefill_step = target.prefill_step
+        self.takes_drafts = target.takes_drafts
+        self.takes_trees = target.takes_trees
+        self.shares_passes: bool = getattr(target, "shares_passes", False)
+
+    @classmethod
+    def of(cls, model: Target) -> "Runner":
+        return model if isinstance(model, cls) else cls(model)
+
+    @property
+    def features(self) -> dict[str, bool]:
+        """What the engine can do with this model."""
+        return {
+            "drafts": self.takes_drafts,
+            "trees": self.takes_drafts and self.takes_trees,
+            "shared_passes": self.shares_passes,
+            "prompt_cache": bool(self.traits.files) and hasattr(self.make_cache(), "export"),
+        }
+
+    def make_cache(self) -> Cache:
+        return self.target.make_cache()
+
+    def __call__(self, tokens: Sequence[int], cache: Any, *rest: Any, **named: Any) -> Any:
+        return self.target(tokens, cache, *rest, **named)
+
+
+def with_context(model: Target, length: int | None) -> Runner:
+    """The model, with its context lowered to `length` tokens if that is given."""
+    runner = Runner.of(model)
+    if length and length < runner.args.max_position_embeddings:
+        runner.args = replace(runner.args, max_position_embeddings=length)
+    return runner

@@ -1,0 +1,85 @@
+"""The one place that builds drafters, and that holds what they share."""
+
+from collections.abc import Callable, Mapping, Sequence
+from copy import copy
+from typing import Any
+
+from prompt_lookup.chat.tokenizer import Tokenizer
+from prompt_lookup.core.drafter import Drafter
+from prompt_lookup.core.ngrams import IndexedDrafter, NgramIndex, Overlay
+from prompt_lookup.core.target import Target
+from prompt_lookup.drafters.auto import AutoDrafter
+from prompt_lookup.drafters.budget import Budget
+from prompt_lookup.drafters.memory import Memory
+from prompt_lookup.drafters.small_model import ModelDrafter
+from prompt_lookup.drafters.stored.budget import RememberedBudget
+from prompt_lookup.drafters.stored.prior import load_prior
+
+
+class Drafting:
+    def __init__(
+        self,
+        kind: Callable[..., Drafter] = AutoDrafter,
+        options: Mapping[str, Any] | None = None,
+        *,
+        tokenizer: Tokenizer | None = None,
+        memory: Memory | None = None,
+        draft_model: Target | None = None,
+        sources: Sequence[Sequence[int]] = (),
+        identity: str = "",
+    ) -> None:
+        """Each drafter is `kind(**options)`, with `sources` to copy from.
+
+        `auto` gets the prior if there is a `tokenizer` to encode it with. With a `memory`, it draws
+        on earlier replies. With a model's `identity`, its cost curves are kept between runs.
+        """
+        self._kind = kind
+        self._identity = identity
+        self._sources = sources
+        self._index: NgramIndex | None = None  # of the sources, once one drafter has made it
+        self.options: dict[str, Any] = {}
+        if kind is AutoDrafter:
+            self.options["prior"] = load_prior(tokenizer) if tokenizer else None
+            self.options |= {"budget": self.budget(), "memory": memory, "draft_model": draft_model}
+        elif kind is ModelDrafter:
+            self.options["model"] = draft_model
+        self.options |= options or {}
+
+    def budget(self, replies: int = 1) -> Budget:
+        """A cost curve for the passes that this many replies share."""
+        if not self._identity:
+            return Budget(is_shared=replies > 1)
+        identity = self._identity if replies == 1 else (self._identity, replies)
+        return RememberedBudget(identity, is_shared=replies > 1)
+
+    def new(self, prediction: Sequence[int] = ()) -> Drafter:
+        """A `prediction` is a source for this drafter alone, and must reach no other."""
+        drafter = self._kind(**self.options)
+        if isinstance(drafter, IndexedDrafter):
+            self._share_sources(drafter, is_private=bool(prediction))
+        else:
+            for source in self._sources:
+                drafter.add_source(source)
+        if prediction:
+            drafter.add_source(prediction)
+        return drafter
+
+    def _share_sources(self, drafter: IndexedDrafter, is_private: bool) -> None:
+        """The first drafter indexes the sources, and all the others read its index."""
+        if self._sources:
+            if self._index is None:
+                for source in self._sources:
+                    drafter.add_source(source)
+                self._index = drafter.sources
+            drafter.sources = _extensible(self._index) if is_private else self._index
+        if is_private:
+            drafter.keep_to_itself()
+
+
+def _extensible(index: NgramIndex) -> NgramIndex:
+    """An index that reads this one, and keeps to itself whatever is added."""
+    twin = copy(index)
+    twin.tokens = list(index.tokens)
+    twin.places = Overlay(index.places)
+    twin.narrowed = {}
+    return twin

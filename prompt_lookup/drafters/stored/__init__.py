@@ -1,0 +1,1 @@
+"""What `auto` keeps on disk between runs."""

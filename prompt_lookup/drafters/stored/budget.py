@@ -1,0 +1,31 @@
+"""A machine's cost curve, kept between runs."""
+
+from contextlib import suppress
+from io import BytesIO
+
+import numpy as np
+
+from prompt_lookup.drafters.budget import Budget
+from prompt_lookup.system.cache_folder import cache_path, fetch, store
+from prompt_lookup.system.machine import hardware, versions
+
+_PERIOD = 32  # passes after which a cost curve fades and is saved
+
+
+class RememberedBudget(Budget):
+    """Starts from the curve that earlier runs learnt for this `model` on this machine."""
+
+    def __init__(self, model: object, is_shared: bool = False) -> None:
+        super().__init__(is_shared=is_shared)
+        self._path, self._passes = cache_path("costs", model, hardware(), versions()), 0
+        with suppress(Exception), np.load(BytesIO(fetch(self._path))) as saved:
+            self.resume(saved["belief"])
+
+    def learn(self, n: int, seconds: float) -> None:
+        super().learn(n, seconds)
+        self._passes += 1
+        if self._passes % _PERIOD == 0:
+            self.fade()
+        if self._passes in (4, 8, 16) or self._passes % _PERIOD == 0:
+            np.savez(packed := BytesIO(), belief=self.belief())
+            store(self._path, packed.getvalue())

@@ -1,0 +1,83 @@
+"""How the replies in one pass divide its rows among their guesses.
+
+With many replies, few guesses are worth a row, but finding that out still takes each drafter some
+time in every pass. When that costs more than the guesses gain, the drafters sit most passes out.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from heapq import merge
+from itertools import repeat
+from typing import Protocol
+
+from prompt_lookup.core.drafter import Limits
+from prompt_lookup.drafters.budget import MAX_GUESSES, Budget
+
+_FADING = 0.85  # the running sum keeps this share of its past at each pass that drafts
+_FIRST_TRIES = 12  # passes that draft in any case, so that the budget can learn the costs
+_PAUSE = 7  # passes to sit out before drafting is tried again
+
+
+class Bidder(Protocol):
+    """A drafter that lets the engine size its drafts."""
+
+    def offer(self, limits: Limits) -> Iterator[float]:
+        """The probability of each guess that it could make, the best first."""
+
+    def grant(self, n: int) -> None:
+        """Its next draft is to be the first `n` of those."""
+
+    def sit_out(self) -> None:
+        """Its next draft is to be empty."""
+
+
+class SharedRows:
+    """For passes of one number of replies, since each number has a cost curve of its own."""
+
+    def __init__(self, replies: int, budget: Budget) -> None:
+        self._replies = replies
+        self._budget = budget
+        self._expected: float | None = None  # guesses to be kept, if we sized all of the drafts
+        self._saved = 0.0  # seconds that drafting has saved of late
+        self._tries = 0
+        self._to_sit_out = 0
+
+    def divide(self, bidders: Sequence[Bidder], offers: Sequence[Iterator[float]]) -> None:
+        """Give the rows that pay to the likeliest guesses, whichever reply they are for.
+
+        `offers` are the bidders' own, and are read only as far as needed.
+        """
+        self._expected = None
+        self._to_sit_out -= 1
+        if not bidders or self._to_sit_out >= 0:
+            for bidder in bidders:
+                bidder.sit_out()
+            return
+
+        read: list[tuple[float, int]] = []  # a guess's probability, and its bidder's number
+
+        def best_first() -> Iterator[float]:
+            numbered = (zip(offer, repeat(i)) for i, offer in enumerate(offers))
+            for guess in merge(*numbered, key=lambda guess: -guess[0]):
+                read.append(guess)
+                yield guess[0]
+
+        n_guesses = self._budget.choose(best_first(), replies=self._replies)
+        granted = Counter(i for _, i in read[:n_guesses])
+        for i, bidder in enumerate(bidders):
+            bidder.grant(granted[i])
+        if len(bidders) == self._replies:
+            self._expected = sum(prob for prob, _ in read[:n_guesses])
+
+    def learn(self, n_guesses: int, seconds: float, drafting: float, learning: float) -> None:
+        """The pass took `seconds`, `drafting` included, and the drafters `learning` after it."""
+        if self._expected is None or n_guesses > MAX_GUESSES:
+            return
+        self._budget.learn(n_guesses, seconds)
+        # Set the pass beside those that would make as many tokens with no drafter at all.
+        plain = (self._budget.seconds(0) - drafting) * (1 + self._expected / self._replies)
+        saved = plain - self._budget.seconds(n_guesses) - learning
+        self._saved = _FADING * self._saved + saved
+        self._tries += 1
+        if self._saved < 0 and self._tries >= _FIRST_TRIES:
+            self._to_sit_out = _PAUSE

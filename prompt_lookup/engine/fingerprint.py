@@ -1,0 +1,36 @@
+"""All that decides a reply, as one hash. Stored work is reused only under the same one.
+
+It covers every file of the model, any change to model.py, and the settings that the caller gives.
+It leaves out our version and the machine, so that a batch can go on after an upgrade.
+"""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+from prompt_lookup.core.runner import Runner
+from prompt_lookup.runners import model_code
+from prompt_lookup.system.cache_folder import cache_path, fetch, store
+
+
+def fingerprint(model: Runner, settings: Mapping[str, object]) -> bytes:
+    facts = {
+        "files": sorted(_digest(path).hex() for path in model.traits.files),
+        "code": {name: model_code.digests()[name] for name in model_code.changed_files()},
+        "settings": sorted(settings.items()),
+    }
+    return hashlib.sha256(json.dumps(facts).encode()).digest()
+
+
+def _digest(path: Path) -> bytes:
+    """Hashing gigabytes takes seconds, so the result is kept until the file changes."""
+    status = path.stat()
+    facts = path.resolve(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    if not (digest := fetch(kept := cache_path("digests", *facts))):
+        hasher = hashlib.sha256()
+        with open(path, "rb") as file:
+            while chunk := file.read(2**22):
+                hasher.update(chunk)
+        store(kept, digest := hasher.digest())
+    return digest

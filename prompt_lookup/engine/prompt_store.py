@@ -1,0 +1,192 @@
+"""`--prompt-cache`: the keys and values of long texts, kept on disk for later processes.
+
+A text is cut into blocks, and each block is a file. The file's name is a hash of the model and of
+all the tokens up to the block's end. So finding the longest stored prefix is just opening one name
+after another, texts that begin alike share their files, and nothing else can ever match.
+
+A recurrent or sliding cache can resume only at a checkpoint. Each of those is one more file, which
+also holds the tokens since the last whole block, and has its length in its name.
+"""
+
+import hashlib
+import logging
+import os
+import re
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from io import BytesIO
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from prompt_lookup.core.errors import InputError
+from prompt_lookup.core.runner import Runner
+from prompt_lookup.core.target import Cache
+from prompt_lookup.engine.fingerprint import fingerprint
+from prompt_lookup.system.cache_folder import checksum, fetch
+from prompt_lookup.system.files import remove_leftovers, write_atomically
+from prompt_lookup.system.machine import hardware, versions
+
+BLOCK = 64  # tokens in a file
+_SHORTEST = 4 * BLOCK  # the prefill of a shorter text is too quick to be worth storing
+_OURS = re.compile(r"[0-9a-f]{48}(?:-(\d+))?\.prompt-cache")
+_log = logging.getLogger(__name__)
+
+
+def _numerics(model: Runner) -> bytes:
+    """What changes only the last bits of a cache: the back end, the machine and the versions."""
+    machine = hardware() | {"threads": None}
+    switches = [os.environ.get(name) for name in ("NUMBA_CPU_FEATURES", "MLX_ENABLE_TF32")]
+    return repr((model.traits.identity, machine, versions("mlx-lm"), switches)).encode()
+
+
+class PromptStore:
+    def __init__(
+        self, folder: Path, limit: int, model: Runner, settings: Mapping[str, object] | None = None
+    ) -> None:
+        """`settings` are those that may change the keys and values of a token."""
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(
+                f"cannot make the folder {folder} ({error.strerror}); give --prompt-cache another"
+            ) from error
+        self._folder = folder
+        self._limit = limit
+        self._model = model
+        self._fingerprint = fingerprint(model, settings or {}) + _numerics(model)
+        self._writer = ThreadPoolExecutor(1)
+        self._queued: set[Path] = set()
+        remove_leftovers(folder, _OURS.pattern)
+
+    def close(self) -> None:
+        """Wait until all is written."""
+        self._writer.shutdown()
+
+    def _blocks(self, tokens: Sequence[int]) -> list[Path]:
+        """One file for each whole block."""
+        hasher, paths = hashlib.sha256(self._fingerprint), []
+        for end in range(BLOCK, len(tokens) + 1, BLOCK):
+            hasher.update(np.array(tokens[end - BLOCK : end], "<i8").tobytes())
+            paths.append(self._folder / f"{hasher.hexdigest()[:48]}.prompt-cache")
+        return paths
+
+    def _checkpoint(self, tokens: Sequence[int]) -> Path:
+        digest = hashlib.sha256(self._fingerprint + np.array(tokens, "<i8").tobytes()).hexdigest()
+        return self._folder / f"{digest[:48]}-{len(tokens)}.prompt-cache"
+
+    def better_than(self, held: Cache, prompt: list[int]) -> Cache:
+        """A cache with the longest stored prefix of the prompt, unless `held` has as much."""
+        tokens = prompt[:-1]
+        blocks = self._blocks(tokens)
+        length = BLOCK * next((i for i, p in enumerate(blocks) if not p.exists()), len(blocks))
+        if has_checkpoints := hasattr(held, "checkpoints"):
+            length = self._last_checkpoint(tokens[: length + BLOCK - 1])
+        if length <= held.offset:
+            return held
+
+        cache: Any = self._model.make_cache()
+        cache.reserve(len(prompt))
+        for path in blocks[: length // BLOCK]:
+            if not (found := _read(path)):
+                return cache if cache.offset > held.offset and not has_checkpoints else held
+            cache.restore(found[0], BLOCK)
+        if has_checkpoints:
+            if not (found := _read(self._checkpoint(tokens[:length]))):
+                return held
+            cache.restore(found[0], length % BLOCK)
+            cache.restore_checkpoint(found[1])
+        return cache
+
+    def _last_checkpoint(self, tokens: Sequence[int]) -> int:
+        names: list[str] = []
+        with suppress(OSError):
+            names = os.listdir(self._folder)
+        lengths = {int(found[1] or 0) for name in names if (found := _OURS.fullmatch(name))}
+        for n in sorted(lengths, reverse=True):
+            if 0 < n <= len(tokens) and self._checkpoint(tokens[:n]).exists():
+                return n
+        return 0
+
+    def save(self, cache: Any, tokens: Sequence[int]) -> None:
+        """Copy out the files that are not stored yet. Another thread then writes them."""
+        if cache.offset < _SHORTEST:
+            return
+        places = [n for n in getattr(cache, "checkpoints", ()) if n >= _SHORTEST]
+        length = max(places, default=0) if hasattr(cache, "checkpoints") else cache.offset
+        # Each file's path, the end of its tokens, and whether it is a checkpoint.
+        files = [(p, i * BLOCK, False) for i, p in enumerate(self._blocks(tokens[:length]), 1)]
+        files += [(self._checkpoint(tokens[:n]), n, True) for n in places]
+
+        paths, missing, room = [], {}, self._limit
+        for path, end, is_checkpoint in sorted(files, key=lambda file: file[1:]):
+            try:
+                room -= path.stat().st_size
+            except OSError:
+                if path not in self._queued:
+                    start = end - (end % BLOCK if is_checkpoint else BLOCK)
+                    state = cache.export_checkpoint(end) if is_checkpoint else []
+                    missing[path] = _packed(cache.export(start, end) if start < end else [], state)
+                    room -= len(missing[path]) + 4
+            if room < 0:
+                missing.pop(path, None)
+                break
+            paths.append(path)
+        self._queued |= missing.keys()
+        self._writer.submit(self._write, paths, missing)
+
+    def _write(self, paths: list[Path], missing: dict[Path, bytes]) -> None:
+        try:
+            self._mark_used(paths)
+            self._make_room(sum(len(data) + 4 for data in missing.values()))
+            for path, data in missing.items():
+                write_atomically(path, checksum(path, data), data)
+            self._mark_used(paths)
+            self._make_room(0)  # another process may have written meanwhile
+        except OSError as error:
+            _log.info(f"The prompt cache could not be written ({error.strerror}).")
+        finally:
+            self._queued -= missing.keys()
+
+    def _mark_used(self, paths: list[Path]) -> None:
+        """A block is of no use without those before it, so it is dated a little earlier."""
+        now = time.time_ns()
+        for i, path in enumerate(paths):
+            with suppress(FileNotFoundError):
+                os.utime(path, ns=(now - 1000 * i,) * 2)
+
+    def _make_room(self, needed: int) -> None:
+        files = []
+        for entry in os.scandir(self._folder):
+            with suppress(FileNotFoundError):
+                if _OURS.fullmatch(entry.name) and entry.is_file(follow_symlinks=False):
+                    files.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
+        excess = sum(size for _, size, _ in files) + needed - self._limit
+        for _, size, path in sorted(files):
+            if excess > 0:
+                Path(path).unlink(missing_ok=True)
+                excess -= size
+
+
+def _packed(*groups: list[mx.array]) -> bytes:
+    """Lists of arrays, as a file of safetensors."""
+    named = {f"{i}.{j}": x for i, group in enumerate(groups) for j, x in enumerate(group)}
+    mx.eval(named)
+    mx.save_safetensors(file := BytesIO(), named)
+    return file.getvalue()
+
+
+def _read(path: Path) -> list[list[mx.array]] | None:
+    """The two lists that were packed. A damaged file is removed, to make way for a good one."""
+    if not (data := fetch(path)):
+        with suppress(OSError):
+            path.unlink()
+        return None
+    file: Any = BytesIO(data)
+    named: Any = mx.load(file, format="safetensors")
+    sizes = [sum(name.startswith(f"{i}.") for name in named) for i in range(2)]
+    return [[named[f"{i}.{j}"] for j in range(size)] for i, size in enumerate(sizes)]
