@@ -120,7 +120,9 @@ class Generation:
         self.prefill_step = model.prefill_step
         self.drafter = drafter
         self.sampler = sampler
-        self.rules = grammar.start(model) if grammar else None  # how far the grammar has got
+        self.grammar_state = (
+            grammar.start(model) if grammar else None
+        )  # how far the grammar has got
         self.tokens = list(prompt)  # the prompt, and then the reply so far
         self.prompt_length = len(prompt)
         self.end = min(len(prompt) + max_tokens, model.args.max_position_embeddings)
@@ -152,7 +154,7 @@ class Generation:
 
     def limits(self) -> Limits:
         room = self.end - len(self.tokens) - 1  # the pass adds one token that is no guess
-        return Limits.of(self.model, room, self.rules, self.sampler)
+        return Limits.of(self.model, room, self.grammar_state, self.sampler)
 
     def draft(self) -> Draft:
         """Step 1: ask the drafter, and leave out each guess that this pass cannot check."""
@@ -179,18 +181,18 @@ class Generation:
             return self.accept(Draft(), self.verify(Draft()))
         rows, tokens = accepted_path(draft, partial(self.pick, logits), self.model.eos_ids)
         self.tokens += tokens
-        if self.rules:
-            self.rules.advance(tokens)
+        if self.grammar_state:
+            self.grammar_state.advance(tokens)
         return Step(draft, rows, tokens, logits)
 
     def pick(self, logits: Logits, row: int, kept: list[int]) -> int:
         """The token after `row`, chosen just as plain decoding would after the tokens `kept`."""
         logits.require_finite()
-        if is_greedy(self.sampler) and not self.rules:
+        if is_greedy(self.sampler) and not self.grammar_state:
             return logits.best[row]
         scores = logits.row(row)
-        if self.rules:
-            scores = self.rules.masked(scores, kept)
+        if self.grammar_state:
+            scores = self.grammar_state.masked(scores, kept)
         return int(self.sampler(scores, self.tokens + kept))
 
     def rewind(self, step: Step) -> None:
@@ -203,17 +205,17 @@ class Generation:
         report_step(self.drafter, step)
 
 
-def decode(reply: Generation) -> Iterator[Step | None]:
+def decode(generation: Generation) -> Iterator[Step | None]:
     """The loop, which every reply runs. It yields each pass's step, and None while one is due."""
-    yield from reply.prefill()
-    while not reply.finished:
+    yield from generation.prefill()
+    while not generation.finished:
         began = perf_counter()
-        draft = reply.draft()  # 1. Guess the next tokens.
-        logits = reply.verify(draft)  # 2. Check them all in one pass.
+        draft = generation.draft()  # 1. Guess the next tokens.
+        logits = generation.verify(draft)  # 2. Check them all in one pass.
         yield None  # MLX is still at work, so the caller can print, or turn to other replies.
-        step = reply.accept(draft, logits)  # 3. Keep the matched prefix, and one token more.
-        reply.rewind(step)  # 4. Drop the other rows from the cache.
-        reply.report(step, perf_counter() - began)
+        step = generation.accept(draft, logits)  # 3. Keep the matched prefix, and one token more.
+        generation.rewind(step)  # 4. Drop the other rows from the cache.
+        generation.report(step, perf_counter() - began)
         yield step
 
 
@@ -238,19 +240,19 @@ class PromptLookupDecoder:
         self,
         prompt: Sequence[int],
         max_tokens: int = 256,
-        on_wait: Callable[[Generation], None] = lambda reply: None,
+        on_wait: Callable[[Generation], None] = lambda generation: None,
     ) -> Iterator[Step]:
         """Yield the prompt's pass, and then each later pass. Call `on_wait` while one is due."""
         prompt = checked_prompt(prompt, self.model)
         if max_tokens < 1:
             return
         cache = self.last_cache.take(self.model, prompt)
-        reply = Generation(
+        generation = Generation(
             self.model, cache, prompt, max_tokens, self.drafter, self.sampler, self.grammar
         )
-        for step in self.last_cache.track(reply, decode(reply)):
+        for step in self.last_cache.track(generation, decode(generation)):
             if step is None:
-                on_wait(reply)
+                on_wait(generation)
             else:
                 yield step
 

@@ -42,11 +42,11 @@ TREE = Draft(tokens=[2, 77, 88, 3], parents=[0, 1, 0, 1])
 
 
 def after_prefill(model, prompt, drafter=None, max_tokens=20):
-    reply = Generation(
+    generation = Generation(
         model, model.make_cache(), prompt, max_tokens, drafter or Drafter(), Sampler()
     )
-    list(reply.prefill())
-    return reply
+    list(generation.prefill())
+    return generation
 
 
 def look_up(text, **options):
@@ -62,9 +62,11 @@ def picks_along(draft, picks, eos_ids=()):
 
 
 def test_prefill_reads_the_prompt_and_picks_the_first_token():
-    reply = after_prefill(counting(), [5, 6, 7])
-    assert reply.tokens == [5, 6, 7, 8], "prefill: the prompt's last row gives the first token"
-    assert reply.cache.tokens == [5, 6, 7], "prefill: the cache keeps the prompt, but not the pick"
+    generation = after_prefill(counting(), [5, 6, 7])
+    assert generation.tokens == [5, 6, 7, 8], "prefill: the prompt's last row gives the first token"
+    assert generation.cache.tokens == [5, 6, 7], (
+        "prefill: the cache keeps the prompt, but not the pick"
+    )
 
 
 def test_the_lookup_copies_what_followed_the_match():
@@ -93,11 +95,11 @@ def test_a_row_sees_itself_and_its_ancestors():
 
 def test_verify_gives_each_row_the_logits_of_plain_decoding():
     model = tiny(vocab=100)
-    reply = after_prefill(model, [4, 9, 4])
-    logits = np.asarray(reply.verify(TREE))
+    generation = after_prefill(model, [4, 9, 4])
+    logits = np.asarray(generation.verify(TREE))
     assert len(logits) == 5, "verify: feed the last token, as row 0, and the four guesses"
     for row, path in enumerate([[], [2], [2, 77], [88], [2, 3]]):
-        alone = model(reply.tokens + path, model.make_cache())[-1]
+        alone = model(generation.tokens + path, model.make_cache())[-1]
         is_same = np.allclose(logits[row], alone, atol=2e-3)
         assert is_same, f"verify: row {row} must see the text and {path}, at their own positions"
 
@@ -118,40 +120,44 @@ def test_accept_keeps_the_matched_prefix_and_one_token_more():
 def test_accept_follows_the_branch_that_the_model_picks():
     rows, _ = picks_along(TREE, [3, 0, 0, 0, 0])
     assert rows == [0], "accept: 3 was guessed after 2, so it is no guess for row 0"
-    reply = after_prefill(counting(), [0])
-    step = reply.accept(TREE, reply.verify(TREE))
+    generation = after_prefill(counting(), [0])
+    step = generation.accept(TREE, generation.verify(TREE))
     assert step.rows == [0, 1, 4], "accept: the picks 2 and 3 lead through rows 1 and 4"
-    assert reply.tokens == [0, 1, 2, 3, 4], (
+    assert generation.tokens == [0, 1, 2, 3, 4], (
         "accept: the text gains the model's picks, and no others"
     )
 
 
 def test_rewind_leaves_the_cache_with_all_of_the_text_but_its_last_token():
-    reply = after_prefill(counting(), [0])
-    reply.rewind(reply.accept(TREE, reply.verify(TREE)))
-    assert not {77, 88} & {*reply.cache.tokens}, "rewind: 77 and 88 were rejected, so they must go"
-    assert reply.cache.tokens == [0, 1, 2, 3], "rewind: row 0 and the accepted guesses must stay"
+    generation = after_prefill(counting(), [0])
+    generation.rewind(generation.accept(TREE, generation.verify(TREE)))
+    assert not {77, 88} & {*generation.cache.tokens}, (
+        "rewind: 77 and 88 were rejected, so they must go"
+    )
+    assert generation.cache.tokens == [0, 1, 2, 3], (
+        "rewind: row 0 and the accepted guesses must stay"
+    )
 
 
 def test_mistral_s_cache_closes_the_gaps_that_rejected_rows_leave():
     model = tiny(vocab=100)
-    reply = after_prefill(model, [4, 9, 4])
-    reply.verify(TREE)
-    reply.cache.keep([0, 1, 4])
-    assert reply.cache.offset == 6, "KVCache.keep: three rows join the prompt's three"
-    alone = model([*reply.tokens, 2, 3, 4], model.make_cache())[-1]
-    is_same = np.allclose(model([4], reply.cache)[0], alone, atol=2e-3)
+    generation = after_prefill(model, [4, 9, 4])
+    generation.verify(TREE)
+    generation.cache.keep([0, 1, 4])
+    assert generation.cache.offset == 6, "KVCache.keep: three rows join the prompt's three"
+    alone = model([*generation.tokens, 2, 3, 4], model.make_cache())[-1]
+    is_same = np.allclose(model([4], generation.cache)[0], alone, atol=2e-3)
     assert is_same, "KVCache.keep: row 4 must move up, into the place of the rejected row 2"
 
 
 def test_the_loop_makes_the_same_text_in_fewer_passes():
     model = counting()
     drafter = Guessing(lambda text: [text[-1] + 1, text[-1] + 2, 77])
-    reply = Generation(model, model.make_cache(), [0], 7, drafter, Sampler())
-    steps = [step for step in decode(reply) if step]
-    assert reply.tokens == [*range(8)], "loop: the text is the model's own, up to the limit"
-    assert reply.cache.tokens == [*range(7)], "loop: each pass ends with the rewind"
-    assert drafter.tokens == reply.tokens, "loop: the drafter is told of each pass's tokens"
+    generation = Generation(model, model.make_cache(), [0], 7, drafter, Sampler())
+    steps = [step for step in decode(generation) if step]
+    assert generation.tokens == [*range(8)], "loop: the text is the model's own, up to the limit"
+    assert generation.cache.tokens == [*range(7)], "loop: each pass ends with the rewind"
+    assert drafter.tokens == generation.tokens, "loop: the drafter is told of each pass's tokens"
     assert [len(step.tokens) for step in steps] == [1, 3, 3], "loop: right guesses save passes"
 
 

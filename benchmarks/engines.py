@@ -23,7 +23,7 @@ from prompt_lookup import (
     load,
 )
 from prompt_lookup.cli.drafting import find_drafter, source_ids
-from prompt_lookup.drafters.factory import Drafting
+from prompt_lookup.drafters.factory import DrafterFactory
 from prompt_lookup.loading.checkpoint import eos_ids
 from prompt_lookup.measuring.timing import Contender, Run, load_mlx_lm, run_ours, timed
 from prompt_lookup.runners.load import load_draft_model
@@ -45,15 +45,17 @@ def ours(folder: Path, args: Namespace) -> dict[str, Contender]:
 
     def setting(kind: Any, options: dict[str, Any], small: Any = None) -> Contender:
         encoder = None if args.no_prior else tokenizer
-        drafting = Drafting(kind, options, tokenizer=encoder, draft_model=small, sources=sources)
+        drafters = DrafterFactory(
+            kind, options, tokenizer=encoder, draft_model=small, sources=sources
+        )
 
         def run(prompt: list[int], limit: int) -> Run:
             # As from one run of main.py to the next, all is new but the shape of the cost curve.
-            if learnt := drafting.options.get("budget"):
-                drafting.options["budget"] = Budget()
-                drafting.options["budget"].resume(learnt.belief())
+            if learnt := drafters.options.get("budget"):
+                drafters.options["budget"] = Budget()
+                drafters.options["budget"].resume(learnt.belief())
             depths = Depths()
-            run = run_ours(model, drafting.new(), sampler, prompt, limit, depths.count)
+            run = run_ours(model, drafters.new(), sampler, prompt, limit, depths.count)
             return RunOfOurs(**vars(run), depths=depths)
 
         return run

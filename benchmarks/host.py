@@ -24,7 +24,7 @@ from benchmarks.random_mistral import NARROW, write_mistral
 from prompt_lookup import AutoDrafter, Drafter, PromptLookupDecoder, Sampler, load
 from prompt_lookup.cli.tables import print_table, spread
 from prompt_lookup.core.runner import Runner
-from prompt_lookup.drafters.factory import Drafting
+from prompt_lookup.drafters.factory import DrafterFactory
 from prompt_lookup.measuring.tasks import TASKS
 from prompt_lookup.model import Mistral
 from prompt_lookup.runners.mlx_lm.loading import wrap
@@ -61,11 +61,14 @@ def _measure(folder: Path) -> None:
     sizes = replace(ours.args, vocab_size=_WIDE, hidden_size=16, windows=(None,) * 2)
     wide = Runner(Mistral(sizes), ours.traits)
     prompt = tokenizer.encode(TASKS["open chat"])
-    plain, auto = Drafting(Drafter), Drafting(AutoDrafter, {"n_draft": 7}, tokenizer=tokenizer)
+    plain, auto = (
+        DrafterFactory(Drafter),
+        DrafterFactory(AutoDrafter, {"n_draft": 7}, tokenizer=tokenizer),
+    )
 
-    def reply(model: Runner, drafting: Drafting, sampler: Sampler) -> Iterator[Any]:
+    def reply(model: Runner, drafters: DrafterFactory, sampler: Sampler) -> Iterator[Any]:
         sampler = replace(sampler, seed=time.time_ns())  # so that no noise is drawn already
-        return PromptLookupDecoder(model, drafting.new(), sampler).steps(prompt, 1000)
+        return PromptLookupDecoder(model, drafters.new(), sampler).steps(prompt, 1000)
 
     cases: dict[str, Callable[[], Iterator[Any]]] = {
         "mlx-lm itself": lambda: iter(generate_step(mx.array(prompt), theirs)),

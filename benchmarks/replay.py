@@ -22,7 +22,7 @@ from prompt_lookup import Draft, Drafter, InputError, Sampler, Step
 from prompt_lookup.core.errors import reading
 from prompt_lookup.core.logits import Logits
 from prompt_lookup.decoder import Generation, decode
-from prompt_lookup.drafters.factory import Drafting
+from prompt_lookup.drafters.factory import DrafterFactory
 
 Curve = Callable[[int], float]  # rows -> the cost of a pass, where one row costs 1
 CURVES = Path(__file__).with_name("cost_curves.json")
@@ -186,7 +186,7 @@ def replay(
 
     Conversations are replayed whole, in the order in which they begin.
     """
-    drafting = Drafting(kind, options, sources=sources)
+    drafters = DrafterFactory(kind, options, sources=sources)
     conversations: dict[object, list[int]] = {}
     for i, reply in enumerate(replies):
         conversations.setdefault(
@@ -194,7 +194,7 @@ def replay(
         ).append(i)
     scores = [Score() for _ in replies]
     for turns in conversations.values():
-        drafter = drafting.new()
+        drafter = drafters.new()
         for i in turns:
             scores[i] = replay_one(replies[i], drafter, curve, pass_ms)
     return scores

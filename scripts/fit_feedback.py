@@ -25,11 +25,11 @@ from prompt_lookup.core.drafter import Limits
 from prompt_lookup.core.likeliest import Likeliest
 from prompt_lookup.core.proposals import begin_reply, report_step
 from prompt_lookup.drafters import feedback
-from prompt_lookup.drafters.factory import Drafting
+from prompt_lookup.drafters.factory import DrafterFactory
 from prompt_lookup.drafters.matches import Node
 from prompt_lookup.drafters.memory import Memory
 from prompt_lookup.engine.engine import Engine
-from prompt_lookup.engine.prefix_cache import Prefixes
+from prompt_lookup.engine.prefix_cache import PrefixCache
 from prompt_lookup.engine.request import Request
 from prompt_lookup.engine.text import Piece
 from prompt_lookup.loading.hub import locate
@@ -61,8 +61,8 @@ def _record(name: str, prompts: slice) -> None:
 
     # Several replies share each pass, which saves time. Each gets a new drafter.
     sizes: list[int] = []
-    drafting = Drafting(lambda: AutoDrafter(sizes.pop(0), prior=prior))
-    engine = Engine(model, tokenizer, drafting, 4, Prefixes(10**9))
+    drafters = DrafterFactory(lambda: AutoDrafter(sizes.pop(0), prior=prior))
+    engine = Engine(model, tokenizer, drafters, 4, PrefixCache(10**9))
     for i, text in list(enumerate(_PROMPTS.read_text("utf-8").splitlines()))[prompts]:
         (n_draft, temp), ids = _SETTINGS[i % len(_SETTINGS)], tokenizer.encode_chat(text)
         reply = {"model": name, "temp": temp, "prompt_ids": ids, "passes": []}

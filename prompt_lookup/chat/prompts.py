@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from prompt_lookup.chat.formats import TAGGED
 from prompt_lookup.chat.lengths import check_length
-from prompt_lookup.chat.replies.reading import Reading
+from prompt_lookup.chat.replies.reply_format import ReplyFormat
 from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.core.errors import ContextFullError
 from prompt_lookup.core.runner import Runner
@@ -20,7 +20,7 @@ _SHORTEST_SHARED = 64  # tokens; a shorter system prompt is not worth a checkpoi
 class Prompt(NamedTuple):
     ids: list[int]
     checkpoints: tuple[int, ...] = ()  # as a `Request` takes them
-    reading: Reading | None = None  # none for a raw prompt
+    reply_format: ReplyFormat | None = None  # none for a raw prompt
     banned: tuple[int, ...] = ()  # tokens that the reply may not have
 
 
@@ -53,8 +53,8 @@ def chat_prompt(
     if holds_calls and format and format.parser:
         format = None
     ids = tokenizer.encode_in_format(turns, system, tools, prefix, options, format)
-    reading = Reading(format or TAGGED, in_answer=bool(prefix))
-    prompt = _with_thought_settled(tokenizer, ids, reading, options.get("enable_thinking"))
+    reply_format = ReplyFormat(format or TAGGED, in_answer=bool(prefix))
+    prompt = _with_thought_settled(tokenizer, ids, reply_format, options.get("enable_thinking"))
     if not Runner.of(model).traits.needs_checkpoints:
         return prompt
 
@@ -72,30 +72,36 @@ def chat_prompt(
     return prompt._replace(checkpoints=tuple(n for n in places if _SHORTEST_SHARED <= n < len(ids)))
 
 
-def reading_after(tokenizer: Tokenizer, ids: list[int]) -> Reading | None:
+def reply_format_after(tokenizer: Tokenizer, ids: list[int]) -> ReplyFormat | None:
     """For a prompt that someone else has encoded."""
-    return _with_thought_settled(tokenizer, ids, Reading(tokenizer.format or TAGGED), None).reading
+    return _with_thought_settled(
+        tokenizer, ids, ReplyFormat(tokenizer.format or TAGGED), None
+    ).reply_format
 
 
 def _with_thought_settled(
-    tokenizer: Tokenizer, ids: list[int], reading: Reading, thinks: bool | None
+    tokenizer: Tokenizer, ids: list[int], reply_format: ReplyFormat, thinks: bool | None
 ) -> Prompt:
     """Not every template has a switch. With thinking off, we close a thought and ban another."""
-    format, vocabulary = reading.format, tokenizer.vocabulary
+    format, vocabulary = reply_format.format, tokenizer.vocabulary
     ending = "".join(tokenizer.control_name(i) or tokenizer.decode([i]) for i in ids[-8:]).rstrip()
-    ending = "" if reading.in_answer else ending
+    ending = "" if reply_format.in_answer else ending
     opened = next((x for x in format.thoughts if ending.endswith(x.opening)), None)
     if thinks is not False:
-        is_closed = reading.in_answer or any(ending.endswith(x.end) for x in format.thoughts)
+        is_closed = reply_format.in_answer or any(ending.endswith(x.end) for x in format.thoughts)
         possible = None if opened or is_closed else tokenizer.thought
-        return Prompt(ids, (), replace(reading, open_thought=opened, possible_thought=possible))
+        return Prompt(
+            ids, (), replace(reply_format, open_thought=opened, possible_thought=possible)
+        )
     closing = opened.end if opened else ""
-    if format.header and not reading.in_answer:  # an empty thought leads on to the next channel
+    if (
+        format.header and not reply_format.in_answer
+    ):  # an empty thought leads on to the next channel
         closing = "".join(format.thoughts[0]) + format.header
     for part in filter(None, re.split("(<[^<>]+>)", closing)):
         ids = ids + ([vocabulary[part]] if part in vocabulary else tokenizer.encode(part, False))
     openings = (x.opening.removesuffix("thought") for x in format.thoughts)
-    return Prompt(ids, (), reading, tuple(vocabulary[x] for x in openings if x in vocabulary))
+    return Prompt(ids, (), reply_format, tuple(vocabulary[x] for x in openings if x in vocabulary))
 
 
 def _without_old_thoughts(turns: Any) -> Any:

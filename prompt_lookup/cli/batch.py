@@ -13,7 +13,7 @@ from typing import Any
 from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.cli import from_flags, texts
 from prompt_lookup.cli.batch_output import Output
-from prompt_lookup.cli.command import at_end, do_chores
+from prompt_lookup.cli.command import at_end, run_idle_hooks
 from prompt_lookup.cli.inputs import Inputs
 from prompt_lookup.cli.results import provenance
 from prompt_lookup.cli.settings import Settings
@@ -83,7 +83,7 @@ def _answer(file: BufferedIOBase, batch: Batch, printer: "_Printer") -> None:
             printer.show(result)
         signals.check()
         printer.progress()
-        do_chores()
+        run_idle_hooks()
 
     number = 0
     for data in texts.lines_as_they_come(file):

@@ -15,7 +15,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from prompt_lookup.chat.tokenizer import Tokenizer
-from prompt_lookup.cli.command import do_chores
+from prompt_lookup.cli.command import run_idle_hooks
 from prompt_lookup.cli.inputs import Inputs
 from prompt_lookup.cli.results import exit_status
 from prompt_lookup.cli.session import Session
@@ -66,7 +66,7 @@ class _Conversation:
         else:
             note("The reply had not begun, so that message is not in the conversation.")
         signals.check()
-        do_chores()
+        run_idle_hooks()
 
     def _retry(self) -> None:
         """If no new reply begins, the old one stands."""

@@ -20,13 +20,13 @@ from prompt_lookup.system import signals
 
 USER_CODE = "user_drafter"  # the module name under which a drafter's file runs
 INTERRUPTED, PIPE_CLOSED = 130, 141  # as a shell reports those signals
-last_words: list[Callable[[int], None]] = []  # told the status, after all else has been printed
+on_exit: list[Callable[[int], None]] = []  # told the status, after all else has been printed
 at_end = ExitStack()  # what must be done however the command ends
-chores: list[Callable[[], None]] = []  # a server, a batch or a chat does these between passes
+on_idle: list[Callable[[], None]] = []  # a server, a batch or a chat does these between passes
 
 
-def do_chores() -> None:
-    for chore in chores:
+def run_idle_hooks() -> None:
+    for chore in on_idle:
         chore()
 
 
@@ -67,15 +67,15 @@ def run_command(command: Callable[[], int | None]) -> None:
     except BrokenPipeError:
         status = PIPE_CLOSED
     finally:
-        chores.clear()
+        on_idle.clear()
     status = signals.ending_status() or status
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
             stream.flush()
         except OSError:  # Python flushes again on exit, and would then fail loudly
             discard(stream)
-    while last_words:
-        last_words.pop()(status)
+    while on_exit:
+        on_exit.pop()(status)
     if status:
         sys.exit(status)
 

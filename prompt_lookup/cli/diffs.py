@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from prompt_lookup.cli.stderr import harmless, note, say, to_stderr
+from prompt_lookup.cli.stderr import escape_controls, note, say, to_stderr
 from prompt_lookup.editing.document import Document
 from prompt_lookup.editing.lines import unified_diff
 
@@ -26,7 +26,7 @@ def of(versions: Mapping[Document, bytes]) -> bytes:
 def show(diff: bytes, color: bool) -> None:
     if color or sys.stdout.isatty():
         for line in diff.decode(errors="replace").split("\n")[:-1]:
-            shown, code = harmless(line.removesuffix("\r")), color and _COLORS.get(line[:1])
+            shown, code = escape_controls(line.removesuffix("\r")), color and _COLORS.get(line[:1])
             print(f"\x1b[{code}m{shown}\x1b[0m" if code else shown)
     else:
         sys.stdout.buffer.write(diff)

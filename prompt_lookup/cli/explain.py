@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 import prompt_lookup as pl
-from prompt_lookup.cli.stderr import harmless
+from prompt_lookup.cli.stderr import escape_controls
 
 LEGEND = "✓ marks a guess that was kept. A percentage is the estimated probability of reaching it."
 
@@ -30,7 +30,7 @@ def explain(
         """Text in quotes, and control tokens by their bare names."""
         words = []
         for name, run in groupby(ids, tokenizer.control_name):
-            words += [harmless(name) for _ in run] if name else [spell(list(run))]
+            words += [escape_controls(name) for _ in run] if name else [spell(list(run))]
         return " ".join(words)
 
     def guess(row: int) -> str:
@@ -59,7 +59,7 @@ def explain(
     else:
         yield f"pass {number}: {'no match, after' if number else 'the prompt, ending in'} {context}"
     if draft.reason:
-        yield f"  {'why' if draft.tokens else 'why no draft'}: {harmless(str(draft.reason))}"
+        yield f"  {'why' if draft.tokens else 'why no draft'}: {escape_controls(str(draft.reason))}"
     yield from branches(0, "  ")
     *kept, own = step.tokens
     verdict = "corrects to" if children(step.rows[-1]) else "adds"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from prompt_lookup.chat.prompts import Prompt
 from prompt_lookup.chat.tokenizer import Tokenizer
-from prompt_lookup.cli.command import at_end, chores
+from prompt_lookup.cli.command import at_end, on_idle
 from prompt_lookup.cli.drafting import source_ids
 from prompt_lookup.cli.inputs import Inputs
 from prompt_lookup.cli.remembering import open_memory
@@ -13,9 +13,9 @@ from prompt_lookup.cli.settings import CACHE_GB, PARALLEL, PROMPT_CACHE_GB, Sett
 from prompt_lookup.cli.stderr import note_later
 from prompt_lookup.core.drafter import Drafter
 from prompt_lookup.core.runner import Runner
-from prompt_lookup.drafters.factory import Drafting
+from prompt_lookup.drafters.factory import DrafterFactory
 from prompt_lookup.engine.engine import Engine
-from prompt_lookup.engine.prefix_cache import Prefixes, StoredLastCache
+from prompt_lookup.engine.prefix_cache import PrefixCache, StoredLastCache
 from prompt_lookup.engine.prompt_store import PromptStore
 from prompt_lookup.engine.request import Request
 from prompt_lookup.runners.load import load_draft_model
@@ -35,23 +35,23 @@ def prompt_cache(args: Settings, model: Runner, checkpoints: Sequence[int] = ())
     """For a decoder. It is saved between a chat's replies, and however the command ends."""
     last_cache = StoredLastCache(_prompt_store(args, model), checkpoints)
     at_end.callback(last_cache.save)
-    chores.append(last_cache.save)
+    on_idle.append(last_cache.save)
     return last_cache
 
 
 def engine(args: Settings, given: Inputs, model: Runner, tokenizer: Tokenizer) -> Engine:
-    drafting = _drafting(args, given, model, tokenizer)
+    drafters = _drafting(args, given, model, tokenizer)
     limit = int(1e9 * (CACHE_GB if args.cache_memory is None else args.cache_memory))
-    prefixes = Prefixes(limit, _prompt_store(args, model), has_one_user=not args.serve)
-    return Engine(model, tokenizer, drafting, args.parallel or PARALLEL, prefixes)
+    prefix_cache = PrefixCache(limit, _prompt_store(args, model), has_one_user=not args.serve)
+    return Engine(model, tokenizer, drafters, args.parallel or PARALLEL, prefix_cache)
 
 
-def _drafting(args: Settings, given: Inputs, model: Runner, tokenizer: Tokenizer) -> Drafting:
+def _drafting(args: Settings, given: Inputs, model: Runner, tokenizer: Tokenizer) -> DrafterFactory:
     kind, options = given.drafter
     draft_model = None
     if args.draft_model:
         draft_model = load_draft_model(args.draft_model, tokenizer, args.dtype, args.pure_mlx)
-    return Drafting(
+    return DrafterFactory(
         kind,
         options,
         tokenizer=None if args.no_prior else tokenizer,

@@ -12,7 +12,7 @@ from time import sleep
 from typing import TYPE_CHECKING, NoReturn
 
 import prompt_lookup as pl
-from prompt_lookup.cli.command import INTERRUPTED, last_words
+from prompt_lookup.cli.command import INTERRUPTED, on_exit
 from prompt_lookup.cli.settings import Settings
 from prompt_lookup.cli.stderr import be_quiet, say
 from prompt_lookup.core.errors import InputError
@@ -44,7 +44,7 @@ def join(settings: Settings) -> None:
                     sys.exit(follow(load_share(link, settings.model, settings.dtype)[0], link))
                 message = link.receive()
             sys.exit(message["exit"])
-    last_words.append(_end_all)
+    on_exit.append(_end_all)
 
 
 def load(settings: Settings) -> tuple[Runner, pl.Tokenizer]:

@@ -6,7 +6,7 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 import prompt_lookup as pl
-from prompt_lookup.cli.command import at_end, chores
+from prompt_lookup.cli.command import at_end, on_idle
 from prompt_lookup.cli.stderr import say
 from prompt_lookup.core.errors import InputError
 
@@ -33,5 +33,5 @@ def open_memory(path: str | None, tokenizer: pl.Tokenizer) -> Memory:
                 due = float("inf")
 
     at_end.callback(memory.save)
-    chores.append(save_if_due)
+    on_idle.append(save_if_due)
     return memory

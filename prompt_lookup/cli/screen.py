@@ -13,7 +13,7 @@ from prompt_lookup.chat.replies.events import Text, Thought
 from prompt_lookup.chat.replies.splitter import Splitter
 from prompt_lookup.cli.explain import LEGEND, explain, green
 from prompt_lookup.cli.settings import Settings
-from prompt_lookup.cli.stderr import harmless, note, release_notes, say, to_stderr
+from prompt_lookup.cli.stderr import escape_controls, note, release_notes, say, to_stderr
 from prompt_lookup.core.runner import Runner
 from prompt_lookup.decoder import Generation
 from prompt_lookup.engine.reply import Reply, Transcriber
@@ -45,7 +45,7 @@ class Screen:
         self._prints_text = not (args.json or args.edit)
         # A chat's answers and a schema's JSON are all that stdout gets. A thought goes to stderr.
         is_sorted = args.chat or reply.request.has_schema
-        self._splitter = Splitter(reply.request.reading if is_sorted else None)
+        self._splitter = Splitter(reply.request.reply_format if is_sorted else None)
         self._unsorted = ""  # text that the splitter has taken, and not given back yet
         self._guessed: list[bool] = []  # for each character of that
         self._in_thought = False
@@ -133,13 +133,13 @@ class Screen:
                 if isinstance(event, Text):
                     self._print(event.text, guessed)
                 elif self._in_thought:
-                    to_stderr(harmless(event.text))
+                    to_stderr(escape_controls(event.text))
 
     def _print(self, text: str, guessed: Sequence[bool]) -> None:
         color = self._args.color
         for is_guess, run in groupby(zip_longest(text, guessed), lambda pair: pair[1]):
             shown = "".join(character for character, _ in run)
-            shown = harmless(shown) if color or sys.stdout.isatty() else shown
+            shown = escape_controls(shown) if color or sys.stdout.isatty() else shown
             sys.stdout.write(green(shown, bool(is_guess and color)))
         sys.stdout.flush()
 

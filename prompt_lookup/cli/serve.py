@@ -5,7 +5,7 @@ from ipaddress import ip_address
 
 from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.cli import from_flags
-from prompt_lookup.cli.command import INTERRUPTED, do_chores
+from prompt_lookup.cli.command import INTERRUPTED, run_idle_hooks
 from prompt_lookup.cli.inputs import Inputs
 from prompt_lookup.cli.listening import HOST, api_key
 from prompt_lookup.cli.settings import Settings
@@ -41,5 +41,5 @@ def run(args: Settings, given: Inputs, model: Runner, tokenizer: Tokenizer) -> i
 
     engine = from_flags.engine(args, given, model, tokenizer)
     with never_waiting_for_stderr():
-        serve(engine, options, given.listener, announce, do_chores)
+        serve(engine, options, given.listener, announce, run_idle_hooks)
     return INTERRUPTED

@@ -16,7 +16,7 @@ _MOST_LINES_WAITING = 1000
 _backlogs: list[Queue[str]] = []
 
 
-def harmless(text: str) -> str:
+def escape_controls(text: str) -> str:
     """Spell out control characters, so that a terminal shows them and does not obey them."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda m: f"\\x{ord(m[0]):02x}", text)
 
@@ -59,7 +59,7 @@ def never_waiting_for_stderr() -> Iterator[None]:
 
 def say(message: str) -> None:
     """One line on stderr."""
-    to_stderr(harmless(" ".join(message.splitlines())) + "\n")
+    to_stderr(escape_controls(" ".join(message.splitlines())) + "\n")
 
 
 def note(message: str) -> None:

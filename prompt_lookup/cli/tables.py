@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from statistics import median
 
-from prompt_lookup.cli.stderr import harmless
+from prompt_lookup.cli.stderr import escape_controls
 
 Table = Sequence[Sequence[str]]  # its first row is the heading
 
@@ -11,7 +11,7 @@ Table = Sequence[Sequence[str]]  # its first row is the heading
 def print_table(table: Table) -> None:
     widths = [max(3, *map(len, column)) for column in zip(*table, strict=True)]
     for row in (table[0], ["-" * width for width in widths], *table[1:]):
-        print(harmless("| " + " | ".join(map(str.ljust, row, widths)) + " |"))
+        print(escape_controls("| " + " | ".join(map(str.ljust, row, widths)) + " |"))
 
 
 def spread(values: Sequence[float], digits: int = 2) -> str:

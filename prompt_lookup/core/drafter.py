@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from prompt_lookup.core.logits import Logits
-from prompt_lookup.core.sampling import Rules, Sampler
+from prompt_lookup.core.sampling import GrammarState, Sampler
 from prompt_lookup.core.target import Target
 
 Origin = int | str | None  # a place in the text; a name such as "prior"; or None if unknown
@@ -64,13 +64,15 @@ class Limits:
     depth: int = sys.maxsize  # guesses on any one path; it is the room left in the reply
     trees: bool = True  # if false, the guesses must form one chain
     vocab_size: int = sys.maxsize
-    rules: Rules | None = None  # of the grammar, if there is one
+    grammar_state: GrammarState | None = None  # of the grammar, if there is one
     sampler: Sampler = Sampler()  # the reply's, which a draft model imitates
 
     @classmethod
-    def of(cls, model: Target, room: int, rules: Rules | None, sampler: Sampler) -> "Limits":
+    def of(
+        cls, model: Target, room: int, grammar_state: GrammarState | None, sampler: Sampler
+    ) -> "Limits":
         depth = room if model.takes_drafts else 0
-        return cls(depth, model.takes_trees, model.args.vocab_size, rules, sampler)
+        return cls(depth, model.takes_trees, model.args.vocab_size, grammar_state, sampler)
 
 
 class Drafter:

@@ -33,13 +33,13 @@ class LastCache:
         last.cache.truncate(min(shared, last.cache.offset))
         return last.cache
 
-    def track(self, reply: CachedText, steps: Iterator[_Item]) -> Iterator[_Item]:
+    def track(self, generation: CachedText, steps: Iterator[_Item]) -> Iterator[_Item]:
         """Yield the reply's steps. If an error or Ctrl-C breaks one off, its cache is dropped."""
         for step in steps:
-            self.last = reply
+            self.last = generation
             yield step
             self.last = None
-        self.last = reply
+        self.last = generation
 
 
 class _HasLastCache(Protocol):

@@ -51,18 +51,18 @@ class _Waiting(Protocol):
     tokens: list[int]
 
 
-def use_the_wait(reply: _Waiting, n_rows: int) -> None:
+def use_the_wait(generation: _Waiting, n_rows: int) -> None:
     """While the device runs a pass of `n_rows`, do the work that does not need its logits."""
-    reply.drafter.on_wait()
-    draw_ahead(reply.sampler, len(reply.tokens), n_rows, reply.model.args.vocab_size)
+    generation.drafter.on_wait()
+    draw_ahead(generation.sampler, len(generation.tokens), n_rows, generation.model.args.vocab_size)
 
 
 def usable_draft(proposal: object, drafter: Drafter) -> Draft:
     """What the pass will check, given what the drafter has proposed."""
     limits = drafter.pass_limits
     guesses = _checked(proposal, f"{type(drafter).__name__}.propose")
-    if limits.rules and not never_guesses(type(drafter)):
-        _put_first(limits.rules.forced(()), guesses)
+    if limits.grammar_state and not never_guesses(type(drafter)):
+        _put_first(limits.grammar_state.forced(()), guesses)
     return usable_guesses(guesses, limits)
 
 
@@ -119,7 +119,7 @@ def usable_guesses(guesses: Draft, limits: Limits) -> Draft:
             fits = len(path) <= limits.depth and (limits.trees or parent == len(draft.tokens))
             if not (fits and 0 <= token < limits.vocab_size):
                 continue
-            if limits.rules and not limits.rules.allows(path):
+            if limits.grammar_state and not limits.grammar_state.allows(path):
                 continue
             draft.tokens.append(token)
             draft.parents.append(parent)

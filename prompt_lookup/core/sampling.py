@@ -114,7 +114,7 @@ class Adjusted(Sampler):
         return super().__call__(logits, history)
 
 
-class Rules(Protocol):
+class GrammarState(Protocol):
     """A grammar, as far as one reply has got. A `path` is some guesses beyond that point."""
 
     def masked(self, logits: np.ndarray, path: Sequence[int]) -> np.ndarray:
@@ -131,7 +131,7 @@ class Rules(Protocol):
 
 
 class Constraint(Protocol):
-    def start(self, model: Target) -> Rules: ...
+    def start(self, model: Target) -> GrammarState: ...
 
 
 def is_greedy(sampler: Sampler) -> bool:

@@ -23,7 +23,7 @@ _MEMORY = 0.9  # running averages keep this share of their past at each update
 _NOT_BEHIND = 8  # the small model can catch up on this many tokens at almost no cost
 
 
-class Adviser:
+class DraftModel:
     """A small model for `auto` to ask, one token at a time, when the answer is worth its time.
 
     The price of a question is the tokens that the decoder makes, on average, in that time.

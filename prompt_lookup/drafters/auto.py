@@ -15,7 +15,7 @@ from prompt_lookup.core.drafter import Draft, Limits, Origin, Step
 from prompt_lookup.core.ngrams import BOUNDARY, IndexedDrafter
 from prompt_lookup.core.sampling import Sampler
 from prompt_lookup.core.target import Target
-from prompt_lookup.drafters.asking import Adviser
+from prompt_lookup.drafters.asking import DraftModel
 from prompt_lookup.drafters.budget import MAX_GUESSES, Budget
 from prompt_lookup.drafters.feedback import LIKELIEST, Feedback, Question
 from prompt_lookup.drafters.followers import Followers
@@ -66,7 +66,9 @@ class AutoDrafter(IndexedDrafter):
         self._feedback = Feedback(self._memory.followers, timed=n_draft is None)
         self.n_likeliest = 0 if n_draft == 0 else LIKELIEST
         self._scorer = Scorer(prior, self._memory.weights)
-        self._adviser = Adviser(draft_model, sampler, n_draft is None) if draft_model else None
+        self._draft_model = (
+            DraftModel(draft_model, sampler, n_draft is None) if draft_model else None
+        )
         self._root = Node({})
         self._tail: _Path = ()
         self._tail_length = max(ngram_max, LONGEST)
@@ -85,18 +87,18 @@ class AutoDrafter(IndexedDrafter):
     def keep_to_itself(self) -> None:
         self._shares, self._feedback.followers = False, Followers()
 
-    def offer(self, limits: Limits) -> Iterator[float]:
+    def candidates(self, limits: Limits) -> Iterator[float]:
         """Begin a new tree. Each probability that is read from the result adds that guess to it."""
         self.pass_limits, self._tree, self._budget.is_tree = limits, Draft(), False
         self._origins = []
-        self._advice = self._consult(self._adviser) if self._adviser else {}
+        self._advice = self._consult(self._draft_model) if self._draft_model else {}
         return self._grow(self._tree, self._advice)
 
-    def grant(self, n: int) -> None:
+    def set_draft_size(self, n: int) -> None:
         """A shared pass has room for the first `n` guesses on offer, so those are the draft."""
         self._granted = n
 
-    def sit_out(self) -> None:
+    def skip_pass(self) -> None:
         """The next shared pass has no use for guesses, so spend no time on any."""
         self._sits_out, self.n_likeliest = True, 0
 
@@ -106,10 +108,10 @@ class AutoDrafter(IndexedDrafter):
         n, self._granted = self._granted, None
         sizing: list[tuple[float, float]] = []
         if n is None and self._n_draft is None:
-            n = self._budget.choose(self.offer(self.pass_limits))
+            n = self._budget.choose(self.candidates(self.pass_limits))
             sizing = self._budget.weighed
         elif n is None:
-            n = len(list(islice(self.offer(self.pass_limits), self._n_draft)))
+            n = len(list(islice(self.candidates(self.pass_limits), self._n_draft)))
         tree = self._tree
         self._expand_root()
         matched = max(self._root.matches.values(), default=0)
@@ -130,7 +132,7 @@ class AutoDrafter(IndexedDrafter):
         rows: list[tuple[Node, _Path, float]] = [(self._root, self._tail, 1.0)]
         followers: dict[int, list[tuple[int, float]]] = {}  # of each row, the best first
         frontier: list[tuple[float, int, int]] = []  # each row's best child that is not yet taken
-        puts_off = self._scorer.uses_prior and limits.trees and not (limits.rules or advice)
+        puts_off = self._scorer.uses_prior and limits.trees and not (limits.grammar_state or advice)
         usual_best = _USUAL_WITH_FEEDBACK if self._feedback.is_ready else _USUAL_BEST
 
         def offer(row: int, rank: int) -> None:
@@ -139,8 +141,8 @@ class AutoDrafter(IndexedDrafter):
                 probs = advice.get(path) or self._probs(node, path)
                 followers[row] = sorted(probs.items(), key=itemgetter(1), reverse=True)
             ranked = followers[row]
-            while limits.rules and rank < len(ranked):
-                if limits.rules.allows((*path[start:], ranked[rank][0])):
+            while limits.grammar_state and rank < len(ranked):
+                if limits.grammar_state.allows((*path[start:], ranked[rank][0])):
                     break
                 rank += 1
             if rank < len(ranked) and len(path) - start < limits.depth:
@@ -170,7 +172,7 @@ class AutoDrafter(IndexedDrafter):
 
     def _origin(self, node: Node, path: _Path, token: int, prob: float) -> int | str:
         """Where the guess `token` after `node` came from: a place in the text, or a name."""
-        if prob == 1 and self.pass_limits.rules:
+        if prob == 1 and self.pass_limits.grammar_state:
             return "grammar"
         if path in self._advice:
             return "draft model"
@@ -183,7 +185,7 @@ class AutoDrafter(IndexedDrafter):
         return "logits" if self._feedback.is_ready else "common"
 
     def _probs(self, node: Node, path: _Path) -> _Probs:
-        probs, rules = self._expand(node, path), self.pass_limits.rules
+        probs, rules = self._expand(node, path), self.pass_limits.grammar_state
         if rules and (forced := rules.forced(path[len(self._tail) :])):
             return {forced[0]: 1.0}
         if node is self._root and not self._scorer.uses_prior:
@@ -207,7 +209,7 @@ class AutoDrafter(IndexedDrafter):
         if self._root.children is None:
             self._expand(self._root, self._tail)
 
-    def _consult(self, adviser: Adviser) -> dict[_Path, _Probs]:
+    def _consult(self, draft_model: DraftModel) -> dict[_Path, _Probs]:
         """Walk down the likeliest path, asking the small model wherever that is worth it."""
         advice, node, path, reach = {}, self._root, self._tail, 1.0
         most = MAX_GUESSES if self._n_draft is None else self._n_draft
@@ -215,18 +217,18 @@ class AutoDrafter(IndexedDrafter):
         for depth in range(min(most, self.pass_limits.depth)):
             probs = self._probs(node, path)
             best = max(probs.values(), default=0)
-            if adviser.is_worth_asking(len(self.tokens) + depth, reach, best):
+            if draft_model.is_worth_asking(len(self.tokens) + depth, reach, best):
                 hoped = reaches + [reach * _HOPE**i for i in (1, 2, 3)]
                 if self._n_draft is None and self._budget.choose(hoped) <= depth:
                     break  # the answer would not be worth a row
                 text = [*self.tokens, *path[len(self._tail) :]]
-                probs = advice[path] = adviser.ask(text, depth, probs, self.pass_limits.sampler)
+                probs = advice[path] = draft_model.ask(text, depth, probs, self.pass_limits.sampler)
             if not probs:
                 break
             token = max(probs, key=probs.__getitem__)
             node, path, reach = _child(node, token), (*path, token), reach * probs[token]
             reaches.append(reach)
-            rules = self.pass_limits.rules
+            rules = self.pass_limits.grammar_state
             if reach < _LEAST_REACH or (rules and not rules.allows(path[len(self._tail) :])):
                 break
         return advice
@@ -271,8 +273,8 @@ class AutoDrafter(IndexedDrafter):
         recent = history[-_RECENT:]
         common = Counter(recent).most_common(_COMMON)
         self._common = {token: min(n / len(recent), _COMMON_PROB) for token, n in common}
-        if self._adviser:
-            self._adviser.start(history)
+        if self._draft_model:
+            self._draft_model.start(history)
 
     def on_step(self, step: Step) -> None:
         self._feedback.learn(step, self._tail)
@@ -281,7 +283,7 @@ class AutoDrafter(IndexedDrafter):
         for token in step.tokens:
             self._follow(token)
         self._sits_out = False
-        asking = self._adviser.settle(step) if self._adviser else 0.0
+        asking = self._draft_model.settle(step) if self._draft_model else 0.0
         if not step.shared:  # the time of a shared pass is not the cost of our draft
             self._budget.is_tree = step.draft.parents != list(range(len(step.draft.parents)))
             self._budget.learn(len(step.draft.tokens), step.seconds - asking)

@@ -16,7 +16,7 @@ from prompt_lookup.drafters.stored.budget import RememberedBudget
 from prompt_lookup.drafters.stored.prior import load_prior
 
 
-class Drafting:
+class DrafterFactory:
     def __init__(
         self,
         kind: Callable[..., Drafter] = AutoDrafter,

@@ -1,7 +1,7 @@
 """Which characters of a reply are its answer, and not a thought or the markers around one."""
 
 from prompt_lookup.chat.replies.events import Call, Text
-from prompt_lookup.chat.replies.reading import Reading
+from prompt_lookup.chat.replies.reply_format import ReplyFormat
 from prompt_lookup.chat.replies.splitter import Splitter
 
 _BLANK = "\ud800"  # half a character, which no stop string has
@@ -10,8 +10,8 @@ _BLANK = "\ud800"  # half a character, which no stop string has
 class AnswerMask:
     """Gives a reply's text back with all else blanked out, so that a search finds only answers."""
 
-    def __init__(self, reading: Reading) -> None:
-        self._splitter = Splitter(reading)
+    def __init__(self, reply_format: ReplyFormat) -> None:
+        self._splitter = Splitter(reply_format)
         self._in_answer = False
         self._undecided = ""  # it may yet turn out to open a thought, or to begin the answer
 

@@ -7,7 +7,7 @@ from typing import Any
 from prompt_lookup.core.errors import InputError
 from prompt_lookup.engine.batch_lines import (
     LABELS,
-    in_openai_s_shape,
+    openai_response,
     request_of,
 )
 from prompt_lookup.engine.engine import Engine
@@ -75,5 +75,5 @@ def _result(labels: Result, outcome: Reply | Exception) -> Result | None:
         return None
     result = labels | outcome.record()
     return result | (
-        {"response": in_openai_s_shape(result, labels["url"])} if "url" in labels else {}
+        {"response": openai_response(result, labels["url"])} if "url" in labels else {}
     )

@@ -52,7 +52,7 @@ def _from_openai(line: Mapping[str, Any]) -> dict[str, Any]:
     return body | ({"raw": True} if line.get("url") == _ROUTES[1] else {})
 
 
-def in_openai_s_shape(result: Mapping[str, Any], url: object) -> dict[str, Any]:
+def openai_response(result: Mapping[str, Any], url: object) -> dict[str, Any]:
     """The `response` that a reader of OpenAI's batch output looks for."""
     message = {"role": "assistant", "content": result["answer"]}
     message |= {"reasoning_content": result["thought"]} if result["thought"] else {}

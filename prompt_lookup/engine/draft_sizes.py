@@ -18,20 +18,20 @@ _FIRST_TRIES = 12  # passes that draft in any case, so that the budget can learn
 _PAUSE = 7  # passes to sit out before drafting is tried again
 
 
-class Bidder(Protocol):
+class SizedDrafter(Protocol):
     """A drafter that lets the engine size its drafts."""
 
-    def offer(self, limits: Limits) -> Iterator[float]:
+    def candidates(self, limits: Limits) -> Iterator[float]:
         """The probability of each guess that it could make, the best first."""
 
-    def grant(self, n: int) -> None:
+    def set_draft_size(self, n: int) -> None:
         """Its next draft is to be the first `n` of those."""
 
-    def sit_out(self) -> None:
+    def skip_pass(self) -> None:
         """Its next draft is to be empty."""
 
 
-class SharedRows:
+class DraftSizes:
     """For passes of one number of replies, since each number has a cost curve of its own."""
 
     def __init__(self, replies: int, budget: Budget) -> None:
@@ -40,21 +40,21 @@ class SharedRows:
         self._expected: float | None = None  # guesses to be kept, if we sized all of the drafts
         self._saved = 0.0  # seconds that drafting has saved of late
         self._tries = 0
-        self._to_sit_out = 0
+        self._to_skip = 0
 
-    def divide(self, bidders: Sequence[Bidder], offers: Sequence[Iterator[float]]) -> None:
+    def divide(self, drafters: Sequence[SizedDrafter], offers: Sequence[Iterator[float]]) -> None:
         """Give the rows that pay to the likeliest guesses, whichever reply they are for.
 
-        `offers` are the bidders' own, and are read only as far as needed.
+        `offers` are the drafters' own, and are read only as far as needed.
         """
         self._expected = None
-        self._to_sit_out -= 1
-        if not bidders or self._to_sit_out >= 0:
-            for bidder in bidders:
-                bidder.sit_out()
+        self._to_skip -= 1
+        if not drafters or self._to_skip >= 0:
+            for drafter in drafters:
+                drafter.skip_pass()
             return
 
-        read: list[tuple[float, int]] = []  # a guess's probability, and its bidder's number
+        read: list[tuple[float, int]] = []  # a guess's probability, and its drafter's number
 
         def best_first() -> Iterator[float]:
             numbered = (zip(offer, repeat(i)) for i, offer in enumerate(offers))
@@ -64,9 +64,9 @@ class SharedRows:
 
         n_guesses = self._budget.choose(best_first(), replies=self._replies)
         granted = Counter(i for _, i in read[:n_guesses])
-        for i, bidder in enumerate(bidders):
-            bidder.grant(granted[i])
-        if len(bidders) == self._replies:
+        for i, drafter in enumerate(drafters):
+            drafter.set_draft_size(granted[i])
+        if len(drafters) == self._replies:
             self._expected = sum(prob for prob, _ in read[:n_guesses])
 
     def learn(self, n_guesses: int, seconds: float, drafting: float, learning: float) -> None:
@@ -80,4 +80,4 @@ class SharedRows:
         self._saved = _FADING * self._saved + saved
         self._tries += 1
         if self._saved < 0 and self._tries >= _FIRST_TRIES:
-            self._to_sit_out = _PAUSE
+            self._to_skip = _PAUSE

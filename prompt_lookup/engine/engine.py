@@ -20,10 +20,10 @@ from prompt_lookup.core.runner import Runner
 from prompt_lookup.core.target import Target, checked_prompt
 from prompt_lookup.decoder import decode
 from prompt_lookup.drafters.auto import AutoDrafter
-from prompt_lookup.drafters.factory import Drafting
+from prompt_lookup.drafters.factory import DrafterFactory
 from prompt_lookup.engine import shared_pass
-from prompt_lookup.engine.draft_sizes import SharedRows
-from prompt_lookup.engine.prefix_cache import Prefixes, is_worth_a_copy
+from prompt_lookup.engine.draft_sizes import DraftSizes
+from prompt_lookup.engine.prefix_cache import PrefixCache, is_worth_a_copy
 from prompt_lookup.engine.reply import Reply, Transcriber
 from prompt_lookup.engine.request import Request
 from prompt_lookup.engine.shared_pass import SharingGeneration
@@ -49,7 +49,7 @@ class _PendingPass:
     """It has been started, and nobody has waited for its logits yet."""
 
     runs: list[_Running]
-    rows: SharedRows | None  # if several replies share it
+    rows: DraftSizes | None  # if several replies share it
     began: float
     drafting_seconds: float
 
@@ -61,18 +61,18 @@ class Engine:
         self,
         model: Target,
         tokenizer: Tokenizer,
-        drafting: Drafting,
+        drafters: DrafterFactory,
         parallel: int,
-        prefixes: Prefixes,
+        prefix_cache: PrefixCache,
         clock: Callable[[], float] = perf_counter,
     ) -> None:
         self.model = Runner.of(model)
         self.tokenizer = tokenizer
-        self._drafting = drafting
+        self._drafters = drafters
         self._parallel = parallel
-        self._prefixes = prefixes
+        self._prefix_cache = prefix_cache
         self._clock = clock
-        self._shared_rows = cache(lambda n: SharedRows(n, drafting.budget(n)))
+        self._draft_sizes = cache(lambda n: DraftSizes(n, drafters.budget(n)))
         self._changed = Condition()  # it guards the queue
         self._queue: deque[Reply] = deque()
         self._admitted: list[Reply] = []  # these wait for another reply to prefill their prefix
@@ -126,7 +126,7 @@ class Engine:
         self._admitted = [r for r in self._admitted if not (r.cancelled or self._begin(r))]
         # If the caches have outgrown their bound, the others rest until the oldest has finished.
         sizes = (run.generation.cache.nbytes for run in self._running)
-        is_full = len(self._running) > 1 and sum(sizes) > self._prefixes.limit
+        is_full = len(self._running) > 1 and sum(sizes) > self._prefix_cache.limit
         active = self._running[:1] if is_full else list(self._running)
         decoding = [run for run in active if not run.generation.in_prefill]
         if prefilling := [run for run in active if run.generation.in_prefill]:
@@ -162,7 +162,7 @@ class Engine:
         newcomers = [request, *(reply.request for reply in self._admitted)]
         lengths = [len(other.prompt_ids) + _SPARE_TOKENS for other in newcomers]
         lengths += [length for _, length in sizes]
-        return per_token * sum(lengths) <= self._prefixes.limit
+        return per_token * sum(lengths) <= self._prefix_cache.limit
 
     def _begin(self, reply: Reply) -> bool:
         """Returns False if the reply should wait, because another is prefilling its prefix."""
@@ -172,15 +172,17 @@ class Engine:
         try:
             prompt = checked_prompt(request.prompt_ids, self.model)
             for other in running:
-                shared = min(self._prefixes.shared(other, prompt), other.prompt_length)
+                shared = min(self._prefix_cache.shared(other, prompt), other.prompt_length)
                 if other.cache.offset < shared and is_worth_a_copy(shared, len(other.tokens)):
                     return False
-            cache, drafter = self._prefixes.take(self.model, prompt, running, request.is_keystroke)
+            cache, drafter = self._prefix_cache.take(
+                self.model, prompt, running, request.is_keystroke
+            )
             plan_checkpoints(cache, request.checkpoints)
             reply.cached_tokens = cache.offset
             restoring = self._clock() - began
             if drafter is None or request.prediction:
-                drafter = self._drafting.new(request.prediction)
+                drafter = self._drafters.new(request.prediction)
             choices = request.max_tokens, drafter, request.sampler, request.grammar
             generation = SharingGeneration(self.model, cache, prompt, *choices)
             generation.clock = self._clock
@@ -216,7 +218,7 @@ class Engine:
     def _start_pass(self, runs: list[_Running]) -> None:
         """Steps 1 and 2: draft, within one budget for the whole pass, and start to verify."""
         began = self._clock()
-        rows = self._shared_rows(len(runs)) if len(runs) > 1 else None
+        rows = self._draft_sizes(len(runs)) if len(runs) > 1 else None
         if rows:
             self._size_drafts(runs, rows)
         for run in self._still_running(runs):
@@ -231,19 +233,19 @@ class Engine:
                 with self._failing_together(self._pending):
                     shared_pass.start_together(self.model, [run.generation for run in runs])
 
-    def _size_drafts(self, runs: list[_Running], rows: SharedRows) -> None:
+    def _size_drafts(self, runs: list[_Running], rows: DraftSizes) -> None:
         drafters = []
         offers = []
         for run in runs:
             drafter = run.generation.drafter
             if isinstance(drafter, AutoDrafter) and drafter.sizes_itself:
                 drafters.append(drafter)
-                offers.append(self._offer(run, drafter))
+                offers.append(self._candidates(run, drafter))
         rows.divide(drafters, offers)
 
-    def _offer(self, run: _Running, drafter: AutoDrafter) -> Iterator[float]:
+    def _candidates(self, run: _Running, drafter: AutoDrafter) -> Iterator[float]:
         with self._failing_alone(run):
-            yield from drafter.offer(run.generation.limits())
+            yield from drafter.candidates(run.generation.limits())
 
     def _finish_pass(self) -> None:
         """Steps 3 and 4: wait for the pass, and have each reply accept and rewind for itself."""
@@ -298,7 +300,7 @@ class Engine:
         self._running.remove(run)
         is_private = bool(run.reply.request.prediction)  # no later request may draw on that
         drafter = None if is_private else run.generation.drafter
-        self._prefixes.put_back(run.generation, drafter, run.reply.request.is_keystroke)
+        self._prefix_cache.put_back(run.generation, drafter, run.reply.request.is_keystroke)
 
     @contextmanager
     def _failing_alone(self, run: _Running) -> Iterator[None]:

@@ -11,7 +11,7 @@ from prompt_lookup.core.errors import InputError
 from prompt_lookup.core.ranges import PARALLEL
 from prompt_lookup.core.runner import Runner
 from prompt_lookup.core.target import Target
-from prompt_lookup.drafters.factory import Drafting
+from prompt_lookup.drafters.factory import DrafterFactory
 from prompt_lookup.drafters.memory import Memory
 from prompt_lookup.engine.batch import Batch, Result
 from prompt_lookup.engine.batch_lines import (
@@ -19,7 +19,7 @@ from prompt_lookup.engine.batch_lines import (
     check_keys,
 )
 from prompt_lookup.engine.engine import Engine
-from prompt_lookup.engine.prefix_cache import Prefixes
+from prompt_lookup.engine.prefix_cache import PrefixCache
 from prompt_lookup.runners.load import load
 
 _CACHE_BYTES = 2 * 10**9
@@ -56,13 +56,13 @@ def generate_many(
     if isinstance(requests, str | Mapping):
         raise InputError("requests is a single request; put it in a list")
     if new_drafter is None:
-        drafting = Drafting(
+        drafters = DrafterFactory(
             tokenizer=tokenizer, memory=Memory(), identity=Runner.of(model).traits.identity
         )
     else:
-        drafting = Drafting(new_drafter)
+        drafters = DrafterFactory(new_drafter)
     batch = Batch(
-        Engine(model, tokenizer, drafting, parallel, Prefixes(_CACHE_BYTES, has_one_user=True)),
+        Engine(model, tokenizer, drafters, parallel, PrefixCache(_CACHE_BYTES, has_one_user=True)),
         defaults,
     )
     for request in requests:

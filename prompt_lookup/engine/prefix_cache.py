@@ -30,7 +30,7 @@ class _Kept:
     is_keystroke: bool
 
 
-class Prefixes:
+class PrefixCache:
     def __init__(
         self, limit: int, disk: PromptStore | None = None, has_one_user: bool = False
     ) -> None:

@@ -104,7 +104,7 @@ class Reply:
         return f"the JSON was cut {self.why_cut}"
 
     def thought_and_answer(self) -> tuple[str, str]:
-        return thought_and_answer(self.request.reading, self.text)
+        return thought_and_answer(self.request.reply_format, self.text)
 
     def as_message(self, prefix: str = "") -> dict[str, Any]:
         """The reply as a turn of a chat's history. The prompt had begun it with `prefix`."""
@@ -139,7 +139,12 @@ class Transcriber:
         self._reply = reply
         self._tokenizer = tokenizer
         self._text = TextOfReply(
-            tokenizer, eos_ids, request.stop, request.continues, request.grammar, request.reading
+            tokenizer,
+            eos_ids,
+            request.stop,
+            request.continues,
+            request.grammar,
+            request.reply_format,
         )
         self._waiting: deque[Step] = deque()
         self._has_last_step = False

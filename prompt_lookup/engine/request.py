@@ -8,7 +8,7 @@ from typing import Any
 
 from prompt_lookup.chat.prompts import Prompt
 from prompt_lookup.chat.replies.constraint import constraint_for
-from prompt_lookup.chat.replies.reading import Reading
+from prompt_lookup.chat.replies.reply_format import ReplyFormat
 from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.core.errors import SettingError
 from prompt_lookup.core.ranges import BIAS, LOGPROBS, PENALTIES, SAMPLING, Range
@@ -30,7 +30,9 @@ class Request:
     grammar: Constraint | None = None
     logprobs: int | None = None  # if set, each token is scored, with this many rivals
     continues: bool = False  # keep a space that begins the reply
-    reading: Reading | None = None  # how to tell the thought, the answer and the calls apart
+    reply_format: ReplyFormat | None = (
+        None  # how to tell the thought, the answer and the calls apart
+    )
     has_schema: bool = False
     # These only save time.
     prediction: Sequence[int] = ()  # text to copy from, for this request alone
@@ -80,13 +82,13 @@ class Request:
         cls, model: Target, prompt: Prompt, settings: Mapping[str, Any], **fields: Any
     ) -> "Request":
         """The same, with all that is known of the prompt."""
-        fields.setdefault("continues", bool(prompt.reading and prompt.reading.in_answer))
-        fields |= {"checkpoints": prompt.checkpoints, "reading": prompt.reading}
+        fields.setdefault("continues", bool(prompt.reply_format and prompt.reply_format.in_answer))
+        fields |= {"checkpoints": prompt.checkpoints, "reply_format": prompt.reply_format}
         return cls.of(model, prompt.ids, settings, prompt.banned, **fields)
 
     def held_to(self, tokenizer: Tokenizer, schema: Any, must_call: bool = False) -> "Request":
         """The same request, whose answer follows `schema`, and whose calls follow their tools'."""
-        grammar = constraint_for(tokenizer, self.reading, schema, must_call, self.max_tokens)
+        grammar = constraint_for(tokenizer, self.reply_format, schema, must_call, self.max_tokens)
         return replace(self, grammar=grammar, has_schema=schema is not None)
 
     def reseeded(self, step: int) -> "Request":

@@ -62,20 +62,20 @@ class SharingGeneration(Generation):
         self.learning_seconds = self.clock() - began
 
 
-def start_together(model: Target, replies: Sequence[SharingGeneration]) -> None:
-    all_values = run_together(model, [reply.rows for reply in replies])
-    for reply, values in zip(replies, all_values, strict=True):
-        reply.promised.start(values)
-    for reply in replies:
-        use_the_wait(reply, len(reply.rows.tokens))
+def start_together(model: Target, generations: Sequence[SharingGeneration]) -> None:
+    all_values = run_together(model, [generation.rows for generation in generations])
+    for generation, values in zip(generations, all_values, strict=True):
+        generation.promised.start(values)
+    for generation in generations:
+        use_the_wait(generation, len(generation.rows.tokens))
 
 
-def wait_for_all(replies: Sequence[SharingGeneration]) -> None:
-    for reply in replies:
-        reply.promised.wait()
+def wait_for_all(generations: Sequence[SharingGeneration]) -> None:
+    for generation in generations:
+        generation.promised.wait()
 
 
-def give_up_sharing(replies: Sequence[SharingGeneration]) -> None:
+def give_up_sharing(generations: Sequence[SharingGeneration]) -> None:
     """Each will run its own rows when it reads its logits."""
-    for reply in replies:
-        reply.promised.is_started = False
+    for generation in generations:
+        generation.promised.is_started = False

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple
 
-from prompt_lookup.chat.prompts import reading_after
-from prompt_lookup.chat.replies.reading import Reading
+from prompt_lookup.chat.prompts import reply_format_after
+from prompt_lookup.chat.replies.reply_format import ReplyFormat
 from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.core.drafter import Step
 from prompt_lookup.core.errors import InputError
@@ -60,12 +60,16 @@ def stream_text(
     Some tokenizers drop the space that begins a text. `continues` keeps it, for a reply that
     carries on where its prompt ends.
     """
-    reading = reading_after(tokenizer, checked_prompt(prompt_ids, decoder.model)) if stop else None
-    text = TextOfReply(tokenizer, decoder.model.eos_ids, stop, continues, decoder.grammar, reading)
+    reply_format = (
+        reply_format_after(tokenizer, checked_prompt(prompt_ids, decoder.model)) if stop else None
+    )
+    text = TextOfReply(
+        tokenizer, decoder.model.eos_ids, stop, continues, decoder.grammar, reply_format
+    )
 
-    def on_wait(reply: Generation) -> None:
-        if reply.in_prefill:
-            progress(*prefill_progress(reply))
+    def on_wait(generation: Generation) -> None:
+        if generation.in_prefill:
+            progress(*prefill_progress(generation))
 
     for step in decoder.steps(prompt_ids, max_tokens, on_wait):
         yield (piece := text.add(step))
@@ -74,9 +78,12 @@ def stream_text(
     yield text.finish()
 
 
-def prefill_progress(reply: Generation) -> tuple[int, int]:
+def prefill_progress(generation: Generation) -> tuple[int, int]:
     """How many tokens of the prompt have been read, and how many needed to be."""
-    return reply.cache.offset - reply.cached_tokens, reply.prompt_length - reply.cached_tokens
+    return (
+        generation.cache.offset - generation.cached_tokens,
+        generation.prompt_length - generation.cached_tokens,
+    )
 
 
 class TextOfReply:
@@ -89,12 +96,12 @@ class TextOfReply:
         stop: str | Sequence[str],
         continues: bool,
         grammar: Constraint | None,
-        reading: Reading | None,
+        reply_format: ReplyFormat | None,
     ) -> None:
         stops = [stop] if isinstance(stop, str) else list(stop)
         if "" in stops:
             raise InputError("a stop string is empty; give it some text")
-        self._stream = _TextStream(tokenizer, stops, continues, reading)
+        self._stream = _TextStream(tokenizer, stops, continues, reply_format)
         self._eos_ids = eos_ids
         # JSON that a stop string has cut is not complete, so it must not be reported as finished.
         self._reason_at_stop = "length" if getattr(grammar, "is_json", False) else "stop"
@@ -126,14 +133,20 @@ class _TextStream:
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, stops: Sequence[str], continues: bool, reading: Reading | None
+        self,
+        tokenizer: Tokenizer,
+        stops: Sequence[str],
+        continues: bool,
+        reply_format: ReplyFormat | None,
     ) -> None:
         self.stopped: str | None = None  # the stop string that has been found
         self._tokenizer = tokenizer
         self._stops = stops
-        self._mask = AnswerMask(reading) if stops and reading else None
+        self._mask = AnswerMask(reply_format) if stops and reply_format else None
         self._answer = ""  # the held text, as far as the mask has given it back
-        markers = [x for thought in reading.format.thoughts for x in thought] if reading else []
+        markers = (
+            [x for thought in reply_format.format.thoughts for x in thought] if reply_format else []
+        )
         self._count_anywhere = {
             stop
             for stop in stops

@@ -38,8 +38,8 @@ class Probe:
 
     def logits(self, draft: Draft, kept: Sequence[int] = (0,), then: int = -1) -> np.ndarray:
         """Run one pass, and keep these rows of it. The token `then` is to follow them."""
-        reply = Generation(self._model, self._cache, self._text, 1, Drafter(), Sampler())
-        logits = np.asarray(reply.verify(draft))
+        generation = Generation(self._model, self._cache, self._text, 1, Drafter(), Sampler())
+        logits = np.asarray(generation.verify(draft))
         self._cache.keep(kept)
         self._text = [*self._text, *(draft.tokens[row - 1] for row in kept[1:]), then]
         return logits

@@ -21,7 +21,7 @@ from prompt_lookup.core.sampling import Sampler
 from prompt_lookup.core.target import Target
 from prompt_lookup.decoder import PromptLookup
 from prompt_lookup.drafters.auto import AutoDrafter
-from prompt_lookup.drafters.factory import Drafting
+from prompt_lookup.drafters.factory import DrafterFactory
 from prompt_lookup.measuring import costs
 from prompt_lookup.measuring.exactness import SIZES, Probe, check_reply, check_rows
 from prompt_lookup.measuring.tasks import TASKS
@@ -94,11 +94,14 @@ def _costs(model: Target) -> dict[str, Any]:
 def _engines(model: Runner, tokenizer: Tokenizer) -> dict[str, Contender]:
     """Each reply gets a new drafter, so that none can copy from an earlier round."""
 
-    def run(drafting: Drafting, prompt: list[int], limit: int) -> Run:
-        return run_ours(model, drafting.new(), Sampler(), prompt, limit)
+    def run(drafters: DrafterFactory, prompt: list[int], limit: int) -> Run:
+        return run_ours(model, drafters.new(), Sampler(), prompt, limit)
 
     kinds: dict[str, Any] = {"plain": Drafter, "lookup": PromptLookup, "auto": AutoDrafter}
-    return {name: partial(run, Drafting(kind, tokenizer=tokenizer)) for name, kind in kinds.items()}
+    return {
+        name: partial(run, DrafterFactory(kind, tokenizer=tokenizer))
+        for name, kind in kinds.items()
+    }
 
 
 _Runs = dict[tuple[str, str], list[Run]]  # by task and engine, one for each round

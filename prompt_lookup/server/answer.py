@@ -57,7 +57,9 @@ class Answer:
     async def events(self) -> AsyncIterator[tuple[int, Event | Logprobs]]:
         """Each with the number of its reply, since a request may ask for several."""
         request = self.plan.request
-        splitters = [Splitter(request.reading, (request.prompt_ids, i)) for i in range(self.plan.n)]
+        splitters = [
+            Splitter(request.reply_format, (request.prompt_ids, i)) for i in range(self.plan.n)
+        ]
         running = self.plan.n
         while running:
             if isinstance(received := await self._received.get(), Refusal):

@@ -41,7 +41,7 @@ class Plan:
 
     @property
     def has_tools(self) -> bool:
-        return bool(self.request.reading and self.request.reading.tools)
+        return bool(self.request.reply_format and self.request.reply_format.tools)
 
 
 @contextmanager
@@ -120,18 +120,18 @@ class Planner:
             raise Refusal(f"tools: there are over {_MOST_TOOLS}; send fewer", "tools")
         with _blaming("messages"):
             prompt = self._encode(body)
-            assert prompt.reading
-            plan = self._plan(body, prompt, continues=prompt.reading.in_answer)
+            assert prompt.reply_format
+            plan = self._plan(body, prompt, continues=prompt.reply_format.in_answer)
         plan.only_reads = body.only_reads is True
         if n_parts := history.n_left_out(body):
             plan.remarks.append(f"parts with no text, such as pictures, left out: {n_parts}")
         if functions:
             tools = {function.name: function.parameters for function in functions}
             one_call = bool(named) or body.parallel_tool_calls is False
-            reading = replace(prompt.reading, tools=tools, one_call=one_call)
+            reply_format = replace(prompt.reply_format, tools=tools, one_call=one_call)
             # Where a grammar holds the whole answer, a stop string could only cut a call short.
             stop = () if _is_held(body) else plan.request.stop
-            plan.request = replace(plan.request, reading=reading, stop=stop)
+            plan.request = replace(plan.request, reply_format=reply_format, stop=stop)
             plan.must_call = required
         return plan
 

@@ -13,7 +13,7 @@ from dialects import BORROWED, DIALECTS, Actor, tokenizer_for
 from prompt_lookup.chat.formats import nearest_effort
 from prompt_lookup.chat.prompts import chat_prompt
 from prompt_lookup.chat.replies.events import Arguments, Call, End, Text, Thought
-from prompt_lookup.chat.replies.reading import Reading
+from prompt_lookup.chat.replies.reply_format import ReplyFormat
 from prompt_lookup.chat.replies.splitter import Splitter
 from servers import HELLO, chat, serving
 
@@ -161,8 +161,8 @@ def test_a_call_in_a_thought_counts_only_if_the_thought_is_never_closed(name, tm
 def test_the_events_do_not_depend_on_where_the_text_is_cut(name, tmp_path):
     dialect, draw = DIALECTS[name], random.Random(0)
     tokenizer = tokenizer_for(dialect, tmp_path)
-    reading = chat_prompt(Actor(tokenizer), tokenizer, "Hi").reading
-    reading = Reading(reading.format, reading.open_thought, tools={"read": SCHEMA})
+    reading = chat_prompt(Actor(tokenizer), tokenizer, "Hi").reply_format
+    reading = ReplyFormat(reading.format, reading.open_thought, tools={"read": SCHEMA})
     text = dialect.thought.format("a < b") + dialect.call("read", ARGUMENTS)
     for _ in range(20):
         cuts = [0, *sorted(draw.sample(range(len(text)), draw.randint(0, len(text)))), len(text)]

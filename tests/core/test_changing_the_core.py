@@ -81,7 +81,7 @@ def before(line, word):
 def test_a_change_to_decoder_py_shows_and_the_run_names_its_drafter(changed):
     run = changed(
         "decoder.py",
-        before("        draft = reply.draft()", "MY PASS"),
+        before("        draft = generation.draft()", "MY PASS"),
         before("        cache = self.last_cache.take(", "MY DECODER"),
         ("        for text in (self.text_index, self.sources):", "        for text in ():"),
     )

@@ -171,9 +171,9 @@ def test_drafters_sit_out_while_their_time_is_not_repaid(tokenizer, row_cost, vo
     model, offers, sent = Watched(tiny(vocab=vocab)), [], []
 
     class Slow(AutoDrafter):
-        def offer(self, limits):
+        def candidates(self, limits):
             offers.append(self)
-            return super().offer(limits)
+            return super().candidates(limits)
 
     def clock():
         return sum(1 + row_cost * rows for rows in model.rows) + 0.02 * len(offers)

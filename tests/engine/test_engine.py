@@ -13,9 +13,9 @@ import pytest
 from fakes import Scripted, Watched, engine_for, finish, run_alone, tiny
 from prompt_lookup import AutoDrafter, Drafter, NgramDrafter, PromptLookup, generate_many
 from prompt_lookup.core.runner import Runner, Traits
-from prompt_lookup.drafters.factory import Drafting
+from prompt_lookup.drafters.factory import DrafterFactory
 from prompt_lookup.engine.engine import Engine
-from prompt_lookup.engine.prefix_cache import Prefixes
+from prompt_lookup.engine.prefix_cache import PrefixCache
 from prompt_lookup.engine.request import Request
 from prompt_lookup.runners.caches import PortableKVCache
 from prompt_lookup.system.files import remove_leftovers
@@ -51,11 +51,11 @@ def test_requests_that_share_a_prefix_with_a_long_one_stay_within_the_bound(toke
 
 @pytest.mark.parametrize("kind", [AutoDrafter, NgramDrafter, PromptLookup])
 def test_sources_are_indexed_once_and_a_prediction_reaches_no_other_request(tokenizer, kind):
-    drafting = Drafting(kind, {"n_draft": 3}, sources=[list(range(10, 30))])
-    assert drafting.new().sources is drafting.new().sources
+    drafters = DrafterFactory(kind, {"n_draft": 3}, sources=[list(range(10, 30))])
+    assert drafters.new().sources is drafters.new().sources
 
     def accepted(first, prediction=()):
-        engine = Engine(Scripted(lambda seen: seen[-1] + 1), tokenizer, drafting, 1, Prefixes(0))
+        engine = Engine(Scripted(lambda seen: seen[-1] + 1), tokenizer, drafters, 1, PrefixCache(0))
         return run_alone(engine, Request([first], 13, prediction=prediction))[0].accepted
 
     predicted = list(range(50, 70))

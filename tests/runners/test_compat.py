@@ -63,7 +63,7 @@ def foresight(monkeypatch):
             def on_step(self, step):
                 self.n += len(step.tokens)
 
-        monkeypatch.setattr(mlx_lm_steps.Drafting, "new", lambda self: Seer())
+        monkeypatch.setattr(mlx_lm_steps.DrafterFactory, "new", lambda self: Seer())
 
     return install
 

@@ -20,6 +20,7 @@ from openai.types.responses import Response
 from fakes import Scripted
 from folders import CHATML, CHATML_MARKS, V1, V3, V7, edit_json, write_tekken
 from prompt_lookup import InputError, Tokenizer
+from prompt_lookup.chat.infill import encode_infill
 from prompt_lookup.server import answer as answers
 from prompt_lookup.server.bodies import ChatBody, read_body
 from prompt_lookup.server.planner import Planner
@@ -247,13 +248,13 @@ def test_a_suffix_is_laid_out_as_the_model_s_family_does_or_refused(tmp_path):
     (tmp_path / "qwen").mkdir()
     marks = [f"<|fim_{part}|>" for part in ("prefix", "suffix", "middle")]
     qwen = templated(tmp_path / "qwen", CHATML, [*CHATML_MARKS, *marks])
-    ids, ends = qwen.encode_infill("a <|fim_middle|>", "b")
+    ids, ends = encode_infill(qwen, "a <|fim_middle|>", "b")
     assert [i for i in ids if i >= 32000] == [32002, 32003, 32004] and marks[0] in ends
     for path in (V7, write_tekken(tmp_path, "v3")):
         request = FIMRequest(prompt="def f(", suffix="):\n    pass")
         expected = MistralTokenizer.from_file(str(path)).encode_fim(request).tokens
         ours = Tokenizer(V7 if path == V7 else tmp_path)
-        assert ours.encode_infill(request.prompt, request.suffix)[0] == expected
+        assert encode_infill(ours, request.prompt, request.suffix)[0] == expected
     with (
         serving(replying(old := Tokenizer(V1), "a"), old) as client,
         pytest.raises(openai.BadRequestError, match="suffix: this model has no tokens"),

@@ -19,7 +19,7 @@ from folders import ROOT
 from prompt_lookup import Drafter, Sampler
 from prompt_lookup.decoder import Generation, decode
 from prompt_lookup.engine.engine import Engine
-from prompt_lookup.engine.prefix_cache import Prefixes
+from prompt_lookup.engine.prefix_cache import PrefixCache
 from prompt_lookup.server import app
 from servers import HELLO, chat, replying, serving
 
@@ -161,7 +161,7 @@ def test_a_failed_request_does_not_harm_the_next(tokenizer, stream):
 
 
 def test_the_caches_stay_within_their_limit():
-    model, caches = Scripted(lambda _: 1, vocab=200), Prefixes(limit=250)
+    model, caches = Scripted(lambda _: 1, vocab=200), PrefixCache(limit=250)
     for i in range(100):
         cache, _ = caches.take(model, prompt := [i] * (1 + i * 7 % 90))
         list(decode(reply := Generation(model, cache, prompt, 2, Drafter(), Sampler())))

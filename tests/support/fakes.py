@@ -12,9 +12,9 @@ from prompt_lookup.core.drafter import Draft, Drafter, Step
 from prompt_lookup.core.proposals import begin_reply, report_step
 from prompt_lookup.core.rope import RoPEArgs
 from prompt_lookup.decoder import PromptLookupDecoder
-from prompt_lookup.drafters.factory import Drafting
+from prompt_lookup.drafters.factory import DrafterFactory
 from prompt_lookup.engine.engine import Engine
-from prompt_lookup.engine.prefix_cache import Prefixes
+from prompt_lookup.engine.prefix_cache import PrefixCache
 from prompt_lookup.engine.request import Request
 from prompt_lookup.model import Mistral, ModelArgs
 from prompt_lookup.system.machine import has_gpu
@@ -188,7 +188,9 @@ class Watched:
 
 
 def engine_for(model, tokenizer, kind=Drafter, parallel=4, cache_bytes=10**9, disk=None, **more):
-    return Engine(model, tokenizer, Drafting(kind), parallel, Prefixes(cache_bytes, disk), **more)
+    return Engine(
+        model, tokenizer, DrafterFactory(kind), parallel, PrefixCache(cache_bytes, disk), **more
+    )
 
 
 def finish(engine):

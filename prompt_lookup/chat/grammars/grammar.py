@@ -36,7 +36,7 @@ class Grammar:
         self._tokenizer = tokenizer
         self.is_json = lark is None
         self._grammar = compile_grammar(lark or f"start: {self.json_rule(unwrapped(schema))}")
-        self._starts: dict[tuple[int, frozenset[int]], GrammarState] = {}
+        self._starts: dict[tuple[int, frozenset[int]], LarkState] = {}
 
     @staticmethod
     def json_rule(schema: Any) -> str:
@@ -47,7 +47,7 @@ class Grammar:
             raise InputError("the schema allows no value at all; give another")
         return "%json " + json.dumps({**plain, "x-guidance": LAYOUT})
 
-    def start(self, model: Target) -> "GrammarState":
+    def start(self, model: Target) -> "LarkState":
         """The first call takes as long as compiling did. Later ones only copy its result."""
         from llguidance import LLMatcher
 
@@ -57,7 +57,7 @@ class Grammar:
         if key not in self._starts:
             vocabulary, byte_ids = _vocabulary(self._tokenizer, *key)
             matcher = LLMatcher(vocabulary, self._grammar, log_level=0)
-            self._starts[key] = GrammarState(matcher, model.eos_ids, byte_ids)
+            self._starts[key] = LarkState(matcher, model.eos_ids, byte_ids)
         return self._starts[key].after(())
 
 
@@ -104,7 +104,7 @@ def _vocabulary(tokenizer: Tokenizer, size: int, eos_ids: frozenset[int]) -> Any
     return LLTokenizer(TokenizerWrapper(spelling), n_vocab=size, eos_token=ends), spelling.singles
 
 
-class GrammarState:
+class LarkState:
     """How far one reply has got in its grammar. Guesses are tried on copies of that state."""
 
     def __init__(self, matcher: Any, eos_ids: frozenset[int], byte_ids: dict[int, int]) -> None:
@@ -112,20 +112,20 @@ class GrammarState:
         self._tried: dict[tuple[int, ...], tuple[Any, list[int]]] = {}
         _check(matcher)
 
-    def __deepcopy__(self, memo: object) -> "GrammarState":
+    def __deepcopy__(self, memo: object) -> "LarkState":
         return self.after(())
 
     @property
     def is_complete(self) -> bool:
         return self._matcher.is_accepting()
 
-    def after(self, tokens: Sequence[int]) -> "GrammarState":
+    def after(self, tokens: Sequence[int]) -> "LarkState":
         """A copy that has taken these tokens too."""
-        state = GrammarState(self._matcher.deep_copy(), self._eos_ids, self._byte_ids)
+        state = LarkState(self._matcher.deep_copy(), self._eos_ids, self._byte_ids)
         state.advance(tokens)
         return state
 
-    def after_bytes(self, text: bytes) -> "GrammarState":
+    def after_bytes(self, text: bytes) -> "LarkState":
         return self.after([self._byte_ids[byte] for byte in text if byte in self._byte_ids])
 
     def masked(self, logits: np.ndarray, path: Sequence[int]) -> np.ndarray:

@@ -10,7 +10,6 @@ from typing import Any
 from prompt_lookup.chat.formats import ChatFormat
 from prompt_lookup.chat.grammars.grammar import compile_grammar
 from prompt_lookup.chat.replies.lark import ArgumentRules, literal
-from prompt_lookup.chat.replies.reading import Reading
 from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.core.errors import InputError
 
@@ -20,13 +19,13 @@ _GAP = r"[ \n]{0,9}"  # the white space that may stand between the parts of a ca
 _log = logging.getLogger(__name__)
 
 
-def call_rules(tokenizer: Tokenizer, reading: Reading, lax: bool) -> str:
+def call_rules(tokenizer: Tokenizer, reply_format: ReplyFormat, lax: bool) -> str:
     """Lark that defines `calls`, which is a whole reply, and `opened`, which follows an opener.
 
     With `lax`, a schema that cannot be enforced gives way to any object, and is not refused.
     """
-    format, rules = reading.format, []
-    for i, (name, schema) in enumerate(reading.tools.items()):
+    format, rules = reply_format.format, []
+    for i, (name, schema) in enumerate(reply_format.tools.items()):
         try:
             own = _function_rules(tokenizer, format, name, schema, i)
             if lax:
@@ -37,10 +36,10 @@ def call_rules(tokenizer: Tokenizer, reading: Reading, lax: bool) -> str:
             _log.info(f"The schema of the tool {name} cannot be enforced, so any arguments pass.")
             own = _function_rules(tokenizer, format, name, {"type": "object"}, i)
         rules.append(own)
-    rules.append("call: " + " | ".join(f"call_{i}" for i in range(len(reading.tools))))
+    rules.append("call: " + " | ".join(f"call_{i}" for i in range(len(reply_format.tools))))
 
     opener, closer = literal(tokenizer, format.openers[0]), literal(tokenizer, format.closer)
-    one, on_lines = reading.one_call or format.one_call_a_turn, "<tool_call>" in format.openers
+    one, on_lines = reply_format.one_call or format.one_call_a_turn, "<tool_call>" in format.openers
     if format.is_list:
         rules.append(f'opened: " "? "[" {_several("call", "/, ?/", one and not lax)} "]" {closer}')
     elif on_lines and closer:

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from prompt_lookup.chat.grammars.grammar import Grammar, GrammarState
+from prompt_lookup.chat.grammars.grammar import Grammar, LarkState
 from prompt_lookup.chat.replies.call_grammar import call_rules
 from prompt_lookup.chat.replies.lark import literal
-from prompt_lookup.chat.replies.reading import Reading
+from prompt_lookup.chat.replies.reply_format import ReplyFormat
 from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.core.errors import InputError
 from prompt_lookup.core.sampling import Constraint
@@ -21,24 +21,28 @@ _ROOM_FOR_AN_ANSWER = 2048  # tokens that a thought must leave, or else half of 
 
 
 def constraint_for(
-    tokenizer: Tokenizer, reading: Reading | None, schema: Any, must_call: bool, max_tokens: int
+    tokenizer: Tokenizer,
+    reply_format: ReplyFormat | None,
+    schema: Any,
+    must_call: bool,
+    max_tokens: int,
 ) -> Constraint | None:
-    has_tools = bool(reading and reading.tools and not reading.format.parser)
+    has_tools = bool(reply_format and reply_format.tools and not reply_format.format.parser)
     if schema is None and not has_tools:
         return None
-    thinks = reading and (reading.open_thought or reading.possible_thought)
-    if not reading or not (has_tools or thinks or reading.format.answer):
+    thinks = reply_format and (reply_format.open_thought or reply_format.possible_thought)
+    if not reply_format or not (has_tools or thinks or reply_format.format.answer):
         return Grammar(tokenizer, schema)
-    rules = call_rules(tokenizer, reading, lax=not must_call) if has_tools else ""
+    rules = call_rules(tokenizer, reply_format, lax=not must_call) if has_tools else ""
     if schema is None and not must_call:
-        return _FreeUntilACall(tokenizer, reading, rules)
+        return _FreeUntilACall(tokenizer, reply_format, rules)
     bodies = ["calls"] * has_tools
     if not must_call:
-        bodies.append(f"{literal(tokenizer, reading.format.answer)} answer")
+        bodies.append(f"{literal(tokenizer, reply_format.format.answer)} answer")
         rules += f"\nanswer: {Grammar.json_rule(schema)}"
     rules = f"body: {' | '.join(bodies)}\n{rules}"
     longest_thought = max(max_tokens // 2, max_tokens - _ROOM_FOR_AN_ANSWER)
-    return _HeldAfterThought(tokenizer, reading, rules, longest_thought)
+    return _HeldAfterThought(tokenizer, reply_format, rules, longest_thought)
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,7 @@ class _Position:
     tail: bytes = b""  # its last bytes since any marker
     has_begun: bool = False  # it is too late for a thought to open
     thought_end: bytes = b""  # the marker that ends the thought that it is in
-    grammar: GrammarState | None = None  # what holds it now
+    grammar: LarkState | None = None  # what holds it now
     must_go_on: bool = False
     n_thought: int = 0  # tokens
 
@@ -56,27 +60,27 @@ class _Position:
 class _FreeUntilACall:
     """The model is free until it opens a call outside a thought, and again once that ends."""
 
-    def __init__(self, tokenizer: Tokenizer, reading: Reading, rules: str) -> None:
+    def __init__(self, tokenizer: Tokenizer, reply_format: ReplyFormat, rules: str) -> None:
         self._tokenizer = tokenizer
-        self._reading = reading
+        self._reply_format = reply_format
         opened = Grammar(tokenizer, lark=f"start: opened\n{rules}")
         # For each opener: the grammar of the call, and how much of the opener is a part of that.
-        self._grammars = {opener.encode(): (opened, b"") for opener in reading.format.openers}
+        self._grammars = {opener.encode(): (opened, b"") for opener in reply_format.format.openers}
         if (inner := b"<function=") in self._grammars:
             self._grammars[inner] = Grammar(tokenizer, lark=f"start: call\n{rules}"), inner
 
     def start(self, model: Target) -> "_Watcher":
         for grammar, _ in self._grammars.values():
             grammar.start(model)  # now, so that no pass has to wait for it
-        reading = self._reading
-        end = reading.open_thought.end if reading.open_thought else ""
-        tail = "" if reading.in_answer else reading.format.header
-        return _Watcher(self, model, _Position(tail.encode(), reading.in_answer, end.encode()))
+        reply_format = self._reply_format
+        end = reply_format.open_thought.end if reply_format.open_thought else ""
+        tail = "" if reply_format.in_answer else reply_format.format.header
+        return _Watcher(self, model, _Position(tail.encode(), reply_format.in_answer, end.encode()))
 
     def next(self, place: _Position, token: int, model: Target) -> _Position:
         if place.grammar:
             return _in_call(place.grammar.after([token]))
-        format = self._reading.format
+        format = self._reply_format.format
         tail = place.tail + self._tokenizer.spelling(token)
         for opening, end in () if place.thought_end else format.thoughts:
             marker, may_open = opening.encode(), not place.has_begun
@@ -102,28 +106,30 @@ def _begins(tail: bytes, marker: bytes) -> bool:
     return tail.lstrip().startswith(marker)
 
 
-def _in_call(call: GrammarState) -> _Position:
+def _in_call(call: LarkState) -> _Position:
     return _Position(has_begun=True, grammar=None if call.is_complete else call)
 
 
 class _HeldAfterThought:
     """The rule `body` is the whole reply, but for a thought that may come first."""
 
-    def __init__(self, tokenizer: Tokenizer, reading: Reading, rules: str, longest: int) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, reply_format: ReplyFormat, rules: str, longest: int
+    ) -> None:
         """A thought is closed after `longest` tokens, so that the answer is sure to come."""
         self._longest = longest
-        self.is_json = not reading.tools
+        self.is_json = not reply_format.tools
         self._tokenizer = tokenizer
-        self._reading = reading
-        thought = reading.possible_thought
+        self._reply_format = reply_format
+        thought = reply_format.possible_thought
         opening = f" | {literal(tokenizer, thought.opening)}" if thought else ""
         self._first = Grammar(tokenizer, lark=f"start: body{opening}\n{rules}")
-        lead = literal(tokenizer, reading.format.header) or r"/\n{1,2}/?"
+        lead = literal(tokenizer, reply_format.format.header) or r"/\n{1,2}/?"
         self._after_thought = Grammar(tokenizer, lark=f"start: {lead} body\n{rules}")
 
     def start(self, model: Target) -> "_Watcher":
         self._after_thought.start(model)  # now, so that no pass has to wait for it
-        if thought := self._reading.open_thought:
+        if thought := self._reply_format.open_thought:
             place = _Position(thought_end=thought.end.encode(), must_go_on=True)
         else:
             place = _Position(grammar=self._first.start(model))
@@ -132,7 +138,7 @@ class _HeldAfterThought:
     def next(self, place: _Position, token: int, model: Target) -> _Position:
         tail = place.tail + self._tokenizer.spelling(token)
         if place.grammar and not place.thought_end:
-            thought = None if place.has_begun else self._reading.possible_thought
+            thought = None if place.has_begun else self._reply_format.possible_thought
             if thought and tail == thought.opening.encode():
                 return _Position(thought_end=thought.end.encode(), must_go_on=True)
             may_open = bool(thought and thought.opening.encode().startswith(tail))

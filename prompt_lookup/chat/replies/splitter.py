@@ -13,15 +13,15 @@ from prompt_lookup.chat.formats import TAGGED
 from prompt_lookup.chat.messages import parsed
 from prompt_lookup.chat.replies.arguments import JsonArguments, Reader, certain_part, reader_for
 from prompt_lookup.chat.replies.events import Arguments, Call, End, Event, Text, Thought
-from prompt_lookup.chat.replies.reading import Reading
+from prompt_lookup.chat.replies.reply_format import ReplyFormat
 
 _LONGEST_HEAD = 300  # characters after an opener; with no call by then, it was only prose
-_RAW = Reading(TAGGED, in_answer=True)
+_RAW = ReplyFormat(TAGGED, in_answer=True)
 
 
-def thought_and_answer(reading: Reading | None, text: str) -> tuple[str, str]:
+def thought_and_answer(reply_format: ReplyFormat | None, text: str) -> tuple[str, str]:
     """Of a whole reply that was offered no tools."""
-    events = list(Splitter(reading).add(text, "stop"))
+    events = list(Splitter(reply_format).add(text, "stop"))
     thought = "".join(event.text for event in events if isinstance(event, Thought))
     return thought, "".join(event.text for event in events if isinstance(event, Text))
 
@@ -29,14 +29,16 @@ def thought_and_answer(reading: Reading | None, text: str) -> tuple[str, str]:
 class Splitter:
     """Each `_in_STATE` reads what it can of the held text, and may hand over to another state."""
 
-    def __init__(self, reading: Reading | None, identity: object = None) -> None:
-        """With no `reading` all is answer. `identity` makes the calls' ids this reply's own."""
-        self._reading = reading = reading or _RAW
-        self._format = format = reading.format
+    def __init__(self, reply_format: ReplyFormat | None, identity: object = None) -> None:
+        """With no format, all is answer. `identity` makes the calls' ids this reply's own."""
+        self._reply_format = reply_format = reply_format or _RAW
+        self._format = format = reply_format.format
         self._identity = identity
-        self._openers = format.openers if reading.tools else ()
-        self._thought_end = reading.open_thought.end if reading.open_thought else ""
-        self._state = "thought" if self._thought_end else "text" if reading.in_answer else "start"
+        self._openers = format.openers if reply_format.tools else ()
+        self._thought_end = reply_format.open_thought.end if reply_format.open_thought else ""
+        self._state = (
+            "thought" if self._thought_end else "text" if reply_format.in_answer else "start"
+        )
         self._held = format.header if self._state == "start" else ""  # it is not sorted yet
         self._trims = self._state == "thought"  # white space after a marker is only layout
         self._has_stopped = False  # by itself, and not at a limit
@@ -66,7 +68,7 @@ class Splitter:
 
     @property
     def _is_one_too_many(self) -> bool:
-        return self._reading.one_call and self._n_calls > 1
+        return self._reply_format.one_call and self._n_calls > 1
 
     def _in_start(self, final: bool) -> Iterator[Event]:
         """A thought can only begin a reply. Later on its marker is mere text, but for channels."""
@@ -107,11 +109,11 @@ class Splitter:
 
     def _are_whole_calls(self, text: str) -> bool:
         """No grammar has held them, so they may be malformed."""
-        reading = replace(self._reading, open_thought=None, in_answer=True)
-        *events, end = Splitter(reading).add(text, "stop")
+        reply_format = replace(self._reply_format, open_thought=None, in_answer=True)
+        *events, end = Splitter(reply_format).add(text, "stop")
         arguments: list[str] = []
         for event in events:
-            if isinstance(event, Call) and event.name in reading.tools:
+            if isinstance(event, Call) and event.name in reply_format.tools:
                 arguments.append("")
             elif isinstance(event, Arguments) and arguments:
                 arguments[-1] += event.text
@@ -136,7 +138,7 @@ class Splitter:
             self._state = "borrowed"
         elif found := re.match(self._format.head, text):
             self._call_text, self._held, self._state = text, text[found.end() :], "arguments"
-            self._arguments = reader_for(self._format, self._reading.tools.get(found[1]))
+            self._arguments = reader_for(self._format, self._reply_format.tools.get(found[1]))
             yield from self._call(found[1])
         elif final or len(text) > _LONGEST_HEAD:
             yield Text(self._skip_opener())
@@ -166,7 +168,7 @@ class Splitter:
         assert format.parser
         tools = [
             {"type": "function", "function": {"name": name, "parameters": schema or {}}}
-            for name, schema in self._reading.tools.items()
+            for name, schema in self._reply_format.tools.items()
         ]
         try:
             found = format.parser(inside.removeprefix(format.openers[0]), tools) if closer else []

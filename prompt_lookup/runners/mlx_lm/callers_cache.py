@@ -15,7 +15,7 @@ from prompt_lookup.runners.mlx_lm.plain import PREFILL_STEP
 _texts: WeakKeyDictionary[Any, list[int]] = WeakKeyDictionary()
 
 
-def can_borrow(model: Any, theirs: list[Any]) -> bool:
+def is_usual(model: Any, theirs: list[Any]) -> bool:
     """Whether it is as the model makes its own, and so not quantized, batched or cut to a size."""
 
     def kinds(layers: list[Any]) -> list[Any]:
@@ -25,8 +25,8 @@ def can_borrow(model: Any, theirs: list[Any]) -> bool:
     return kinds(theirs[: len(usual)]) == kinds(usual)
 
 
-class Loan:
-    """Their cache stays as it is until `give_back`, so an error leaves it whole."""
+class CallersCache:
+    """Their cache stays as it is until `update`, so an error leaves it whole."""
 
     def __init__(self, model: Any, draft_model: Any, theirs: list[Any], ours: Any) -> None:
         n_own = len(caches.make_prompt_cache(model))  # a draft model's layers may follow
@@ -48,7 +48,7 @@ class Loan:
         if hasattr(self._ours, "hold"):
             self._ours.hold(self._ours.offset)
 
-    def give_back(self, tokens: list[int]) -> None:
+    def update(self, tokens: list[int]) -> None:
         """mlx-lm's cache holds every token that has come out, the last one too."""
         before = len(self.tokens)
         self._ours.truncate(min(self._ours.offset, len(tokens) - 1))

@@ -15,9 +15,9 @@ from prompt_lookup.core.logits import Logits
 from prompt_lookup.core.runner import Runner
 from prompt_lookup.core.sampling import Sampler
 from prompt_lookup.decoder import Generation, decode
-from prompt_lookup.drafters.factory import Drafting
+from prompt_lookup.drafters.factory import DrafterFactory
 from prompt_lookup.drafters.memory import Memory
-from prompt_lookup.runners.mlx_lm.callers_cache import Loan, can_borrow
+from prompt_lookup.runners.mlx_lm.callers_cache import CallersCache, is_usual
 from prompt_lookup.runners.mlx_lm.loading import our_tokenizer, stop_ids, wrap
 
 _OURS = {"sampler", "logits_processors", "prompt_cache", "prefill_step_size"}
@@ -36,7 +36,7 @@ class _Prepared:
     runner: Runner
     tokenizer: Tokenizer | None = None
     memory: Memory = field(default_factory=Memory)
-    drafting: Drafting | None = None
+    drafting: DrafterFactory | None = None
 
 
 _prepared: dict[int, _Prepared] = {}
@@ -61,12 +61,12 @@ def obstacle(model: Any, tokenizer: Any, options: Mapping[str, Any]) -> str | No
     runner = _prepare(model, tokenizer).runner
     if not runner.takes_drafts:
         return "This model"
-    if (theirs := options.get("prompt_cache")) is not None and not can_borrow(model, theirs):
+    if (theirs := options.get("prompt_cache")) is not None and not is_usual(model, theirs):
         return "This kind of prompt_cache"
     return None
 
 
-def _drafting(model: Any, tokenizer: Any, draft_model: Any) -> Drafting:
+def _drafting(model: Any, tokenizer: Any, draft_model: Any) -> DrafterFactory:
     own = _prepare(model, tokenizer)
     if own.drafting is None:
         try:
@@ -75,10 +75,10 @@ def _drafting(model: Any, tokenizer: Any, draft_model: Any) -> Drafting:
             _log.warning(f"Guesses come from the text alone, with no prior ({error}).")
     shared: Any = {"tokenizer": own.tokenizer, "memory": own.memory}
     shared["identity"] = own.runner.traits.identity
-    own.drafting = own.drafting or Drafting(**shared)
+    own.drafting = own.drafting or DrafterFactory(**shared)
     if draft_model is None:
         return own.drafting
-    return Drafting(draft_model=_prepare(draft_model, tokenizer).runner, **shared)
+    return DrafterFactory(draft_model=_prepare(draft_model, tokenizer).runner, **shared)
 
 
 class _TheirPicks(Generation):
@@ -118,31 +118,31 @@ def token_steps(
     drafter = _drafting(model, tokenizer, draft_model).new()
     cache = runner.make_cache()
     theirs = options.get("prompt_cache")
-    loan = None if theirs is None else Loan(model, draft_model, theirs, cache)
-    earlier = loan.tokens if loan else []
+    callers = None if theirs is None else CallersCache(model, draft_model, theirs, cache)
+    earlier = callers.tokens if callers else []
 
     limit = max_tokens if max_tokens > 0 else _NO_LIMIT
-    reply = _TheirPicks(runner, cache, earlier + prompt, limit, drafter, Sampler())
-    reply.options, reply.start, reply.logprobs = options, len(earlier), []
+    generation = _TheirPicks(runner, cache, earlier + prompt, limit, drafter, Sampler())
+    generation.options, generation.start, generation.logprobs = options, len(earlier), []
     progress = options.get("prompt_progress_callback") or (lambda done, total: None)
     progress(0, len(prompt))
-    steps = decode(reply)
+    steps = decode(generation)
     n_out = 0
     is_in_a_pass = False  # an error there may leave our cache half written
     try:
-        while not reply.finished:
-            if loan:
-                loan.before_a_pass()
+        while not generation.finished:
+            if callers:
+                callers.before_a_pass()
             is_in_a_pass = True
             with mx.stream(stream):
                 while (step := next(steps)) is None:
-                    if reply.in_prefill:
+                    if generation.in_prefill:
                         progress(cache.offset - len(earlier), len(prompt))
             is_in_a_pass = False
             for i, token in enumerate(step.tokens):
                 n_out += 1
-                yield token, reply.logprobs.pop(0), i < len(step.tokens) - 1
+                yield token, generation.logprobs.pop(0), i < len(step.tokens) - 1
     finally:
-        if loan and n_out and not is_in_a_pass:
+        if callers and n_out and not is_in_a_pass:
             with mx.stream(stream):
-                loan.give_back(reply.tokens[: reply.prompt_length + n_out])
+                callers.update(generation.tokens[: generation.prompt_length + n_out])

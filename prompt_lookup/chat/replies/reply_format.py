@@ -8,7 +8,7 @@ from prompt_lookup.chat.formats import Brackets, ChatFormat
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReplyFormat:
     format: ChatFormat
     open_thought: Brackets | None = None  # the prompt has opened it
     possible_thought: Brackets | None = None  # the model may open it
