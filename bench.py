@@ -1,7 +1,9 @@
 """Measure drafters: on recorded replies, on a live model, or the bare cost of a pass."""
 
 import json
+import sys
 from argparse import Namespace
+from importlib import import_module
 from itertools import islice
 from math import inf
 from pathlib import Path
@@ -11,11 +13,32 @@ import prompt_lookup as pl
 from benchmarks.tables import curve_table, details, run_table, table_of
 from prompt_lookup.cli.command import Parser, ranged, run_command
 from prompt_lookup.cli.drafting import find_drafter, source_ids
-from prompt_lookup.cli.flags import add_drafter_flags, add_model_flags
+from prompt_lookup.cli.flags import add_flags
+from prompt_lookup.cli.settings import DraftingFlags, ModelFlags
 from prompt_lookup.cli.tables import Table, print_table
 from prompt_lookup.cli.texts import read_files
 from prompt_lookup.core.errors import InputError
 from prompt_lookup.core.ranges import SAMPLING, Range
+
+_DRAFTING = (
+    "n_draft",
+    "ngram_max",
+    "ngram_min",
+    "short_tail",
+    "most_recent",
+    "no_prior",
+    "draft_from",
+)
+# Each of these is a module of benchmarks/, which reads its own flags.
+_OTHERS = {
+    "host": "time the host's work in a pass",
+    "batching": "time several clients at once",
+    "edits": "edit real files, and judge the results",
+    "agents": "give a small agent some tasks",
+    "replies": "rebuild the recordings of Mistral-7B",
+    "conversations": "rebuild recorded conversations",
+    "fit-auto": "fit auto's starting weights to recordings",
+}
 
 
 def _replay(args: Namespace) -> tuple[Any, list[Table]]:
@@ -23,20 +46,22 @@ def _replay(args: Namespace) -> tuple[Any, list[Table]]:
     from prompt_lookup.drafters.memory import Memory
     from prompt_lookup.loading.hub import locate
 
-    curves, replies = read_curves(args.cost_curves), read_replies(args.file)
+    curves = read_curves(args.cost_curves)
+    replies = read_replies(args.file)
     if (curve := args.curve or next(iter(curves))) not in curves:
         raise InputError(f"there is no curve {curve}; use {', '.join(curves)}")
     if args.sizes and args.n_draft is not None:
         raise InputError("--sizes takes the place of --n-draft; drop one of them")
     drafters = args.drafters or ["auto"]
     trials = [
-        (name, size, *find_drafter(name, Namespace(**vars(args) | {"n_draft": size})))
+        (name, size, *find_drafter(name, vars(args) | {"n_draft": size}))
         for name in dict.fromkeys(drafters)
         for size in args.sizes or [args.n_draft]
     ]
     if args.remember and "auto" not in drafters:
         raise InputError("only auto remembers; add --drafter auto, or drop --remember")
-    sources, prior = [], None
+    sources = []
+    prior = None
     if args.tokenizer:
         is_file = Path(args.tokenizer).is_file()
         tokenizer = pl.Tokenizer(Path(args.tokenizer) if is_file else locate(args.tokenizer, False))
@@ -115,7 +140,7 @@ def _provenance() -> dict[str, Any]:
 
 def _parse() -> Namespace:
     parser = Parser(description=__doc__)
-    commands = parser.add_subparsers(required=True, metavar="{replay,run,costs}")
+    commands = parser.add_subparsers(required=True, metavar="BENCHMARK")
     replay = commands.add_parser("replay", help="score drafters on recorded replies, with no model")
     run = commands.add_parser("run", help="time the drafters against plain decoding")
     costs = commands.add_parser("costs", help="time passes of 1 to 32 rows")
@@ -127,7 +152,7 @@ def _parse() -> Namespace:
     )
     add("--drafter", dest="drafters", action="append", metavar="D", help="as main.py's; repeatable")
     add("--drafters", action="extend", nargs="+", metavar="D", help="several at once")
-    add_drafter_flags(replay)
+    add_flags(replay, DraftingFlags, *_DRAFTING)
     sizes = ranged(Range(int, 0, 256))
     add("--sizes", type=sizes, nargs="+", metavar="N", help="try each as --n-draft; draw the curve")
     add("--tokenizer", metavar="T", help="a tokenizer.model, folder or repo; turns the prior on")
@@ -152,8 +177,7 @@ def _parse() -> Namespace:
     add("--max-tokens", "-m", type=limit, default=128, metavar="N", help="default: 128")
     add("--repeats", type=positive, default=1, metavar="N", help="default: 1")
     add("--drafters", nargs="*", default=["auto", "lookup", "ngram"], help="default: those three")
-    add_drafter_flags(run)
-    add("--draft-model", metavar="MODEL", help="also time this model, alone and with auto")
+    add_flags(run, DraftingFlags, *_DRAFTING, "draft_model")
     add("--temp", type=ranged(SAMPLING["temp"]), default=0.0, metavar="T", help="default: 0")
     add("--seed", type=ranged(SAMPLING["seed"]), default=0, metavar="N", help="default: 0")
     add(
@@ -173,12 +197,17 @@ def _parse() -> Namespace:
     for command, function in ((replay, _replay), (run, _run), (costs, _costs)):
         command.add_argument("--json", action="store_true", help="print JSON in place of the table")
         command.set_defaults(function=function)
-    add_model_flags(run)
-    add_model_flags(costs)
+    for command in (run, costs):
+        add_flags(command, ModelFlags, "model", "dtype", "pure_mlx")
+    for name, text in _OTHERS.items():
+        commands.add_parser(name, help=text)
     return parser.parse_args()
 
 
-def _bench() -> None:
+def _bench() -> int | None:
+    if (name := "".join(sys.argv[1:2])) in _OTHERS:
+        module = import_module(f"benchmarks.{name.replace('-', '_')}")
+        return module.main(Parser(f"bench.py {name}", description=module.__doc__), sys.argv[2:])
     args = _parse()
     result, tables = args.function(args)
     if args.json:
@@ -186,6 +215,7 @@ def _bench() -> None:
     for i, table in enumerate([] if args.json else tables):
         print(end="\n" * bool(i))
         print_table(table)
+    return None
 
 
 def main() -> None:

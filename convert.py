@@ -58,7 +58,8 @@ def _write_model(source: Path, folder: Path, args: Namespace) -> None:
     if args.quantize:
         if config.get("quantization"):
             raise InputError(f"{args.hf_path} is quantized already; drop -q")
-        bits, group = args.q_bits or 4, args.q_group_size or 64
+        bits = args.q_bits or 4
+        group = args.q_group_size or 64
         config["quantization"] = quantize(model, Tokenizer(source), bits, group)
     if config.get("quantization"):
         config["quantization_config"] = config["quantization"]
@@ -103,7 +104,8 @@ def _run() -> None:
     from prompt_lookup.loading.config import read_config
     from prompt_lookup.loading.hub import locate
 
-    source, target = locate(args.hf_path), args.mlx_path
+    source = locate(args.hf_path)
+    target = args.mlx_path
     read_config(source)
     eos_ids(source, Tokenizer(source).eos_id)  # refuse now what loading the result would refuse
     with replacing(target) as folder:

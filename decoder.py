@@ -120,9 +120,7 @@ class Generation:
         self.prefill_step = model.prefill_step
         self.drafter = drafter
         self.sampler = sampler
-        self.grammar_state = (
-            grammar.start(model) if grammar else None
-        )  # how far the grammar has got
+        self.grammar_state = grammar.start(model) if grammar else None
         self.tokens = list(prompt)  # the prompt, and then the reply so far
         self.prompt_length = len(prompt)
         self.end = min(len(prompt) + max_tokens, model.args.max_position_embeddings)

@@ -15,9 +15,7 @@ from prompt_lookup.cli.settings import Settings
 
 def run() -> int:
     args = flags.parse()
-    if (
-        args.mode or args.distributed
-    ):  # --chat, --edit, --batch, --serve, --report, --undo, or ranks
+    if args.mode or args.distributed:  # a mode is --chat, --edit, --batch, --serve and so on
         return modes.run(args, answer)
     given = inputs.gather(args)  # the prompt and the files come first, so mistakes show at once
 

@@ -1,4 +1,4 @@
-"""A small agent on each official SDK, against our server: python -m benchmarks.agents --model M
+"""A small agent on each official SDK, against our server: python bench.py agents --model M
 
 Each task needs two calls or more, on files that exist only in memory. A model wrote the tasks.
 The agent requires a call in every turn, and ends by the tool `finish`, as smolagents' does. With
@@ -18,11 +18,12 @@ import anthropic
 import openai
 
 from benchmarks.servers import MAIN, running
-from prompt_lookup.cli.command import Parser, run_command
+from prompt_lookup.cli.command import Parser
 from prompt_lookup.cli.stderr import note
 from prompt_lookup.cli.tables import print_table
 
-_MOST_TURNS, _MOST_TOKENS = 5, 1500
+_MOST_TURNS = 5
+_MOST_TOKENS = 1500
 _SYSTEM = (
     "You are a file agent. You act only by calling tools; describing a change does not make it. "
     "Paths are relative, as the user gives them. To change a file, call read_file, and then call "
@@ -94,7 +95,8 @@ def _on_openai(client: openai.OpenAI, job: _Job, task: str) -> str:
     asked |= {} if job.thinks else {"reasoning_effort": "none"}
     for _ in range(_MOST_TURNS):
         reply = client.chat.completions.create(messages=messages, **asked)
-        used, said = reply.usage, reply.choices[0].message
+        used = reply.usage
+        said = reply.choices[0].message
         reused = used.prompt_tokens_details.cached_tokens
         job.usage.append((used.prompt_tokens, reused, used.completion_tokens))
         if not said.tool_calls:
@@ -124,7 +126,8 @@ def _on_anthropic(client: openai.OpenAI, job: _Job, task: str) -> str:
     asked["thinking"] = {"type": "adaptive" if job.thinks else "disabled"}
     for _ in range(_MOST_TURNS):
         reply = theirs.messages.create(messages=messages, **asked)
-        used, reused = reply.usage, reply.usage.cache_read_input_tokens
+        used = reply.usage
+        reused = reply.usage.cache_read_input_tokens
         job.usage.append((used.input_tokens + reused, reused, used.output_tokens))
         if reply.stop_reason != "tool_use":
             return "".join(block.text for block in reply.content if block.type == "text")
@@ -174,18 +177,13 @@ def _run(args: Any, sdk: str, thinks: bool) -> list[str]:
     return [sdk, "on" if thinks else "off", *figures]
 
 
-def _measure() -> None:
-    parser = Parser(description=__doc__)
+def main(parser: Parser, arguments: list[str]) -> None:
     parser.add_argument("--model", required=True, help="one that was trained to call tools")
     parser.add_argument("--sdks", nargs="+", choices=_AGENTS, default=list(_AGENTS))
     parser.add_argument("--thinking", nargs="+", choices=["off", "on"], default=["off", "on"])
     parser.add_argument("--free", action="store_true", help="do not require a call in each turn")
     parser.add_argument("--clients", type=int, default=1, help="tasks that run at once")
-    args = parser.parse_args()
+    args = parser.parse_args(arguments)
     head = ["SDK", "thinking", "finished", "tokens", "tokens per pass", "later prompts reused"]
     rows = [_run(args, sdk, mode == "on") for mode in args.thinking for sdk in args.sdks]
     print_table([head, *rows])
-
-
-if __name__ == "__main__":
-    run_command(_measure)

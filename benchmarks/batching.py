@@ -1,4 +1,4 @@
-"""Several clients at once: python -m benchmarks.batching WORK [options]
+"""Several clients at once: python bench.py batching WORK [options]
 
 WORK is a file in Spec-Bench's format, whose open chat is used, or "edits" for renames in functions
 of Python's standard library. Each client sends one prompt, and all start together. The time
@@ -27,7 +27,7 @@ from benchmarks.llama_batch import decode_together
 from benchmarks.servers import MAIN, ask, running
 from benchmarks.workload import read_workload
 from prompt_lookup import Tokenizer
-from prompt_lookup.cli.command import Parser, ranged, run_command
+from prompt_lookup.cli.command import Parser, ranged
 from prompt_lookup.cli.stderr import note
 from prompt_lookup.cli.tables import print_table, spread
 from prompt_lookup.core.errors import InputError
@@ -115,8 +115,8 @@ def _print(speeds: _Speeds) -> None:
     print_table(table)
 
 
-def _measure() -> None:
-    parser, positive = Parser(description=__doc__), ranged(Range(int, 1))
+def main(parser: Parser, arguments: list[str]) -> None:
+    positive = ranged(Range(int, 1))
     parser.add_argument("work")
     parser.add_argument("--model")
     parser.add_argument("--clients", type=positive, nargs="+", default=[1, 2, 4, 8])
@@ -126,8 +126,10 @@ def _measure() -> None:
         "--llama-cpp", action="store_true", help="it needs llama-cpp-python and gguf"
     )
     parser.add_argument("--picture", type=Path, help="draw the speeds here; it needs matplotlib")
-    args = parser.parse_args()
-    folder, prompts, most = locate(args.model), cycle(_prompts(args.work)), max(args.clients)
+    args = parser.parse_args(arguments)
+    folder = locate(args.model)
+    prompts = cycle(_prompts(args.work))
+    most = max(args.clients)
     batched = ["--parallel", str(most)]
     engines = {
         _OURS: partial(_ours, folder, batched),
@@ -148,7 +150,3 @@ def _measure() -> None:
     _print(speeds)
     if args.picture:
         _draw(speeds, args.picture)
-
-
-if __name__ == "__main__":
-    run_command(_measure)

@@ -1,4 +1,4 @@
-"""Rebuild recorded conversations: python -m benchmarks.conversations KIND PATH > replies.jsonl
+"""Rebuild recorded conversations: python bench.py conversations KIND PATH > replies.jsonl
 
 KIND    PATH
 coding  the folder miniswe/ of https://github.com/LMCache/lmcache-agent-trace (Apache-2.0)
@@ -21,7 +21,7 @@ from typing import Any
 from sentencepiece import SentencePieceProcessor
 
 from benchmarks.replies import HALVES, mistral_tokenizer
-from prompt_lookup.cli.command import Parser, run_command
+from prompt_lookup.cli.command import Parser
 from prompt_lookup.core.errors import InputError, reading
 
 _Turns = list[tuple[str, str]]  # what the model got since its last reply, and its next reply
@@ -47,7 +47,8 @@ def _coding(folder: Path) -> Iterator[_Turns]:
 def _tools(path: Path) -> Iterator[_Turns]:
     runs = [run for run in json.loads(path.read_bytes()) if run["trial"] == 0]
     for run in sorted(runs, key=lambda run: run["task_id"]):
-        turns, given = [], []
+        turns = []
+        given = []
         for message in run["traj"]:
             text = message.get("content") or ""
             if message["role"] != "assistant":
@@ -75,14 +76,14 @@ def _turns(path: Path) -> Iterator[_Turns]:
     return (row["turns"] for row in _lines(path))
 
 
-def _rebuild() -> None:
+def main(parser: Parser, arguments: list[str]) -> None:
     kinds = {"coding": _coding, "tools": _tools, "chat": _chat, "turns": _turns}
-    parser = Parser(description=__doc__)
     parser.add_argument("kind", choices=kinds)
     parser.add_argument("path", type=Path)
     parser.add_argument("--half", choices=HALVES, default="both", help="they count from 0")
-    args = parser.parse_args()
-    pieces, lines = SentencePieceProcessor(model_file=str(mistral_tokenizer())), []
+    args = parser.parse_args(arguments)
+    pieces = SentencePieceProcessor(model_file=str(mistral_tokenizer()))
+    lines = []
     with reading(args.path, "see --help for what each kind needs"):
         for number, turns in enumerate(list(kinds[args.kind](args.path))[HALVES[args.half]]):
             ids = [pieces.bos_id()]
@@ -96,11 +97,3 @@ def _rebuild() -> None:
         raise InputError(f"{args.path} has no conversations; see --help for what each kind needs")
     for line in lines:
         print(line)
-
-
-def main() -> None:
-    run_command(_rebuild)
-
-
-if __name__ == "__main__":
-    main()

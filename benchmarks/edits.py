@@ -1,4 +1,4 @@
-"""Edit real files, and judge each result by program: python -m benchmarks.edits [--model M]
+"""Edit real files, and judge each result by program: python bench.py edits [--model M]
 
 An edit is right if it makes the change and leaves all other code as it was. Comments and layout may
 differ, and a new parameter may be put to use. Each case runs with one try, with a retry, and with a
@@ -23,7 +23,7 @@ from unittest.mock import patch
 import tomllib
 
 import prompt_lookup as pl
-from prompt_lookup.cli.command import Parser, run_command
+from prompt_lookup.cli.command import Parser
 from prompt_lookup.cli.stderr import note
 from prompt_lookup.cli.tables import print_table
 from prompt_lookup.editing import guards
@@ -56,7 +56,9 @@ def _code(document: Document) -> object:
 def is_right(case: Case, data: bytes) -> bool:
     _, name, kind, *words, _ = case
     (part,) = find_parts([f"{_source(case)}::{name}"], lambda path: Path(path).read_bytes())
-    old, new, text = part.document, Document(str(_source(case)), data), "\n".join(part.lines)
+    old = part.document
+    new = Document(str(_source(case)), data)
+    text = "\n".join(part.lines)
     if len(new.outline.errors) > len(old.outline.errors):
         return False
     if kind == "comment":
@@ -101,7 +103,8 @@ def _edit(case: Case, loaded: Any, counts: Counter[str], more_flags: list[str]) 
         given = ["--edit", f"{path}::{case[1]}", "--prompt", case[-1], "--write", "--seed", "0"]
         given += ["--allow-deletions"] * may_delete
         settings = flags.parse(given + [flag.replace(_FILE, str(path)) for flag in more_flags])
-        read, shown = inputs.gather(settings), io.TextIOWrapper(io.BytesIO(), "utf-8")
+        read = inputs.gather(settings)
+        shown = io.TextIOWrapper(io.BytesIO(), "utf-8")
         verdict = "refused"
         with redirect_stdout(shown), redirect_stderr(shown):
             try:
@@ -114,13 +117,12 @@ def _edit(case: Case, loaded: Any, counts: Counter[str], more_flags: list[str]) 
     return verdict, shown.read()
 
 
-def _measure() -> int:
-    parser = Parser(description=__doc__)
+def main(parser: Parser, arguments: list[str]) -> int:
     parser.add_argument("--model")
     parser.add_argument("--sets", nargs="+", choices=["first", "second", "third"])
     parser.add_argument("--show", action="store_true", help="print each run that is not right")
     parser.add_argument("--judge", nargs=2, metavar=("CASE", "FILE"), help="be the check")
-    args = parser.parse_args()
+    args = parser.parse_args(arguments)
     if args.judge:
         if is_right(json.loads(args.judge[0]), Path(args.judge[1]).read_bytes()):
             return 0
@@ -133,7 +135,7 @@ def _measure() -> int:
     for name in args.sets or cases:
         counts: dict[str, Counter[str]] = {}
         for case in cases[name]:
-            judge = [sys.executable, "-m", "benchmarks.edits", "--judge", json.dumps(case), _FILE]
+            judge = [sys.executable, sys.argv[0], "edits", "--judge", json.dumps(case), _FILE]
             ways = {
                 "one try": ["--retries", "0"],
                 "a retry": ["--retries", "1"],
@@ -156,7 +158,3 @@ def _measure() -> int:
             rows.append([name, way, *(str(count[verdict]) for verdict in _VERDICTS), refused])
     print_table(rows)
     return 0
-
-
-if __name__ == "__main__":
-    run_command(_measure)

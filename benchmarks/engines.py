@@ -62,11 +62,11 @@ def ours(folder: Path, args: Namespace) -> dict[str, Contender]:
 
     settings = {"plain": setting(Drafter, {})}
     for name in (name for name in args.drafters if name != "model" or not args.draft_model):
-        settings[name] = setting(*find_drafter(name, args))
+        settings[name] = setting(*find_drafter(name, vars(args)))
     if args.draft_model:
         small = load_draft_model(args.draft_model, tokenizer, args.dtype, args.pure_mlx)
         settings["draft model"] = setting(ModelDrafter, {"n_draft": args.n_draft}, small)
-        settings["auto and draft model"] = setting(*find_drafter("auto", args), small)
+        settings["auto and draft model"] = setting(*find_drafter("auto", vars(args)), small)
     return settings
 
 

@@ -1,4 +1,4 @@
-"""Fit `auto`'s starting weights: python -m benchmarks.fit_auto REPLIES TOKENIZER_MODEL
+"""Fit `auto`'s starting weights: python bench.py fit-auto REPLIES TOKENIZER_MODEL
 
 It prints them for prompt_lookup/drafters/scoring.py. They are logistic regressions, of whether the
 model picked a token that some match voted for. Only the replies that `is_for_fitting` names are
@@ -13,7 +13,7 @@ import numpy as np
 
 from benchmarks.replay import Recording, read_curves, read_replies, replay
 from prompt_lookup import AutoDrafter, Tokenizer, load_prior
-from prompt_lookup.cli.command import Parser, run_command
+from prompt_lookup.cli.command import Parser
 from prompt_lookup.drafters.matches import Node
 from prompt_lookup.drafters.memory import Memory
 from prompt_lookup.drafters.prior import Prior
@@ -66,13 +66,12 @@ def fit_for_memory(paths: list[Path], prior: Prior | None) -> np.ndarray:
     return weights
 
 
-def _fit() -> None:
-    parser = Parser(description=__doc__)
+def main(parser: Parser, arguments: list[str]) -> None:
     parser.add_argument("replies", type=Path)
     parser.add_argument("tokenizer", type=Path)
     parser.add_argument("--held-out", type=Path, metavar="FILE")
     parser.add_argument("--conversations", type=Path, nargs="+", metavar="FILE")
-    args = parser.parse_args()
+    args = parser.parse_args(arguments)
     replies = [reply for i, reply in enumerate(read_replies(args.replies)) if is_for_fitting(i)]
     priors = {"WITHOUT_PRIOR": None, "WITH_PRIOR": load_prior(Tokenizer(args.tokenizer))}
     for name, prior in priors.items():
@@ -84,7 +83,3 @@ def _fit() -> None:
     if args.held_out:
         lines = filter(bytes.strip, args.replies.read_bytes().splitlines(keepends=True))
         args.held_out.write_bytes(b"".join(x for i, x in enumerate(lines) if not is_for_fitting(i)))
-
-
-if __name__ == "__main__":
-    run_command(_fit)

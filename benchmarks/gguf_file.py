@@ -15,7 +15,8 @@ def write_gguf(folder: Path, dtype: str | None, path: Path, with_tokenizer: bool
     import gguf
 
     model, config = read_model(folder, dtype)
-    args, stored = model.args, config.get("quantization") or {"bits": 4}
+    args = model.args
+    stored = config.get("quantization") or {"bits": 4}
     extras = args.qkv_bias or args.qk_norm or any(args.windows) or args.rope.rope_type != "default"
     if (
         extras
@@ -39,7 +40,8 @@ def write_gguf(folder: Path, dtype: str | None, path: Path, with_tokenizer: bool
     writer.add_vocab_size(args.vocab_size)
     writer.add_tokenizer_model("gpt2" if with_tokenizer else "none")
     if with_tokenizer:
-        tokenizer, kinds = Tokenizer(folder), gguf.TokenType
+        tokenizer = Tokenizer(folder)
+        kinds = gguf.TokenType
         words = sorted(tokenizer.vocabulary, key=tokenizer.vocabulary.__getitem__)
         writer.add_tokenizer_pre("smollm")
         writer.add_token_list(words)
@@ -47,19 +49,19 @@ def write_gguf(folder: Path, dtype: str | None, path: Path, with_tokenizer: bool
         writer.add_token_types([kinds.CONTROL if name else kinds.NORMAL for name in controls])
         gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer, quiet=True)
 
-    names, types = (
-        gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, len(model.layers)),
-        gguf.GGMLQuantizationType,
-    )
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, len(model.layers))
+    types = gguf.GGMLQuantizationType
     for key, leaf in sorted(item for item in model.named_modules() if "weight" in item[1]):
         name = f"{names.get_name(hugging_face_name(key))}.weight"
-        tensor, kind = leaf.weight, None
+        tensor = leaf.weight
+        kind = None
         if "scales" in leaf:
             kind = types.Q4_0 if leaf.bits == 4 else types.Q8_0
             parts = [_expanded(leaf, slice(at, at + 64)) for at in range(0, len(tensor), 64)]
             array = np.concatenate([gguf.quantize(part, kind) for part in parts])
         elif tensor.ndim > 1 and tensor.dtype == mx.bfloat16:
-            array, kind = np.asarray(tensor.view(mx.uint8)), types.BF16
+            array = np.asarray(tensor.view(mx.uint8))
+            kind = types.BF16
         else:
             array = np.asarray(tensor.astype(mx.float32) if tensor.ndim == 1 else tensor)
         if key.endswith(("q_proj", "k_proj")):  # its RoPE pairs neighbouring rows

@@ -1,4 +1,4 @@
-"""The host's time in a pass with nothing queued on the device: python -m benchmarks.host
+"""The host's time in a pass with nothing queued on the device: python bench.py host
 
 The models are random and narrow, since Python's work does not depend on the width. One has
 Mistral-7B's 32 layers and head size in 4 bits, and one has Qwen's 248,320 ids. MLX computes on a
@@ -22,6 +22,7 @@ from mlx_lm.utils import load_model
 
 from benchmarks.random_mistral import NARROW, write_mistral
 from prompt_lookup import AutoDrafter, Drafter, PromptLookupDecoder, Sampler, load
+from prompt_lookup.cli.command import Parser
 from prompt_lookup.cli.tables import print_table, spread
 from prompt_lookup.core.runner import Runner
 from prompt_lookup.drafters.factory import DrafterFactory
@@ -29,12 +30,16 @@ from prompt_lookup.measuring.tasks import TASKS
 from prompt_lookup.model import Mistral
 from prompt_lookup.runners.mlx_lm.loading import wrap
 
-_PASSES, _ROUNDS, _WIDE = 24, 5, 248_320
+_PASSES = 24
+_ROUNDS = 5
+_WIDE = 248_320
 
 
 class Watch:
     def __init__(self) -> None:
-        self.idle, self.waits, self._since = 0.0, 0, 0.0
+        self.idle = 0.0
+        self.waits = 0
+        self._since = 0.0
 
     def around(self, submit: Callable[..., None], waits: bool) -> Callable[..., None]:
         def watched(*arrays: Any) -> None:
@@ -48,7 +53,9 @@ class Watch:
     def time(self, passes: Iterator[Any]) -> tuple[float, float, float]:
         """For each pass: all of Python's milliseconds, those with nothing queued, and its waits."""
         list(islice(passes, 4))
-        began, self.idle, self.waits = time.thread_time(), 0.0, 0
+        began = time.thread_time()
+        self.idle = 0.0
+        self.waits = 0
         n = len(list(islice(passes, _PASSES)))
         return 1000 * (time.thread_time() - began) / n, 1000 * self.idle / n, self.waits / n
 
@@ -57,14 +64,13 @@ def _measure(folder: Path) -> None:
     write_mistral(folder, NARROW)
     ours, tokenizer = load(folder, pure_mlx=True)
     ours.eos_ids = frozenset()
-    adapted, theirs = wrap(load_model(folder)[0], frozenset(), {}), load_model(folder)[0]
+    adapted = wrap(load_model(folder)[0], frozenset(), {})
+    theirs = load_model(folder)[0]
     sizes = replace(ours.args, vocab_size=_WIDE, hidden_size=16, windows=(None,) * 2)
     wide = Runner(Mistral(sizes), ours.traits)
     prompt = tokenizer.encode(TASKS["open chat"])
-    plain, auto = (
-        DrafterFactory(Drafter),
-        DrafterFactory(AutoDrafter, {"n_draft": 7}, tokenizer=tokenizer),
-    )
+    plain = DrafterFactory(Drafter)
+    auto = DrafterFactory(AutoDrafter, {"n_draft": 7}, tokenizer=tokenizer)
 
     def reply(model: Runner, drafters: DrafterFactory, sampler: Sampler) -> Iterator[Any]:
         sampler = replace(sampler, seed=time.time_ns())  # so that no noise is drawn already
@@ -93,6 +99,7 @@ def _measure(folder: Path) -> None:
     print_table(table)
 
 
-if __name__ == "__main__":
+def main(parser: Parser, arguments: list[str]) -> None:
+    parser.parse_args(arguments)
     with TemporaryDirectory() as temporary:
         _measure(Path(temporary))

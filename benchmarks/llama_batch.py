@@ -25,24 +25,29 @@ def decode_together(
         loaded.eval(prompts[0][:4])  # page the weights in
         settings = c.llama_context_default_params()
         settings.n_ctx = len(prompts) * (max(map(len, prompts)) + limit)
-        settings.n_batch, settings.n_seq_max = _MOST_ROWS, len(prompts)
+        settings.n_batch = _MOST_ROWS
+        settings.n_seq_max = len(prompts)
         settings.n_threads = settings.n_threads_batch = threads()
         context = c.llama_init_from_model(loaded.model, settings)
         cleanup.callback(c.llama_free, context)
         batch = c.llama_batch_init(_MOST_ROWS, 0, 1)
         cleanup.callback(c.llama_batch_free, batch)
 
-        texts, fed = [list(prompt) for prompt in prompts], [0] * len(prompts)
+        texts = [list(prompt) for prompt in prompts]
+        fed = [0] * len(prompts)
         ended: dict[int, tuple[int, float]] = {}
         began = time.perf_counter()
         while running := [i for i in range(len(prompts)) if i not in ended]:
             rows = [(i, place) for i in running for place in range(fed[i], len(texts[i]))]
             if len(rows) > _MOST_ROWS:
                 raise ValueError(f"the prompts have over {_MOST_ROWS} tokens in all")
-            batch.n_tokens, last_rows = len(rows), {i: row for row, (i, _) in enumerate(rows)}
+            batch.n_tokens = len(rows)
+            last_rows = {i: row for row, (i, _) in enumerate(rows)}
             for row, (i, place) in enumerate(rows):
-                batch.token[row], batch.pos[row] = texts[i][place], place
-                batch.n_seq_id[row], batch.seq_id[row][0] = 1, i
+                batch.token[row] = texts[i][place]
+                batch.pos[row] = place
+                batch.n_seq_id[row] = 1
+                batch.seq_id[row][0] = i
                 batch.logits[row] = row == last_rows[i]
             if status := c.llama_decode(context, batch):
                 raise RuntimeError(f"llama_decode returned {status}")

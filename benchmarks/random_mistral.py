@@ -1,8 +1,4 @@
-"""Write a random Mistral-7B in 4 bits: python -m benchmarks.random_mistral FOLDER
-
-It has the sizes and the file layout of mlx-community/Mistral-7B-Instruct-v0.3-4bit, so it costs the
-same time and memory. What it says is noise.
-"""
+"""A random Mistral in 4 bits, with the real one's layers and files, but narrow."""
 
 import json
 import shutil
@@ -12,21 +8,22 @@ import mlx.core as mx
 import numpy as np
 
 from benchmarks.replies import mistral_tokenizer
-from prompt_lookup.cli.command import Parser, run_command
-from prompt_lookup.core.errors import InputError
 
-FULL = {
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
+NARROW = {
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
 }
-NARROW = dict(zip(FULL, (128, 128, 4, 1), strict=True))
-_LAYERS, _HEAD, _VOCABULARY, _GROUP = 32, 128, 32768, 64
+_LAYERS = 32
+_HEAD = 128
+_VOCABULARY = 32768
+_GROUP = 64
 
 
 def write_mistral(folder: Path, sizes: dict[str, int]) -> None:
-    rng, tensors = np.random.default_rng(0), {}
+    rng = np.random.default_rng(0)
+    tensors = {}
     dim, inner, heads, kv_heads = sizes.values()
 
     def matrix(name: str, outputs: int, inputs: int) -> None:
@@ -66,15 +63,3 @@ def write_mistral(folder: Path, sizes: dict[str, int]) -> None:
     shutil.copyfile(tokenizer, folder / "tokenizer.model")
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     mx.save_safetensors(str(folder / "model.safetensors"), tensors, {"format": "mlx"})
-
-
-def _write() -> None:
-    parser = Parser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    if (folder := parser.parse_args().folder).exists():
-        raise InputError(f"{folder} exists; name a new folder")
-    write_mistral(folder, FULL)
-
-
-if __name__ == "__main__":
-    run_command(_write)

@@ -64,7 +64,8 @@ class Score:
 
 def read_replies(path: Path) -> list[Recording]:
     def parse(record: Any) -> Recording:
-        prompt, tokens = [*map(index, record["prompt_ids"])], [*map(index, record["tokens"])]
+        prompt = [*map(index, record["prompt_ids"])]
+        tokens = [*map(index, record["tokens"])]
         if not all(0 <= token < _SOME_EOS for token in prompt + tokens):
             raise ValueError("an id is out of range")
         if 1 + record.get("passes", -1) + record.get("accepted", 0) > len(tokens):
@@ -100,7 +101,8 @@ class _NoModel:
     """Stands in for a model and its cache, and only counts tokens."""
 
     args = SimpleNamespace(vocab_size=sys.maxsize, max_position_embeddings=sys.maxsize)
-    eos_ids, prefill_step = frozenset({_SOME_EOS}), sys.maxsize
+    eos_ids = frozenset({_SOME_EOS})
+    prefill_step = sys.maxsize
     takes_drafts = takes_trees = True
     offset = nbytes = 0
 
@@ -128,7 +130,9 @@ class _Replayed(Generation):
         limit = len(reply.tokens) if reply.ran_out else sys.maxsize
         model = _NoModel()
         super().__init__(model, model.make_cache(), prompt, limit, drafter, Sampler())
-        self.recording, self.curve, self.score = prompt + reply.tokens, curve, Score()
+        self.recording = prompt + reply.tokens
+        self.curve = curve
+        self.score = Score()
         self._pass_ms = pass_ms
         self._drafting_began = time.perf_counter()
 

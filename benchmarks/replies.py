@@ -1,4 +1,4 @@
-"""Rebuild the recordings of Mistral-7B: python -m benchmarks.replies CLONE > replies.jsonl
+"""Rebuild the recordings of Mistral-7B: python bench.py replies CLONE > replies.jsonl
 
 CLONE is a clone of https://github.com/apoorvumang/prompt-lookup-decoding, in which Apoorv Saxena
 published greedy replies of Mistral-7B-Instruct-v0.1. They are text, so they are encoded again,
@@ -13,7 +13,7 @@ from typing import Any
 
 from sentencepiece import SentencePieceProcessor
 
-from prompt_lookup.cli.command import Parser, run_command
+from prompt_lookup.cli.command import Parser
 from prompt_lookup.core.errors import InputError, reading
 
 _FILES = {"cnn_dm_outputs": "summarize", "hagrid_outputs": "qa", "mt_bench_output": "chat"}
@@ -37,18 +37,19 @@ def _exchanges(row: Any, category: str) -> Iterator[tuple[str, str, str]]:
     yield "chat-2", f"{first}{replies[0]} [INST] {row['prompt'][1]} [/INST]", replies[1]
 
 
-def _rebuild() -> None:
-    parser = Parser(description=__doc__)
+def main(parser: Parser, arguments: list[str]) -> None:
     parser.add_argument("clone", type=Path, metavar="CLONE")
     parser.add_argument("--half", choices=HALVES, default="both", help="rows count from 0")
-    args = parser.parse_args()
-    pieces, lines = SentencePieceProcessor(model_file=str(mistral_tokenizer())), []
+    args = parser.parse_args(arguments)
+    pieces = SentencePieceProcessor(model_file=str(mistral_tokenizer()))
+    lines = []
     for name, kind in _FILES.items():
         path = args.clone / "data" / f"{name}.json"
         with reading(path, "name a clone of apoorvumang/prompt-lookup-decoding"):
             rows = json.loads(path.read_bytes())[HALVES[args.half]]
             for category, prompt, reply in (x for row in rows for x in _exchanges(row, kind)):
-                alone, both = pieces.encode(prompt), pieces.encode(prompt + reply)
+                alone = pieces.encode(prompt)
+                both = pieces.encode(prompt + reply)
                 # The prompt's last token may have merged with the reply's first.
                 cut = len(alone) - (both[: len(alone)] != alone)
                 ids = {"prompt_ids": [pieces.bos_id(), *both[:cut]]}
@@ -56,7 +57,3 @@ def _rebuild() -> None:
                 lines.append(json.dumps(record, separators=(",", ":")))
     for line in lines:
         print(line)
-
-
-if __name__ == "__main__":
-    run_command(_rebuild)

@@ -53,7 +53,8 @@ class Trial:
 
 def summarise(trials: list[Trial], engine: str, setting: str) -> dict[str, Any] | None:
     """Speed-ups are over our plain decoding of the same prompts. Changes are from its own plain."""
-    key, base = (engine, setting), ("ours", "plain")
+    key = (engine, setting)
+    base = ("ours", "plain")
     ran = [t for t in trials if key in t.runs]
     timed = [t for t in ran if len(t.runs[key].tokens) > 1 and len(t.runs[base].tokens) > 1]
     if not timed:
@@ -62,7 +63,8 @@ def summarise(trials: list[Trial], engine: str, setting: str) -> dict[str, Any] 
     def speedup(some: list[Trial]) -> float:
         return speed([t.runs[key] for t in some]) / speed([t.runs[base] for t in some])
 
-    runs, each = [t.runs[key] for t in timed], [speedup([t]) for t in timed]
+    runs = [t.runs[key] for t in timed]
+    each = [speedup([t]) for t in timed]
     passes = sum(run.passes or 0 for run in runs)
     by_prompt = [
         {
@@ -107,7 +109,8 @@ def run_benchmark(args: Namespace) -> list[dict[str, Any]]:
     peers = [] if args.peers is None else args.peers or list(ENGINES)[1:]
 
     with ExitStack() as stack:
-        workers, jobs = {}, []
+        workers = {}
+        jobs = []
         for engine in ["ours", *peers]:
             workers[engine] = stack.enter_context(ProcessPoolExecutor(1, get_context("spawn")))
             try:
@@ -118,7 +121,9 @@ def run_benchmark(args: Namespace) -> list[dict[str, Any]]:
                     raise
                 note(f"Leaving out {engine}: {error}")
 
-        trials, peaks, shuffler = [], {}, random.Random(0)
+        trials = []
+        peaks = {}
+        shuffler = random.Random(0)
         for i, (category, ids) in enumerate(prompts * args.repeats, 1):
             note(f"Prompt {i} of {len(prompts) * args.repeats}: {category}")
             trials.append(trial := Trial((i - 1) % len(prompts) + 1, category, len(ids), {}))

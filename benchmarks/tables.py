@@ -40,7 +40,8 @@ def run_table(rows: _Rows) -> Table:
     table = [["", "tokens/s", "speed-up (range)", *categories]]
     table[0] += ["tokens/pass", "prompt tokens/s", "peak GB", "changed"]
     for row in rows:
-        by_category, per_pass = row["by_category"], row["tokens_per_pass"]
+        by_category = row["by_category"]
+        per_pass = row["tokens_per_pass"]
         table.append(
             [
                 f"{row['engine']}, {row['setting']}",

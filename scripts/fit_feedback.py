@@ -26,7 +26,6 @@ from prompt_lookup.core.likeliest import Likeliest
 from prompt_lookup.core.proposals import begin_reply, report_step
 from prompt_lookup.drafters import feedback
 from prompt_lookup.drafters.factory import DrafterFactory
-from prompt_lookup.drafters.matches import Node
 from prompt_lookup.drafters.memory import Memory
 from prompt_lookup.engine.engine import Engine
 from prompt_lookup.engine.prefix_cache import PrefixCache
@@ -37,7 +36,9 @@ from prompt_lookup.loading.hub import locate
 _PROMPTS = Path(__file__).with_name("feedback_prompts.txt")
 _WEIGHTS = Path(__file__).parent.parent / "prompt_lookup" / "data" / "feedback.json"
 _SETTINGS = [(7, 0.0), (3, 0.0), (7, 0.7), (11, 0.0), (5, 0.7)]  # guesses and temperature, in turn
-_LENGTH, _HIDDEN, _EPOCHS = 224, 32, 24
+_LENGTH = 224
+_HIDDEN = 32
+_EPOCHS = 24
 
 # The candidates' inputs, the situation, and which candidate was picked, or -1 if none was.
 _Example = tuple[np.ndarray, list[float], int]
@@ -64,7 +65,8 @@ def _record(name: str, prompts: slice) -> None:
     drafters = DrafterFactory(lambda: AutoDrafter(sizes.pop(0), prior=prior))
     engine = Engine(model, tokenizer, drafters, 4, PrefixCache(10**9))
     for i, text in list(enumerate(_PROMPTS.read_text("utf-8").splitlines()))[prompts]:
-        (n_draft, temp), ids = _SETTINGS[i % len(_SETTINGS)], tokenizer.encode_chat(text)
+        (n_draft, temp) = _SETTINGS[i % len(_SETTINGS)]
+        ids = tokenizer.encode_chat(text)
         reply = {"model": name, "temp": temp, "prompt_ids": ids, "passes": []}
         sizes.append(n_draft)
         engine.submit(Request(ids, _LENGTH, Sampler(temp, seed=i)), on_piece=partial(keep, reply))
@@ -85,17 +87,17 @@ class _Noting(feedback.Feedback):
 class _Watched(AutoDrafter):
     def examples(self, step: Step) -> Iterator[_Example]:
         """What feedback knew at each token that this pass picked."""
-        noting = self._feedback
+        noting = self.predictor.feedback
         assert isinstance(noting, _Noting)
-        node, path = self._root, self._tail
+        branch = self.predictor.root
         for token in step.tokens:
             noting.noted = None
-            self._probs(node, path)
+            self.predictor.after(branch, self.pass_limits)
             if noting.noted and noting.noted[0]:
                 tokens, opinions, situation = noting.noted
                 picked = tokens.index(token) if token in tokens else -1
                 yield feedback.encode(opinions), situation, picked
-            node, path = (node.children or {}).get(token) or Node({}), (*path, token)
+            branch = branch.extended(token, 1.0)
 
 
 def _examples(replies: list[Any], with_prior: bool, with_memory: bool) -> Iterator[_Example]:
@@ -122,7 +124,8 @@ def _scores(weights: dict[str, Any], examples: list[_Example]) -> Any:
     padded = np.zeros((len(examples), most, examples[0][0].shape[1]), np.float32)
     absent = np.ones((len(examples), most), bool)
     for i, (inputs, _, _) in enumerate(examples):
-        padded[i, : len(inputs)], absent[i, : len(inputs)] = inputs, False
+        padded[i, : len(inputs)] = inputs
+        absent[i, : len(inputs)] = False
     situations = torch.tensor([situation for _, situation, _ in examples], dtype=torch.float32)
     hidden = torch.from_numpy(padded) @ weights["opinions"]
     hidden = hidden + (situations @ weights["situation"])[:, None]
@@ -142,7 +145,8 @@ def _fit(replies: list[Any]) -> None:
     examples = [*_examples(replies, True, False), *_examples(replies, True, True)]
     examples += _examples(replies[::3], False, False)
     torch.manual_seed(0)
-    rng, size = np.random.default_rng(0), 256
+    rng = np.random.default_rng(0)
+    size = 256
     shapes = {"opinions": (examples[0][0].shape[1], _HIDDEN), "output": (_HIDDEN,)}
     shapes["situation"] = len(examples[0][1]), _HIDDEN
     weights = {name: (0.1 * torch.randn(shape)).requires_grad_() for name, shape in shapes.items()}

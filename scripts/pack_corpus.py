@@ -49,7 +49,8 @@ def pack(paths: list[str]) -> None:
     written, kept, tokens = (Counter[tuple[str, int]]() for _ in range(3))
     for line in (line for path in paths for line in Path(path).read_bytes().splitlines()):
         record = json.loads(line)
-        run, reply = (record["model"], record["seed"]), record["reply"].strip().rstrip("\ufffd")
+        run = (record["model"], record["seed"])
+        reply = record["reply"].strip().rstrip("\ufffd")
         written[run] += 1
         if is_fit(reply) and reply not in replies:
             replies[reply] = None

@@ -4,7 +4,9 @@ import re
 import sys
 from html import escape
 
-WIDTH, LINE, MARGIN = 860, 19, 20
+WIDTH = 860
+LINE = 19
+MARGIN = 20
 
 
 def draw(output: str) -> str:

@@ -40,8 +40,10 @@ def requests(seed: int) -> Iterator[str]:
 
 def write(name: str, seed: int) -> Iterator[tuple[str, str, int]]:
     """Yield a request, its reply and the reply's length in tokens, without end."""
-    folder, rng = locate(name), random.Random(seed)
-    tokenizer, (model, _) = Tokenizer(folder), read_model(folder)
+    folder = locate(name)
+    rng = random.Random(seed)
+    tokenizer = Tokenizer(folder)
+    (model, _) = read_model(folder)
     nn.quantize(model, group_size=32, bits=4)
     accelerate(model)
     model.eos_ids = eos_ids(folder, tokenizer.eos_id)

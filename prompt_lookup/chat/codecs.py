@@ -2,7 +2,8 @@
 
 import re
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import cached_property
 from pathlib import Path
 
 import tokenizers
@@ -24,12 +25,21 @@ def _piece_bytes(piece: str) -> bytes:
     return piece.replace("▁", " ").encode()
 
 
+def _any_of(names: Iterable[str]) -> str:
+    """A pattern, which prefers the longest."""
+    return "|".join(sorted(map(re.escape, names), key=len, reverse=True)) or "(?!)"
+
+
 class SentencePiece:
     def __init__(self, path: Path) -> None:
         self.model = model = SentencePieceProcessor(model_file=str(path))
         self.vocabulary = {model.id_to_piece(i): i for i in range(model.vocab_size())}
         self.size = len(self.vocabulary)
         self.controls = {i: name for name, i in self.vocabulary.items() if model.is_control(i)}
+
+    @cached_property
+    def control_names(self) -> re.Pattern[str]:
+        return re.compile(f"({_any_of(self.controls.values())})")
 
     def encode(self, text: str) -> list[int]:
         return self.model.encode(text)
@@ -69,19 +79,22 @@ class TokenizerJSON:
         ]
         model.add_tokens(aliases)
         self._aliases = {model.token_to_id(mark + name): i for i, name in self.controls.items()}
-        names = sorted(map(re.escape, self.controls.values()), key=len, reverse=True)
-        self._control = re.compile(f"({mark})?({'|'.join(names) or '(?!)'})")
+        self.control_names = re.compile(f"({mark})?({_any_of(self.controls.values())})")
 
     def protect(self, parts: Parts) -> str:
         """A message for the template: names that it merely spells are marked, as being text."""
         return "".join(
-            self._control.sub(self._mark + r"\2", x) if isinstance(x, str) else self.controls[x]
+            self.control_names.sub(self._mark + r"\2", x)
+            if isinstance(x, str)
+            else self.controls[x]
             for x in parts
         )
 
     def encode_rendered(self, text: str) -> list[int]:
         """Marked names are text again. The others are the template's, and get their aliases."""
-        return self.encode(self._control.sub(lambda m: m[2] if m[1] else self._mark + m[2], text))
+        return self.encode(
+            self.control_names.sub(lambda m: m[2] if m[1] else self._mark + m[2], text)
+        )
 
     def encode(self, text: str, bos: bool = False) -> list[int]:
         ids = self._model.encode(text, add_special_tokens=bos).ids

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from functools import lru_cache
 
 from prompt_lookup.chat.codecs import TokenizerJSON
 from prompt_lookup.chat.tokenizer import Tokenizer
@@ -11,23 +10,13 @@ from prompt_lookup.core.errors import InputError
 _MIDDLES = ("<|fim_middle|>", "<fim_middle>")
 
 
-@lru_cache(maxsize=2)
-def _control_names(tokenizer: Tokenizer) -> re.Pattern[str]:
-    names = sorted(map(re.escape, tokenizer.codec.controls.values()), key=len, reverse=True)
-    return re.compile(f"({'|'.join(names) or '(?!)'})")
-
-
-def spells_control_tokens(tokenizer: Tokenizer, text: str) -> bool:
-    return bool(_control_names(tokenizer).search(text))
-
-
 def with_control_tokens(tokenizer: Tokenizer, text: str) -> list[int]:
     """A prompt that its sender has laid out, so the name of a control token means that token."""
     if isinstance(codec := tokenizer.codec, TokenizerJSON):
         ids = codec.encode_rendered(text)
     else:
         ids = []
-        for i, part in enumerate(_control_names(tokenizer).split(text)):
+        for i, part in enumerate(codec.control_names.split(text)):
             ids += [tokenizer.vocabulary[part]] if i % 2 else codec.encode(part)
     bos = tokenizer.encode("")[:1]
     return ids if ids[:1] == bos else bos + ids

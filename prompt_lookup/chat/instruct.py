@@ -29,7 +29,9 @@ class Instruct:
         self, codec: SentencePiece | TokenizerJSON, version: int, settings: Mapping[str, Any]
     ) -> None:
         """`settings` is tekken.json's `model_settings_builder`, which v15 brought."""
-        self._codec, self._version, self._settings = codec, version, settings
+        self._codec = codec
+        self._version = version
+        self._settings = settings
         self._spaced = "<0x0A>" in codec.vocabulary  # it implies a space before each stretch
 
     def encode(
@@ -97,7 +99,8 @@ class Instruct:
     def _lay_out(
         self, messages: list[Message], tools: Sequence[Mapping[str, Any]], settings: list[str | int]
     ) -> Iterator[str | int]:
-        control, version = self._control, self._version
+        control = self._control
+        version = self._version
         users = [i for i, message in enumerate(messages) if message.role == "user"] or [0]
         yield control("<s>")
         for i, message in enumerate(messages):
@@ -135,7 +138,8 @@ class Instruct:
         return parts
 
     def _calls(self, calls: list[dict[str, Any]]) -> Iterator[str | int]:
-        control, version = self._control, self._version
+        control = self._control
+        version = self._version
         if calls and version < _ARGS_VERSION:
             ids = [{"id": call["id"]} if version > 2 and call.get("id") else {} for call in calls]
             yield control("[TOOL_CALLS]")
@@ -148,7 +152,8 @@ class Instruct:
             yield from (control("[ARGS]"), _dump(call["function"]["arguments"]))
 
     def _result(self, message: Message) -> list[str | int]:
-        call_id, content = message.extras.get("tool_call_id", ""), parsed(message.text or "{}")
+        call_id = message.extras.get("tool_call_id", "")
+        content = parsed(message.text or "{}")
         if self._version == 2:
             return [_dump([{"name": message.extras.get("name"), "content": content}])]
         if self._version < 7:

@@ -80,12 +80,14 @@ def with_calls_taken_apart(messages: list[Message], format: ChatFormat) -> list[
             continue
         calls = list(map(_with_an_object, message.calls))
         if format.one_call_a_turn:
-            calls, waiting = calls[:1], calls[1:]
+            waiting = calls[1:]
+            calls = calls[:1]
         turn = Message(message.role, message.parts, message.extras | {"tool_calls": calls})
         # There, words beside a call end the turn. Only Gemma's takes that, for a turn that is over.
         if format.has_channels and message.text and (format.one_call_a_turn or i > last_user):
             thoughts = filter(None, (turn.extras.get("reasoning_content"), message.text))
-            turn.parts, turn.extras["reasoning_content"] = [""], "\n\n".join(thoughts)
+            turn.parts = [""]
+            turn.extras["reasoning_content"] = "\n\n".join(thoughts)
         result.append(turn)
     return result
 
@@ -102,7 +104,8 @@ def in_strict_turns(messages: list[Message]) -> list[Message]:
     """One system message, and then the user and the assistant in turn, with calls in between."""
     said = with_stray_results_as_text(with_late_system_as_user(messages))
     said = [m for m in said if any(m.parts) or m.calls or m.role == "tool"]
-    result, due = [], "user"
+    result = []
+    due = "user"
     for message in with_neighbours_joined(said, "system", "user", "assistant"):
         if message.role in _FILLERS and message.role != due:
             result.append(Message(due, [_FILLERS[due]]))

@@ -22,6 +22,7 @@ class Prompt(NamedTuple):
     checkpoints: tuple[int, ...] = ()  # as a `Request` takes them
     reply_format: ReplyFormat | None = None  # none for a raw prompt
     banned: tuple[int, ...] = ()  # tokens that the reply may not have
+    continues: bool = False  # the reply carries on where the prompt ends, so a first space counts
 
 
 def raw_prompt(model: Target, tokenizer: Tokenizer, text: str) -> Prompt:
@@ -55,6 +56,7 @@ def chat_prompt(
     ids = tokenizer.encode_in_format(turns, system, tools, prefix, options, format)
     reply_format = ReplyFormat(format or TAGGED, in_answer=bool(prefix))
     prompt = _with_thought_settled(tokenizer, ids, reply_format, options.get("enable_thinking"))
+    prompt = prompt._replace(continues=bool(prefix))
     if not Runner.of(model).traits.needs_checkpoints:
         return prompt
 
@@ -83,7 +85,8 @@ def _with_thought_settled(
     tokenizer: Tokenizer, ids: list[int], reply_format: ReplyFormat, thinks: bool | None
 ) -> Prompt:
     """Not every template has a switch. With thinking off, we close a thought and ban another."""
-    format, vocabulary = reply_format.format, tokenizer.vocabulary
+    format = reply_format.format
+    vocabulary = tokenizer.vocabulary
     ending = "".join(tokenizer.control_name(i) or tokenizer.decode([i]) for i in ids[-8:]).rstrip()
     ending = "" if reply_format.in_answer else ending
     opened = next((x for x in format.thoughts if ending.endswith(x.opening)), None)
@@ -94,9 +97,8 @@ def _with_thought_settled(
             ids, (), replace(reply_format, open_thought=opened, possible_thought=possible)
         )
     closing = opened.end if opened else ""
-    if (
-        format.header and not reply_format.in_answer
-    ):  # an empty thought leads on to the next channel
+    if format.header and not reply_format.in_answer:
+        # An empty thought leads on to the next channel.
         closing = "".join(format.thoughts[0]) + format.header
     for part in filter(None, re.split("(<[^<>]+>)", closing)):
         ids = ids + ([vocabulary[part]] if part in vocabulary else tokenizer.encode(part, False))

@@ -13,7 +13,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from prompt_lookup.chat import order
 from prompt_lookup.chat.codecs import TokenizerJSON
-from prompt_lookup.chat.formats import EFFORTS, ChatFormat, nearest_effort, spelt_calls
+from prompt_lookup.chat.formats import EFFORTS, TAGGED, ChatFormat, nearest_effort, spelt_calls
 from prompt_lookup.chat.messages import Message
 from prompt_lookup.core.errors import InputError, reading
 from prompt_lookup.system.files import read_json
@@ -132,10 +132,10 @@ class Template:
             content += "\n" * bool(content and not format.is_list) + spelt
         thought = message.extras.get("reasoning_content")
         if thought and thinks and self._leaves_thoughts_to_content:
-            if "<think>" in codec.vocabulary or "<think>" in self.source:
-                return f"<think>\n{codec.protect([thought])}\n</think>\n{content}"
-            if "[THINK]" in codec.vocabulary:
-                return f"[THINK]{codec.protect([thought])}[/THINK]{content}"
+            for opening, end in TAGGED.thoughts:
+                gap = "\n" * opening.startswith("<")  # Mistral's markers have no lines of their own
+                if opening in codec.vocabulary or (gap and opening in self.source):
+                    return gap.join([opening, codec.protect([thought]), end, content])
         return content
 
     def _in_order(self, messages: list[Message]) -> list[Message]:

@@ -27,7 +27,8 @@ class Tokenizer:
         self.codec: SentencePiece | TokenizerJSON
         with reading(f"the tokenizer in {path}"):
             settings = vocabulary.read_settings(path)
-            named, sources = vocabulary.named_tokens(settings), read_templates(path, settings)
+            named = vocabulary.named_tokens(settings)
+            sources = read_templates(path, settings)
             self._template = template = Template(sources, named) if "default" in sources else None
             family = read_json(path / "config.json").get("model_type", "mistral")
             files = matching(path, "tokenizer.model", "tokenizer.model.v*") or [path]
@@ -71,7 +72,8 @@ class Tokenizer:
 
     def _mistral_version(self, tekken: Mapping[str, Any], files: list[Path]) -> int:
         """Which of Mistral's templates to use. If no file states it, the tokens show which."""
-        known, template = self.vocabulary, self._template
+        known = self.vocabulary
+        template = self._template
         text = template.source + template.tool_source if template else " ".join(known)
         if "[INST]" not in known:
             return 1
@@ -126,7 +128,8 @@ class Tokenizer:
         """With no `format`, the system prompt teaches the model to write "tagged" calls."""
         messages = read_messages(turns, system, self.codec.controls)
         if not format and (tools or any(m.calls or m.role == "tool" for m in messages)):
-            messages, tools = order.with_tools_as_text(messages, tools), ()
+            messages = order.with_tools_as_text(messages, tools)
+            tools = ()
         if self._instruct:
             return self._instruct.encode(messages, tools, prefix, options)
         if self._template and isinstance(self.codec, TokenizerJSON):

@@ -131,7 +131,8 @@ def _merges(vocabulary: Mapping[str, int], rank: Mapping[str, Any]) -> list[tupl
 
 
 def _from_pieces(pieces: SentencePiece, settings: Settings, llama: bool) -> Tokenizer:
-    vocabulary, source = pieces.vocabulary, pieces.model
+    vocabulary = pieces.vocabulary
+    source = pieces.model
     rank = {
         piece: i if llama else (-source.get_score(i), -len(piece))
         for piece, i in vocabulary.items()
@@ -166,7 +167,8 @@ def _space_like_llama(model: Tokenizer, settings: Settings) -> None:
 
 
 def _from_tekken(tekken: Settings) -> Tokenizer:
-    config, letters = tekken["config"], byte_alphabet()
+    config = tekken["config"]
+    letters = byte_alphabet()
     n_controls = config["default_num_special_tokens"]
     listed = sorted(tekken.get("special_tokens") or [], key=lambda token: token["rank"])
     controls = [token["token_str"] for token in listed] or _TEKKEN_CONTROLS.split()

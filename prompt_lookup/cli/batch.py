@@ -34,7 +34,8 @@ def run(args: Settings, given: Inputs, model: Runner, tokenizer: Tokenizer) -> i
     defaults |= {"instruction": given.prompt, "prefill_response": args.prefill_response}
     engine = from_flags.engine(args, given, model, tokenizer)
     batch = Batch(engine, defaults | {"json_schema": given.schema})
-    requests, n_requests = given.requests, None
+    requests = given.requests
+    n_requests = None
     if given.output:
         settings = args.deciding() | {"prompt": given.prompt, "json_schema": given.schema}
         requests, n_requests = _resumed(requests, given.output, fingerprint(model, settings))
@@ -62,7 +63,8 @@ def _resumed(requests: Any, output: Output, job: bytes) -> tuple[Any, int | None
         output.resume(job, ())
         return requests, None
     if not requests.seekable():
-        piped, requests = requests, at_end.enter_context(TemporaryFile())  # noqa: SIM115
+        piped = requests
+        requests = at_end.enter_context(TemporaryFile())  # noqa: SIM115
         shutil.copyfileobj(piped, requests)
         requests.seek(0)
     start = requests.tell()

@@ -4,7 +4,6 @@ Each result has the number of its `line`, and a `line_hash` of that line and of 
 decides its reply. In format version 1 the hash had no prefix, and covered only the prompt.
 """
 
-import fcntl
 import hashlib
 import json
 import os
@@ -18,7 +17,7 @@ from prompt_lookup.cli.command import at_end
 from prompt_lookup.cli.settings import Settings
 from prompt_lookup.cli.stderr import note_later
 from prompt_lookup.core.errors import InputError, reading
-from prompt_lookup.system.files import remove_leftovers, replacing
+from prompt_lookup.system.files import locked, remove_leftovers, replacing
 
 _VERSION = "2-"  # begins each hash
 _OPENING = b'{"line": 0, "id": '  # of every result, but for the number
@@ -46,13 +45,12 @@ class Output:
 
     def _open_alone(self) -> BinaryIO:
         with reading(self._name, "give --output another path"):
-            descriptor = os.open(self._path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
-        file = at_end.enter_context(open(descriptor, "a+b"))  # noqa: SIM115
-        with suppress(BlockingIOError):
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if os.path.samestat(os.fstat(descriptor), self._path.stat()):  # it was not replaced
-                return file
-        raise InputError(f"another batch is writing {self._name}; wait for it to end")
+            os.close(os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600))
+        try:
+            at_end.enter_context(locked(self._path))
+        except BlockingIOError:
+            raise InputError(f"another batch is writing {self._name}; wait for it to end") from None
+        return at_end.enter_context(open(self._path, "a+b"))  # noqa: SIM115
 
     def _results(self) -> Iterator[tuple[bytes, Result]]:
         """One that a kill has cut short counts as one that failed."""
@@ -100,7 +98,7 @@ class Output:
         with suppress(PermissionError):  # it is another user's
             os.fchmod(self._file.fileno(), 0o600)
         if not self._is_tidy:
-            remove_leftovers(self._path.parent, re.escape(self._path.name))
+            remove_leftovers(self._path.parent, re.escape(self._path.name), 0)
             with replacing(self._path, durable=True) as tidy:
                 kept = (line for line, result in self._results() if "error" not in result)
                 tidy.writelines(line.removesuffix(b"\n") + b"\n" for line in kept)

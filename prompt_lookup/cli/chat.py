@@ -70,8 +70,10 @@ class _Conversation:
 
     def _retry(self) -> None:
         """If no new reply begins, the old one stands."""
-        turns, waiting = self._turns, self._files
-        self._turns, self._files = turns[:-1], turns[-1][0]
+        turns = self._turns
+        waiting = self._files
+        self._turns = turns[:-1]
+        self._files = turns[-1][0]
         try:
             self.send(turns[-1][1], afresh=True)
         finally:
@@ -92,7 +94,8 @@ class _Conversation:
         elif command in ("/undo", "/retry"):
             say("There is nothing to take back.")
         elif command == "/clear":
-            self._files, self._turns = [], []
+            self._files = []
+            self._turns = []
             say("The conversation is cleared.")
         else:
             if command not in _COMMANDS:

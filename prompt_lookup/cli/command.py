@@ -19,15 +19,16 @@ from prompt_lookup.core.ranges import Range
 from prompt_lookup.system import signals
 
 USER_CODE = "user_drafter"  # the module name under which a drafter's file runs
-INTERRUPTED, PIPE_CLOSED = 130, 141  # as a shell reports those signals
+INTERRUPTED = 130  # as a shell reports SIGINT
+PIPE_CLOSED = 141  # and SIGPIPE
 on_exit: list[Callable[[int], None]] = []  # told the status, after all else has been printed
 at_end = ExitStack()  # what must be done however the command ends
 on_idle: list[Callable[[], None]] = []  # a server, a batch or a chat does these between passes
 
 
 def run_idle_hooks() -> None:
-    for chore in on_idle:
-        chore()
+    for hook in on_idle:
+        hook()
 
 
 class Parser(argparse.ArgumentParser):

@@ -26,7 +26,8 @@ def of(versions: Mapping[Document, bytes]) -> bytes:
 def show(diff: bytes, color: bool) -> None:
     if color or sys.stdout.isatty():
         for line in diff.decode(errors="replace").split("\n")[:-1]:
-            shown, code = escape_controls(line.removesuffix("\r")), color and _COLORS.get(line[:1])
+            shown = escape_controls(line.removesuffix("\r"))
+            code = color and _COLORS.get(line[:1])
             print(f"\x1b[{code}m{shown}\x1b[0m" if code else shown)
     else:
         sys.stdout.buffer.write(diff)

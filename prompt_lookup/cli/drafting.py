@@ -4,36 +4,38 @@ from __future__ import annotations
 
 import inspect
 import runpy
-from argparse import Namespace
-from typing import Any
+from collections.abc import Mapping
 
 import prompt_lookup as pl
 from prompt_lookup.cli.command import USER_CODE
-from prompt_lookup.cli.settings import Settings
 from prompt_lookup.core.errors import InputError, reading
 
-_BUILT_IN = {"auto": "AutoDrafter", "lookup": "PromptLookup", "ngram": "NgramDrafter"}
 _OPTIONS = ("n_draft", "ngram_max", "ngram_min", "short_tail", "most_recent")
 
 
-def find_drafter(name: str, args: Namespace | Settings) -> tuple[Any, dict[str, Any]]:
-    """The class that `--drafter` names, and the options among `args` that were given for it."""
+def find_drafter(
+    name: str, flags: Mapping[str, object]
+) -> tuple[type[pl.Drafter], dict[str, object]]:
+    """The class that `--drafter` names, and those of the `flags` that were given for it."""
     from prompt_lookup.core.proposals import check_spelling
 
     if name == "none":
         return pl.Drafter, {}
     if name == "model":
-        if not getattr(args, "draft_model", None):
+        if not flags.get("draft_model"):
             raise InputError("the drafter model has no model to ask; give it --draft-model")
-        return pl.ModelDrafter, {"n_draft": args.n_draft}
-    kind = getattr(pl, _BUILT_IN[name]) if name in _BUILT_IN else _users_drafter(name)
-    options = {key: getattr(args, key) for key in _OPTIONS if getattr(args, key, None) is not None}
+        return pl.ModelDrafter, {"n_draft": flags["n_draft"]}
+    built_in = {"auto": pl.AutoDrafter, "lookup": pl.PromptLookup, "ngram": pl.NgramDrafter}
+    kind = built_in.get(name) or _users_drafter(name)
+    options = {
+        key: flags[key] for key in _OPTIONS if flags[key] is not None and flags[key] is not False
+    }
     check_spelling(kind)
     try:
         inspect.signature(kind).bind(**options)
     except TypeError as error:
         raise InputError(f"{name} cannot be made with these flags ({error}); change them") from None
-    if name in _BUILT_IN:
+    if name in built_in:
         kind(**options)  # it refuses sizes that make no sense
     return kind, options
 

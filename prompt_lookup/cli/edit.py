@@ -15,7 +15,7 @@ from prompt_lookup.cli import diffs
 from prompt_lookup.cli.inputs import Inputs
 from prompt_lookup.cli.results import exit_status, print_json
 from prompt_lookup.cli.session import Session
-from prompt_lookup.cli.settings import CHECK_SECONDS, RETRY_TEMP, Settings
+from prompt_lookup.cli.settings import RETRY_TEMP, Settings
 from prompt_lookup.cli.stderr import note, say
 from prompt_lookup.cli.texts import join
 from prompt_lookup.core.errors import ContextFullError, InputError
@@ -29,7 +29,8 @@ from prompt_lookup.editing.wording import again, wording_for
 from prompt_lookup.engine.reply import Reply
 from prompt_lookup.system import signals
 
-_GROWTH, _SPARE = 2, 512  # the reply may have this many times the part's tokens, and these more
+_GROWTH = 2  # the reply may have this many times the part's tokens
+_SPARE = 512  # and these more
 
 
 class _Talk:
@@ -61,7 +62,8 @@ class _Talk:
 
     def _add(self, *turns: str) -> bool:
         """Unless that would leave no room for a reply."""
-        opening, model = self._wording.opening, self._session.model
+        opening = self._wording.opening
+        model = self._session.model
         try:
             prompt = self._session.prompt([*self._turns, *turns], opening)
         except ContextFullError:
@@ -205,11 +207,10 @@ class _Edit:
     def _check(self, backup: backups.Backup) -> checking.FailedCheck | None:
         """Unless the check passes, this takes the edit back."""
         assert self.args.check
-        seconds = self.args.check_timeout or CHECK_SECONDS
         failed: checking.FailedCheck | None = checking.FailedCheck("was interrupted", "")
         try:
             note("Running the check.")
-            failed = checking.run_check(self.args.check, seconds, signals.check)
+            failed = checking.run_check(self.args.check, self.args.check_timeout, signals.check)
         finally:
             if failed:
                 backup.bring_back_missing_files()
@@ -246,7 +247,8 @@ def run(args: Settings, given: Inputs, model: Runner, tokenizer: Tokenizer) -> i
     replies: dict[_Talk, Reply] = {}
     # Without a check, a retry gets a wrong edit past the guards as often as it mends one.
     retries = int(bool(args.check)) if args.retries is None else args.retries
-    tries, worst = 0, None
+    tries = 0
+    worst = None
     try:
         while True:
             tries += 1

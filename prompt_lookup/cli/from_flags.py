@@ -9,14 +9,15 @@ from prompt_lookup.cli.command import at_end, on_idle
 from prompt_lookup.cli.drafting import source_ids
 from prompt_lookup.cli.inputs import Inputs
 from prompt_lookup.cli.remembering import open_memory
-from prompt_lookup.cli.settings import CACHE_GB, PARALLEL, PROMPT_CACHE_GB, Settings
+from prompt_lookup.cli.settings import Settings
 from prompt_lookup.cli.stderr import note_later
 from prompt_lookup.core.drafter import Drafter
+from prompt_lookup.core.last_cache import LastCache
 from prompt_lookup.core.runner import Runner
 from prompt_lookup.drafters.factory import DrafterFactory
 from prompt_lookup.engine.engine import Engine
-from prompt_lookup.engine.prefix_cache import PrefixCache, StoredLastCache
-from prompt_lookup.engine.prompt_store import PromptStore
+from prompt_lookup.engine.prefix_cache import PrefixCache
+from prompt_lookup.engine.prompt_store import PromptStore, StoredLastCache
 from prompt_lookup.engine.request import Request
 from prompt_lookup.runners.load import load_draft_model
 
@@ -31,9 +32,12 @@ def drafter(args: Settings, given: Inputs, model: Runner, tokenizer: Tokenizer) 
     return _drafting(args, given, model, tokenizer).new()
 
 
-def prompt_cache(args: Settings, model: Runner, checkpoints: Sequence[int] = ()) -> StoredLastCache:
+def prompt_cache(args: Settings, model: Runner, checkpoints: Sequence[int] = ()) -> LastCache:
     """For a decoder. It is saved between a chat's replies, and however the command ends."""
-    last_cache = StoredLastCache(_prompt_store(args, model), checkpoints)
+    if not (store := _prompt_store(args, model)):
+        return LastCache()
+    last_cache = StoredLastCache(store)
+    last_cache.checkpoints = checkpoints
     at_end.callback(last_cache.save)
     on_idle.append(last_cache.save)
     return last_cache
@@ -41,9 +45,9 @@ def prompt_cache(args: Settings, model: Runner, checkpoints: Sequence[int] = ())
 
 def engine(args: Settings, given: Inputs, model: Runner, tokenizer: Tokenizer) -> Engine:
     drafters = _drafting(args, given, model, tokenizer)
-    limit = int(1e9 * (CACHE_GB if args.cache_memory is None else args.cache_memory))
+    limit = int(1e9 * args.cache_memory)
     prefix_cache = PrefixCache(limit, _prompt_store(args, model), has_one_user=not args.serve)
-    return Engine(model, tokenizer, drafters, args.parallel or PARALLEL, prefix_cache)
+    return Engine(model, tokenizer, drafters, args.parallel, prefix_cache)
 
 
 def _drafting(args: Settings, given: Inputs, model: Runner, tokenizer: Tokenizer) -> DrafterFactory:
@@ -68,10 +72,9 @@ def _prompt_store(args: Settings, model: Runner) -> PromptStore | None:
     if not model.features["prompt_cache"]:
         note_later("This model's cache cannot be stored, so --prompt-cache has no effect.")
         return None
-    size = PROMPT_CACHE_GB if args.prompt_cache_size is None else args.prompt_cache_size
     store = PromptStore(
         Path(args.prompt_cache).expanduser(),
-        int(1e9 * size),
+        int(1e9 * args.prompt_cache_size),
         model,
         args.deciding(only_the_cache=True),
     )

@@ -18,7 +18,7 @@ from prompt_lookup.cli import listening, texts
 from prompt_lookup.cli.batch_output import Output
 from prompt_lookup.cli.command import at_end
 from prompt_lookup.cli.drafting import find_drafter
-from prompt_lookup.cli.settings import Settings
+from prompt_lookup.cli.settings import Settings, spelt
 from prompt_lookup.cli.stderr import be_quiet, note, note_later
 from prompt_lookup.core.errors import InputError, reading
 from prompt_lookup.editing.parts import Part, find_parts, path_and_selector
@@ -33,7 +33,7 @@ class Inputs:
     documents: list[str]  # the texts of --file
     sources: list[str]  # the texts of --draft-from
     schema: Any
-    drafter: tuple[Any, dict[str, Any]]  # its class, and the arguments for that
+    drafter: tuple[type[pl.Drafter], dict[str, object]]  # its class, and the arguments for that
     parts: list[Part]  # what to edit
     listener: socket | None
     requests: BufferedIOBase | None  # the file of --batch, open
@@ -48,14 +48,15 @@ class Inputs:
 def gather(settings: Settings) -> Inputs:
     if settings.quiet:
         be_quiet()
-    documents, sources = texts.read_files(settings.file), texts.read_files(settings.draft_from)
+    documents = texts.read_files(settings.file)
+    sources = texts.read_files(settings.draft_from)
     is_piped = settings.prompt == "-"
     prompt = texts.read_files(["-"])[0] if is_piped else texts.checked(settings.prompt or "")
     texts.checked(settings.system or "")
     texts.checked(settings.prefill_response or "")
     if settings.chat:
         texts.stdin()
-    elif not settings.asks_many:
+    elif settings.mode in ("", "edit"):
         message = prompt if settings.edit else texts.join([*documents, prompt])
         if not message.strip():
             raise InputError("the prompt is empty; give it some text")
@@ -63,7 +64,7 @@ def gather(settings: Settings) -> Inputs:
     if settings.trace:
         check_output(settings.trace, "--trace", settings)
         refuse_another_kind(Path(settings.trace))
-    kind, options = find_drafter(settings.drafter, settings)
+    kind, options = find_drafter(settings.drafter, vars(settings))
     ignores_sources = settings.drafter != "none" and kind.add_source is pl.Drafter.add_source
     if settings.draft_from and ignores_sources:
         note_later(f"--draft-from has no effect, since {kind.__name__} has no add_source.")
@@ -143,9 +144,8 @@ def _note_surprises(settings: Settings, documents: list[str]) -> None:
     idle = ["no_prior"] * (settings.drafter != "auto")
     idle += ["n_draft", "ngram_max", "ngram_min", "draft_from"] * (settings.drafter == "none")
     for name in idle:
-        if (value := getattr(settings, name)) is not False and value not in (None, ()):
-            flag = "--" + name.replace("_", "-")
-            note_later(f"{flag} has no effect with --drafter {settings.drafter}.")
+        if name in settings.stated:
+            note_later(f"{spelt(name)} has no effect with --drafter {settings.drafter}.")
     by_name = {"/dev/stdin", "/dev/fd/0"} & {*settings.file, *settings.draft_from, settings.batch}
     is_used = settings.stdin_readers or by_name or settings.distributed  # mlx.launch pipes to it
     if not is_used and texts.stdin_has_input():

@@ -4,10 +4,8 @@ import os
 import socket
 from ipaddress import ip_address
 
-from prompt_lookup.cli.settings import Settings
+from prompt_lookup.cli.settings import KEY_VARIABLE, Settings
 from prompt_lookup.core.errors import InputError, require
-
-HOST, PORT, KEY_VARIABLE = "127.0.0.1", 8080, "PROMPT_LOOKUP_API_KEY"
 
 
 def api_key(args: Settings) -> str | None:
@@ -19,9 +17,9 @@ def listen(args: Settings) -> socket.socket:
     require("--serve", "server", "starlette", "uvicorn", "pydantic", "llguidance")
     if args.api_key is not None and not args.api_key.strip():
         raise InputError("--api-key is empty; give it a long random text")
-    host, port = args.host or HOST, PORT if args.port is None else args.port
+    host = args.host or Settings.host
     try:
-        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+        found = socket.getaddrinfo(host.strip("[]"), args.port, type=socket.SOCK_STREAM)
         family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
         if not (api_key(args) or ip_address(address[0]).is_loopback):
             raise InputError(f"other machines can reach {host}; set --api-key or {KEY_VARIABLE}")
@@ -29,5 +27,5 @@ def listen(args: Settings) -> socket.socket:
     except (OSError, UnicodeError) as error:
         cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
         raise InputError(
-            f"cannot listen on {host}:{port} ({cause}); choose another --host or --port"
+            f"cannot listen on {host}:{args.port} ({cause}); choose another --host or --port"
         ) from error

@@ -18,7 +18,8 @@ _PAUSE = 10  # seconds between two saves, at the least
 
 def open_memory(path: str | None, tokenizer: pl.Tokenizer) -> Memory:
     """It is saved when the command ends, also by a signal, and every few seconds while it runs."""
-    memory, due = pl.load_memory(tokenizer, path), 0.0
+    memory = pl.load_memory(tokenizer, path)
+    due = 0.0
     if path is None:
         return memory
 

@@ -47,14 +47,13 @@ def run(args: Settings, given: Inputs, model: Runner, tokenizer: Tokenizer) -> i
     return 0 if report["passed"] else 1
 
 
-def _describe(args: Settings, model: Any) -> dict[str, Any]:
+def _describe(args: Settings, model: Runner) -> dict[str, Any]:
     """A folder's name may be private, so only a repo's is given."""
     name = str(args.model or default_model())
     is_repo = re.fullmatch(r"[\w.-]+/[\w.-]+", name) and not os.path.lexists(name)
     sizes = ("hidden_size", "num_attention_heads", "num_key_value_heads", "vocab_size")
-    known = {size: getattr(model.args, size) for size in sizes if hasattr(model.args, size)}
-    if hasattr(model.args, "windows"):
-        known["layers"] = len(model.args.windows)
+    known = {size: value for size, value in vars(model.args).items() if size in sizes}
+    known["layers"] = model.traits.n_layers
     return {"name": name if is_repo else "a local folder", "weights": model.traits.formats, **known}
 
 
@@ -73,9 +72,11 @@ def _peers(args: Settings) -> dict[str, Any]:
 
 
 def _print_setup(report: dict[str, Any]) -> None:
-    computer, model = report["hardware"], dict(report["model"])
+    computer = report["hardware"]
+    model = dict(report["model"])
     chip = ", ".join(filter(None, dict.fromkeys([computer["cpu"], computer["gpu"]])))
-    name, weights = model.pop("name"), model.pop("weights")
+    name = model.pop("name")
+    weights = model.pop("weights")
     print("## mlx-prompt-lookup report\n")
     print(f"- Chip: {chip}, {computer['threads']} threads, {computer['memory_gb']:.0f} GB")
     print(f"- System: {computer['system'].replace('Darwin', 'macOS')} {computer['release']}")

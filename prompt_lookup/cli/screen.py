@@ -129,7 +129,8 @@ class Screen:
             if isinstance(event, Text | Thought):
                 end = self._unsorted.find(event.text) + len(event.text)
                 guessed = self._guessed[end - len(event.text) : end]
-                self._unsorted, self._guessed = self._unsorted[end:], self._guessed[end:]
+                self._unsorted = self._unsorted[end:]
+                self._guessed = self._guessed[end:]
                 if isinstance(event, Text):
                     self._print(event.text, guessed)
                 elif self._in_thought:

@@ -7,7 +7,7 @@ from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.cli import from_flags
 from prompt_lookup.cli.command import INTERRUPTED, run_idle_hooks
 from prompt_lookup.cli.inputs import Inputs
-from prompt_lookup.cli.listening import HOST, api_key
+from prompt_lookup.cli.listening import api_key
 from prompt_lookup.cli.settings import Settings
 from prompt_lookup.cli.stderr import never_waiting_for_stderr, release_notes, say
 from prompt_lookup.core.runner import Runner
@@ -24,11 +24,13 @@ def run(args: Settings, given: Inputs, model: Runner, tokenizer: Tokenizer) -> i
         defaults=args.of_a_request,
         max_tokens=args.max_tokens,
         api_key=api_key(args),
-        hosts=(host, args.host or host) if ip_address(host).is_loopback else None,
+        hosts=(host, args.host) if ip_address(host).is_loopback else None,
         origins=args.allowed_origins,
         control_tokens=args.control_tokens,
     )
-    shown = HOST if ip_address(host).is_unspecified else f"[{host}]" if ":" in host else host
+    shown = (
+        Settings.host if ip_address(host).is_unspecified else f"[{host}]" if ":" in host else host
+    )
     url = f"http://{shown}:{port}/v1"
     body = json.dumps({"messages": [{"role": "user", "content": "Hello"}]})
     key = " -H 'Authorization: Bearer YOUR_KEY'" if options.api_key else ""

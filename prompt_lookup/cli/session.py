@@ -1,7 +1,6 @@
 """The steps of main.py, for a chat or an edit, which takes them again and again."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from prompt_lookup.chat.prompts import Prompt, chat_prompt
 from prompt_lookup.chat.tokenizer import Tokenizer
@@ -25,9 +24,9 @@ class Session:
         self._given = given
         drafter = from_flags.drafter(args, given, model, tokenizer)
         self._decoder = PromptLookupDecoder(model, drafter)
-        self._decoder.last_cache = self._last_cache = from_flags.prompt_cache(args, model)
+        self._decoder.last_cache = from_flags.prompt_cache(args, model)
 
-    def prompt(self, turns: Sequence[str | Mapping[str, Any]], prefix: str = "") -> Prompt:
+    def prompt(self, turns: Sequence[str | Mapping[str, object]], prefix: str = "") -> Prompt:
         """`prefix` begins the reply."""
         args = self._args
         return chat_prompt(
@@ -45,7 +44,7 @@ class Session:
         decoder = self._decoder
         decoder.sampler = request.sampler
         decoder.grammar = request.grammar
-        self._last_cache.checkpoints = request.checkpoints
+        decoder.last_cache.checkpoints = request.checkpoints
         with Screen(args, self.model, self.tokenizer, request) as screen:
             for step in decoder.steps(prompt.ids, request.max_tokens, screen.on_wait):
                 screen.show(step)

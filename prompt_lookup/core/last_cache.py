@@ -1,9 +1,10 @@
 """A decoder has one KV cache, which each reply hands on to the next."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import wraps
 from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
+from prompt_lookup.core.caches import Checkpointed
 from prompt_lookup.core.target import Cache, Target, common_prefix
 
 _Item = TypeVar("_Item")
@@ -17,21 +18,35 @@ class CachedText(Protocol):
     cache: Cache
 
 
+def cut_back(text: CachedText, prompt: list[int]) -> Cache:
+    shared = common_prefix(text.tokens, prompt[:-1])  # the last token is always fed
+    text.cache.truncate(min(shared, text.cache.offset))
+    return text.cache
+
+
 class LastCache:
     def __init__(self) -> None:
         self.last: CachedText | None = None  # none while a pass is changing its cache
         self.n_replies = 0
+        # For a cache that forgets: where later prompts may part from the next one.
+        self.checkpoints: Sequence[int] = ()
+        self.held: int | None = None  # anywhere from this length on
 
     def take(self, model: Target, prompt: list[int]) -> Cache:
         """The last reply's cache, cut to the prefix that it shares with this prompt."""
         last = self.last
         self.last = None
         self.n_replies += 1
-        if last is None:
-            return model.make_cache()
-        shared = common_prefix(last.tokens, prompt[:-1])  # the last token is always fed
-        last.cache.truncate(min(shared, last.cache.offset))
-        return last.cache
+        cache = self._better_than(cut_back(last, prompt) if last else model.make_cache(), prompt)
+        if isinstance(cache, Checkpointed):
+            cache.plan_checkpoints(self.checkpoints)
+            if self.held is not None:
+                cache.hold(self.held)
+        return cache
+
+    def _better_than(self, cache: Cache, prompt: list[int]) -> Cache:
+        """A subclass may know of one that holds more of the prompt."""
+        return cache
 
     def track(self, generation: CachedText, steps: Iterator[_Item]) -> Iterator[_Item]:
         """Yield the reply's steps. If an error or Ctrl-C breaks one off, its cache is dropped."""

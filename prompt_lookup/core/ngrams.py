@@ -30,7 +30,8 @@ class NgramIndex:
         if len(ngram) <= _FILED:
             return self.places.get(ngram, ())
         checked, found = self.narrowed.pop(ngram, (0, []))
-        candidates, n = self.after(ngram[1:]), len(ngram)
+        candidates = self.after(ngram[1:])
+        n = len(ngram)
         found += [at for at in candidates[checked:] if at >= n and self.tokens[at - n] == ngram[0]]
         if len(self.narrowed) > _MOST_NARROWED:
             self.narrowed.clear()
@@ -40,7 +41,8 @@ class NgramIndex:
 
     def extend(self, tokens: Iterable[int]) -> None:
         """Add to the text. The cost does not depend on its length."""
-        was_whole, self._whole = self._whole, False
+        was_whole = self._whole
+        self._whole = False
         for token in tokens:
             # An n-gram is filed once it has a follower, so the text's tail never matches itself.
             position = len(self.tokens)

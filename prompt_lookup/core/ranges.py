@@ -27,6 +27,7 @@ class Range(NamedTuple):
             raise SettingError(name, f"{name} cannot be {value!r:.40}; use {self}")
 
 
+PENALTY = Range(float, -2, 2)
 SAMPLING = {
     "temp": Range(float, 0, 100),
     "top_p": Range(float, 0, 1),
@@ -34,8 +35,9 @@ SAMPLING = {
     "min_p": Range(float, 0, 1),
     "repetition_penalty": Range(float, 0.01, 100),
     "seed": Range(int, 0),
+    "frequency_penalty": PENALTY,
+    "presence_penalty": PENALTY,
 }
-PENALTIES = {"frequency_penalty": Range(float, -2, 2), "presence_penalty": Range(float, -2, 2)}
 BIAS = Range(float, -100, 100)
 LOGPROBS = Range(int, 0, 20)
 PARALLEL = Range(int, 1, 64)

@@ -44,8 +44,10 @@ def _frequencies(D: int, args: RoPEArgs) -> np.ndarray:
             for beta in (args.beta_fast, args.beta_slow)
         )
         if args.truncate:
-            low, high = math.floor(low), math.ceil(high)
-        low, high = max(low, 0), min(high, D - 1)
+            low = math.floor(low)
+            high = math.ceil(high)
+        low = max(low, 0)
+        high = min(high, D - 1)
         slowed = np.clip((pair - low) / (high - low or 0.001), 0, 1)
     else:
         return plain
@@ -67,7 +69,8 @@ def _magnitude(args: RoPEArgs) -> float:
 class RoPE(nn.Module):
     def __init__(self, head_dim: int, args: RoPEArgs) -> None:
         super().__init__()
-        self.head_dim, self.args = head_dim, args
+        self.head_dim = head_dim
+        self.args = args
         self.frequencies = _frequencies(head_dim, args)
         self._periods = mx.array(1 / self.frequencies, mx.float32)  # MLX takes the inverse
         mx.eval(self._periods)  # now, because no other thread could evaluate it later

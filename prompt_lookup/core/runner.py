@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
+from prompt_lookup.core.caches import Storable
 from prompt_lookup.core.target import Cache, Target
 
 
@@ -22,6 +23,11 @@ class Traits:
     n_layers: int = 1
 
 
+@runtime_checkable
+class MayShare(Protocol):
+    shares_passes: bool  # its cache may be a `SharedCache`, which holds those of several replies
+
+
 class Runner:
     """A `Target`, with its traits. It is a `Target` too."""
 
@@ -33,7 +39,7 @@ class Runner:
         self.prefill_step = target.prefill_step
         self.takes_drafts = target.takes_drafts
         self.takes_trees = target.takes_trees
-        self.shares_passes: bool = getattr(target, "shares_passes", False)
+        self.shares_passes = isinstance(target, MayShare) and target.shares_passes
 
     @classmethod
     def of(cls, model: Target) -> "Runner":
@@ -46,7 +52,7 @@ class Runner:
             "drafts": self.takes_drafts,
             "trees": self.takes_drafts and self.takes_trees,
             "shared_passes": self.shares_passes,
-            "prompt_cache": bool(self.traits.files) and hasattr(self.make_cache(), "export"),
+            "prompt_cache": bool(self.traits.files) and isinstance(self.make_cache(), Storable),
         }
 
     def make_cache(self) -> Cache:

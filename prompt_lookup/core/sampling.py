@@ -5,8 +5,8 @@ no random stream for a rejected draft to disturb, so a seed gives one text with 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import KW_ONLY, dataclass
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
@@ -23,16 +23,36 @@ class Sampler:
     min_p: float = 0.0
     repetition_penalty: float = 1.0
     seed: int = 0
+    _: KW_ONLY
+    # OpenAI's penalties count only the reply's tokens, which begin at `prompt_length`.
+    frequency_penalty: float = 0.0  # taken off a token's logit for each time that it was picked
+    presence_penalty: float = 0.0  # taken off once, if it ever was
+    prompt_length: int = 0
+    bias: tuple[tuple[int, float], ...] = ()  # tokens, and what is added to the logit of each
 
     def __post_init__(self) -> None:
         for name, allowed in SAMPLING.items():
-            allowed.check(name, getattr(self, name))
+            allowed.check(name, vars(self)[name])
+
+    @property
+    def penalises(self) -> bool:
+        penalties = self.frequency_penalty, self.presence_penalty, self.repetition_penalty - 1
+        return bool(self.bias) or any(penalties)
+
+    def _penalised(self, logits: np.ndarray, history: Sequence[int]) -> np.ndarray:
+        logits = logits.copy()
+        ids, counts = np.unique(np.array(history[self.prompt_length :], int), return_counts=True)
+        logits[ids] -= self.frequency_penalty * counts + self.presence_penalty
+        for token, amount in self.bias:
+            logits[token : token + 1] += amount  # a slice, since a draft model may lack the id
+        if (penalty := self.repetition_penalty) != 1:
+            seen = logits[ids := np.asarray(history)]
+            logits[ids] = np.where(seen > 0, seen / penalty, seen * penalty)
+        return logits
 
     def __call__(self, logits: np.ndarray, history: Sequence[int]) -> int:
-        if self.repetition_penalty != 1:
-            ids, penalty, logits = np.asarray(history), self.repetition_penalty, logits.copy()
-            seen = logits[ids]
-            logits[ids] = np.where(seen > 0, seen / penalty, seen * penalty)
+        if self.penalises:
+            logits = self._penalised(logits, history)
         if self.temp == 0:
             return int(logits.argmax())
 
@@ -96,24 +116,6 @@ def _at_least_the_top(logits: np.ndarray, k: int) -> np.ndarray:
     return np.flatnonzero(logits >= np.partition(best, -min(k, n_groups))[-min(k, n_groups)])
 
 
-@dataclass(frozen=True)
-class Adjusted(Sampler):
-    """A sampler with OpenAI's penalties, which count only the reply's tokens, and its bias."""
-
-    prompt_length: int = 0
-    frequency_penalty: float = 0.0  # taken off a token's logit for each time that it was picked
-    presence_penalty: float = 0.0  # taken off once, if it ever was
-    bias: tuple[tuple[int, float], ...] = ()  # tokens, and what is added to the logit of each
-
-    def __call__(self, logits: np.ndarray, history: Sequence[int]) -> int:
-        logits = logits.copy()
-        ids, counts = np.unique(np.array(history[self.prompt_length :], int), return_counts=True)
-        logits[ids] -= self.frequency_penalty * counts + self.presence_penalty
-        for token, amount in self.bias:
-            logits[token : token + 1] += amount  # a slice, since a draft model may lack the id
-        return super().__call__(logits, history)
-
-
 class GrammarState(Protocol):
     """A grammar, as far as one reply has got. A `path` is some guesses beyond that point."""
 
@@ -134,9 +136,14 @@ class Constraint(Protocol):
     def start(self, model: Target) -> GrammarState: ...
 
 
+@runtime_checkable
+class MayBeJson(Protocol):
+    is_json: bool  # of a constraint: the whole answer is JSON
+
+
 def is_greedy(sampler: Sampler) -> bool:
     """Whether it always takes the highest logit. A subclass might not, so it never counts."""
-    return type(sampler) is Sampler and sampler.temp == 0 and sampler.repetition_penalty == 1
+    return type(sampler) is Sampler and sampler.temp == 0 and not sampler.penalises
 
 
 def draw_ahead(sampler: Sampler, position: int, n: int, vocab_size: int) -> None:

@@ -12,7 +12,7 @@ from prompt_lookup.core.errors import ContextFullError, InputError
 class Cache(Protocol):
     """What a model remembers of a text.
 
-    To share a prefix, it is copied with `copy.deepcopy`. runners/caches.py lists some optional
+    To share a prefix, it is copied with `copy.deepcopy`. caches.py lists some optional
     methods, with which a cache can do that more cheaply, or be stored on disk.
     """
 
@@ -91,7 +91,8 @@ def checked_prompt(prompt: Sequence[int], model: Target) -> list[int]:
 
 def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
     """How many tokens two texts share at their start."""
-    end, n = min(len(a), len(b)), 0
+    end = min(len(a), len(b))
+    n = 0
     while n + 256 <= end and a[n : n + 256] == b[n : n + 256]:  # far quicker than one by one
         n += 256
     return next((i for i in range(n, end) if a[i] != b[i]), end)

@@ -62,7 +62,8 @@ class Budget:
 
     def learn(self, n: int, seconds: float) -> None:
         """A pass with `n` guesses took this long, drafting included."""
-        warm, self._warm = self._warm, True  # the very first pass also pays for set-up
+        warm = self._warm  # the very first pass also pays for set-up
+        self._warm = True
         if not warm or seconds <= 0 or n > MAX_GUESSES:
             return
         n += _SIZES * self.is_tree
@@ -88,26 +89,27 @@ class Budget:
             raise ValueError("not a cost curve")
         if np.linalg.eigvalsh(belief[1:]).min() < -1e-6 or np.abs(belief[0]).max() > 50:
             raise ValueError("not a cost curve")
-        self._mean, self._covariance = (
-            belief[0].copy(),
-            _shape_about(belief[1:], 0) + _UNKNOWN_LEVEL,
-        )
+        self._mean = belief[0].copy()
+        self._covariance = _shape_about(belief[1:], 0) + _UNKNOWN_LEVEL
         self.fade()
 
     def fade(self) -> None:
         """Forget a little. Otherwise a size that was once too dear would never be tried again."""
-        level, doubt = self._mean[self._last], self._covariance[self._last, self._last]
+        level = self._mean[self._last]
+        doubt = self._covariance[self._last, self._last]
         self._mean += _STALE * (level + _FIRST_GUESS - _FIRST_GUESS[self._last] - self._mean)
         self._covariance += _STALE * (_shape_about(_SHAPE, self._last) + doubt - self._covariance)
 
     def needs_plain_timing(self) -> bool:
         """Whether a plain pass's cost is so unsure that drafts may be losing unnoticed."""
-        c, last = self._covariance, self._last
+        c = self._covariance
+        last = self._last
         return bool(c[0, 0] - 2 * c[last, 0] + c[last, last] > _UNSURE**2)
 
     def _costs(self, optimism: float) -> list[list[float]]:
         """Of chains and of trees, by the number of guesses."""
-        c, last = self._covariance, self._last
+        c = self._covariance
+        last = self._last
         doubt = np.sqrt(np.abs(c.diagonal() - 2 * c[last] + c[last, last]))
         costs = np.exp(self._mean - optimism * doubt).reshape(2, _SIZES)
         # A shorter chain never costs more. A smaller tree may, if only larger ones have a kernel.
@@ -121,15 +123,19 @@ class Budget:
         """
         # With more replies, less is to be gained by guessing, so less is worth risking on a try.
         chains, trees = self._costs(_OPTIMISM / replies)
-        tokens, best, best_rate = float(replies), 0, replies / chains[0]
+        tokens = float(replies)
+        best = 0
+        best_rate = replies / chains[0]
         self.weighed = [(tokens, 1.0)]
         for n, p in zip(range(1, MAX_GUESSES + 1), probabilities, strict=False):
             if n == 1 and p < _COPYING and self.needs_plain_timing():
                 break
-            tokens, costs = tokens + p, trees if self.is_tree else chains
+            tokens = tokens + p
+            costs = trees if self.is_tree else chains
             self.weighed.append((tokens, costs[n] / chains[0]))
             if tokens > best_rate * costs[n]:
-                best, best_rate = n, tokens / costs[n]
+                best = n
+                best_rate = tokens / costs[n]
             elif all(tokens + p * more <= best_rate * cost for more, cost in enumerate(costs[n:])):
                 break  # no larger draft would pay, even if the rest were as likely as this guess
         return best

@@ -63,7 +63,8 @@ class Question(NamedTuple):
 class Feedback:
     def __init__(self, followers: Followers, timed: bool) -> None:
         """If `timed`, it rests whenever it costs more time than its guesses save."""
-        self.followers, self._timed = followers, timed
+        self.followers = followers
+        self._timed = timed
         self._correction = 0.0  # added to every score, to keep probabilities true on any model
         self._own_seconds = self._spent = 0.0  # on average in a pass, and in this one
         self._passes = self._seconds = self._tokens = self._kept_guesses = 0.0  # recent sums
@@ -88,7 +89,8 @@ class Feedback:
 
     def probs(self, question: Question) -> Probs:
         """Of each candidate. They sum to less than 1."""
-        began, weights = perf_counter(), _weights()
+        began = perf_counter()
+        weights = _weights()
         tokens, opinions, situation = self.evidence(question)
         hidden = encode(opinions) @ weights["opinions"] + np.dot(situation, weights["situation"])
         odds = np.exp(np.maximum(hidden, 0) @ weights["output"] + self._correction)
@@ -101,7 +103,8 @@ class Feedback:
     def evidence(self, question: Question) -> tuple[list[int], np.ndarray, list[float]]:
         """The candidates; each source's opinion, (sources, candidates); and the situation."""
         path, depth, matched, temp, looked_up, priors = question
-        entries, is_first = self.followers.after(path), depth == 0
+        entries = self.followers.after(path)
+        is_first = depth == 0
         offers = [looked_up, *priors, *(entry.probs for entry in entries)]
         if is_first:
             offers += [self._last, _mix(self._siblings), self._after_runners_up(path[-1])]
@@ -134,7 +137,8 @@ class Feedback:
         began = perf_counter()
         read = step.output.likeliest if step.output else None
         self._correct(step, tail)
-        self._last, self._recent = {}, (self._recent + step.tokens)[-_RECENT:]
+        self._last = {}
+        self._recent = (self._recent + step.tokens)[-_RECENT:]
         if read is not None:
             self._read(step, tail, read.tokens, read.probs)
             self._spent += read.seconds + perf_counter() - began
@@ -145,7 +149,9 @@ class Feedback:
         self, step: Step, tail: Context, tokens: list[list[int]], probs: list[list[float]]
     ) -> None:
         self.followers.catch_up()
-        draft, last, paths = step.draft, step.rows[-1], [tail[-3:]]
+        draft = step.draft
+        last = step.rows[-1]
+        paths = [tail[-3:]]
         for token, parent in zip(draft.tokens, draft.parents, strict=True):
             paths.append((*paths[parent][-2:], token))
         self._last = dict(zip(tokens[last], probs[last], strict=True))
@@ -189,7 +195,8 @@ class Feedback:
 
 def _table(tokens: list[int], sources: list[Mapping[int, float]]) -> np.ndarray:
     """(sources, tokens): what each source gives each token, or 0."""
-    table, zeros = np.zeros((len(sources), len(tokens))), repeat(0.0)
+    table = np.zeros((len(sources), len(tokens)))
+    zeros = repeat(0.0)
     filled = [row for row, source in enumerate(sources) if source]
     values = chain.from_iterable([map(sources[row].get, tokens, zeros) for row in filled])
     table[filled] = np.fromiter(values, float, len(filled) * len(tokens)).reshape(len(filled), -1)

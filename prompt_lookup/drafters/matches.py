@@ -15,9 +15,11 @@ from prompt_lookup.drafters.memory import Memory
 
 # A place in the text is 0 or more. Places in the sources, and in earlier replies, count up from
 # these negative numbers.
-SOURCES_START, _MEMORY_START = -(2**29), -(2**59)
+SOURCES_START = -(2**29)
+_MEMORY_START = -(2**59)
 CONVINCING = 12  # a match this long needs no shorter ones beside it
-_ROOT_MATCHES, _DEEP_MATCHES = 12, 6  # matches kept for the first guess, and for later ones
+_ROOT_MATCHES = 12  # matches kept for the first guess
+_DEEP_MATCHES = 6  # and for later ones
 _NEARBY = 24  # copying tends to resume within this many tokens of where it left off
 _A_COPY = 3  # a longer match than this is a copy, and not a common phrase
 
@@ -43,23 +45,31 @@ class Matcher:
     def __init__(
         self, text: NgramIndex, sources: NgramIndex, memory: Memory, sizes: Sequence[int]
     ) -> None:
-        self._text, self.sources, self._memory, self._sizes = text, sources, memory, sizes
+        self.text = text
+        self.sources = sources
+        self.memory = memory
+        self.sizes = sizes
         self._anchor = 0  # where the last copy was taken from
 
-    def follow(self, node: Node) -> None:
-        """The model has picked this node's token."""
+    def follow(self, token: int, node: Node) -> None:
+        """The model has picked this token, whose node this is."""
+        self.text.append(token)
         if node.longest > _A_COPY:
             self._anchor = node.place
 
-    def expand(self, node: Node, path: tuple[int, ...], origin: int, root: bool) -> dict[int, Node]:
-        """The tokens that may follow `path`, which starts at `origin` and may end in guesses."""
+    def expand(self, node: Node, path: tuple[int, ...], depth: int) -> dict[int, Node]:
+        """The tokens that may follow `path`, which is the text's end and then `depth` guesses."""
+        origin = len(self.text.tokens) + depth - len(path)  # where the path begins in the text
         if node.longest < CONVINCING:
-            self._find(node.matches, path, _ROOT_MATCHES if root else _DEEP_MATCHES)
+            self._find(node.matches, path, _DEEP_MATCHES if depth else _ROOT_MATCHES)
         elif len(node.matches) > _DEEP_MATCHES:
             node.matches = dict(nlargest(_DEEP_MATCHES, node.matches.items(), itemgetter(1)))
 
-        text, sources, anchor = self._text.tokens, self.sources.tokens, self._anchor
-        replies, oldest = self._memory.replies.tokens, _MEMORY_START + self._memory.dropped
+        text = self.text.tokens
+        sources = self.sources.tokens
+        anchor = self._anchor
+        replies = self.memory.replies.tokens
+        oldest = _MEMORY_START + self.memory.dropped
         children = node.children = {}
         for at, length in node.matches.items():
             if at < SOURCES_START:  # the memory may have dropped that place since it was found
@@ -71,7 +81,8 @@ class Matcher:
             child = children.get(token) or children.setdefault(token, Node({}))
             child.matches[at + 1] = length + 1
             if length >= child.longest:
-                child.longest, child.place = length + 1, at
+                child.longest = length + 1
+                child.place = at
             if 0 <= at - anchor < _NEARBY:
                 child.nearby = True
             child.votes += length * length
@@ -82,12 +93,12 @@ class Matcher:
 
     def _find(self, matches: dict[int, int], path: tuple[int, ...], limit: int) -> None:
         """Add matches for the end of `path` from the indexes: long ones first, then recent ones."""
-        indexes = [(self._text, 0)]
+        indexes = [(self.text, 0)]
         if self.sources.tokens:
             indexes.append((self.sources, SOURCES_START))
-        if self._memory.replies.tokens:
-            indexes.append((self._memory.replies, _MEMORY_START + self._memory.dropped))
-        for n in self._sizes:
+        if self.memory.replies.tokens:
+            indexes.append((self.memory.replies, _MEMORY_START + self.memory.dropped))
+        for n in self.sizes:
             for text, start in indexes:
                 # Any large source has short matches by accident, so its matches count one less.
                 length = n - 1 if start == SOURCES_START else n

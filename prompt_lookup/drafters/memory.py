@@ -28,7 +28,8 @@ class Memory:
 
     def file(self) -> None:
         """Index the newest replies. Any that is still running is cut in two."""
-        unfiled, self._unfiled = self._unfiled, {}
+        unfiled = self._unfiled
+        self._unfiled = {}
         self.add([token for reply in unfiled.values() for token in (*reply, BOUNDARY)])
 
     def add(self, tokens: Sequence[int]) -> None:

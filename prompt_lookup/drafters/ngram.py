@@ -30,7 +30,8 @@ class NgramDrafter(IndexedDrafter):
 
     def propose(self) -> Draft:
         text = self.tokens[-self.ngram_sizes[0] :]
-        start, matched = len(text), 0
+        start = len(text)
+        matched = 0
         for _ in range(self._n_draft):
             for n in self.ngram_sizes:
                 if (token := self._commonest(tuple(text[-n:]))) != BOUNDARY:

@@ -26,7 +26,9 @@ class Prior:
 
     def after(self, path: Sequence[int]) -> dict[int, float]:
         """The likeliest followers of `path` and their probabilities, the best first."""
-        front, children, context = self._front, self._children, 0
+        front = self._front
+        children = self._children
+        context = 0
         for token in path[: -LONGEST - 1 : -1]:
             end = children[context + 1]
             child = bisect_left(front, token, children[context], end)
@@ -40,10 +42,14 @@ class Prior:
 def count_ngrams(ids: np.ndarray) -> dict[str, np.ndarray]:
     """The tables for one long text. It must hold at least `FOLLOWERS` different tokens."""
     ids = ids.astype(np.int64)
-    V, at = int(ids.max()) + 1, np.arange(LONGEST + 1, len(ids))
+    V = int(ids.max()) + 1
+    at = np.arange(LONGEST + 1, len(ids))
     context = np.zeros(len(at), np.int64)  # at each place, numbered within its own length
     shorter = np.zeros(1, np.int64)  # for each context, the one without its first token
-    fronts, parents, followers, probs = [shorter], [], [], []
+    fronts = [shorter]
+    parents = []
+    followers = []
+    probs = []
     lower = None
     for n in range(LONGEST + 1):
         if n:

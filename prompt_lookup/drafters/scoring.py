@@ -89,7 +89,8 @@ class Scorer:
         """The probability of each token that may follow `node`, which ends `path`."""
         prior = self._prior if node.longest < CONVINCING else None  # a long copy needs no prior
         expected = node.expected = prior.after(path) if prior else {}
-        together, probs = prior and self.uses_prior, {}
+        together = prior and self.uses_prior
+        probs = {}
         left = unclaimed = 1.0  # the probability that matches leave over: ours, and the prior's
         if children:
             weights = self._together if together else self._alone
@@ -98,7 +99,8 @@ class Scorer:
             cold = max(0.5 - self._hit_rate, 0)
             first, second, *_ = expected.values() if together else (0.0, 0.0)
             for token, child in children.items():
-                length, share = child.longest - 1, child.votes / total
+                length = child.longest - 1
+                share = child.votes / total
                 features: tuple[float, ...] = (
                     1,
                     log(length),
@@ -115,11 +117,14 @@ class Scorer:
                 if together:
                     given = expected.get(token, 0.0)
                     unclaimed -= given
-                    support, rival = given**0.5, second if given == first else first
+                    support = given**0.5
+                    rival = second if given == first else first
                     features += (support, rival, support / length, rival / length)
                     features += (self._hit_rate, length == 1)
                 prob = 1 / (1 + exp(-sum(map(mul, weights, features))))
-                child.features, child.probability, probs[token] = features, prob, prob
+                child.features = features
+                child.probability = prob
+                probs[token] = prob
                 left -= prob
         if not together:
             return probs

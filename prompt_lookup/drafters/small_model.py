@@ -1,7 +1,6 @@
 """Guess with a smaller model of the same vocabulary."""
 
 from collections.abc import Sequence
-from typing import Any, cast
 
 from prompt_lookup.core.drafter import Draft, Drafter, Step
 from prompt_lookup.core.errors import InputError
@@ -10,52 +9,28 @@ from prompt_lookup.core.target import Target
 from prompt_lookup.decoder import PromptLookupDecoder
 
 
-class _Rewindable:
-    """The draft model. It tells a cache that forgets how far back it may have to go."""
+class SmallDecoder(PromptLookupDecoder):
+    def __init__(self, model: Target, sampler: Sampler | None) -> None:
+        super().__init__(model, Drafter(), sampler)
 
-    def __init__(self, model: Target) -> None:
-        self.model = model
-        self.certain = 0  # the length of the text that is no guess
+    def continued(
+        self, text: Sequence[int], n: int, sampler: Sampler | None = None, n_guessed: int = 0
+    ) -> list[Step]:
+        """Up to `n` plain steps after a text whose last `n_guessed` tokens are guesses.
 
-    def __getattr__(self, name: str) -> Any:
-        if name == "model" or name.startswith("__"):  # as while it is being copied
-            raise AttributeError(name)
-        return getattr(self.model, name)
-
-    def __call__(self, tokens: Sequence[int], cache: Any, *rest: Any, **named: Any) -> Any:
-        if hasattr(cache, "hold"):
-            cache.hold(self.certain - 1)
-        return self.model(tokens, cache, *rest, **named)
-
-
-def new_decoder(model: Target, sampler: Sampler | None) -> PromptLookupDecoder:
-    return PromptLookupDecoder(cast(Target, _Rewindable(model)), Drafter(), sampler)
-
-
-def continued(
-    decoder: PromptLookupDecoder, text: Sequence[int], n: int, n_guessed: int = 0
-) -> list[Step]:
-    """Up to `n` plain steps. The decoder rewinds its own cache to where `text` differs.
-
-    The last `n_guessed` tokens of the text are themselves guesses.
-    """
-    cast(_Rewindable, decoder.model).certain = len(text) - n_guessed
-    # Models that share a tokenizer may still pad their vocabularies to different sizes.
-    last = decoder.model.args.vocab_size - 1
-    text = text if max(text) <= last else [min(token, last) for token in text]
-    try:
-        return list(decoder.steps(text, n))
-    except InputError:  # its context is full, or it overflowed; the large model goes on alone
-        return []
-
-
-def imitate(decoder: PromptLookupDecoder, sampler: Sampler) -> None:
-    """Sample as the reply does. Both models then draw the same random numbers, and agree more.
-
-    A user's own kind of sampler may keep state, so calling it for a guess could change the reply.
-    """
-    if type(sampler).__module__ == Sampler.__module__:
-        decoder.sampler = sampler
+        With the reply's `sampler`, both models draw the same random numbers, and so agree more. But
+        a user's own kind may keep state, so calling that for a guess could change the reply.
+        """
+        if type(sampler) is Sampler:
+            self.sampler = sampler
+        self.last_cache.held = len(text) - n_guessed - 1
+        # Models that share a tokenizer may still pad their vocabularies to different sizes.
+        last = self.model.args.vocab_size - 1
+        text = text if max(text) <= last else [min(token, last) for token in text]
+        try:
+            return list(self.steps(text, n))
+        except InputError:  # its context is full, or it overflowed; the large model goes on alone
+            return []
 
 
 class ModelDrafter(Drafter):
@@ -68,12 +43,14 @@ class ModelDrafter(Drafter):
         self, model: Target, n_draft: int | None = None, sampler: Sampler | None = None
     ) -> None:
         self._n_draft = 3 if n_draft is None else n_draft
-        self._decoder = new_decoder(model, sampler)
+        self._decoder = SmallDecoder(model, sampler)
 
     def propose(self) -> Draft:
-        imitate(self._decoder, self.pass_limits.sampler)
-        steps = continued(self._decoder, self.tokens, min(self._n_draft, self.pass_limits.depth))
+        limits = self.pass_limits
+        steps = self._decoder.continued(
+            self.tokens, min(self._n_draft, limits.depth), limits.sampler
+        )
         return Draft([step.tokens[0] for step in steps])
 
     def on_start(self, history: Sequence[int]) -> None:
-        continued(self._decoder, history, 1)  # so that reading the prompt counts as prompt time
+        self._decoder.continued(history, 1)  # so that reading the prompt counts as prompt time

@@ -20,12 +20,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import mkdtemp
 
-from filelock import FileLock, Timeout
 from platformdirs import user_state_path
 
 from prompt_lookup.core.errors import InputError, reading
 from prompt_lookup.editing import saving
 from prompt_lookup.editing.document import Document
+from prompt_lookup.system import files
 from prompt_lookup.system.files import write_atomically
 
 _MOST_DAYS = 30
@@ -49,8 +49,10 @@ def locked(paths: Collection[Path]) -> Iterator[None]:
         for path in sorted(set(paths)):
             lock = _state_folder("locks") / _hash(os.fsencode(path))
             try:
-                locks.enter_context(FileLock(lock, timeout=0, mode=0o600))
-            except Timeout:
+                lock.parent.mkdir(0o700, parents=True, exist_ok=True)
+                lock.touch()
+                locks.enter_context(files.locked(lock))
+            except BlockingIOError:
                 raise InputError(f"another run is editing {path}; wait for it to end") from None
             except OSError:
                 continue  # then no backup can be written either, and so no file will be

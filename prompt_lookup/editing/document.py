@@ -25,7 +25,8 @@ _PROSE = ("", "markdown", "mdx", "rmd", "qmd", "rst", "adoc", "org", "text")
 
 class Document:
     def __init__(self, name: str, data: bytes) -> None:
-        self.name, self.data = name, data
+        self.name = name
+        self.data = data
         self.path = Path(os.path.realpath(name))  # we write to a link's target, so it stays a link
         self._mark = BOM_UTF8 if data.startswith(BOM_UTF8) else b""
         whole = data.removeprefix(BOM_UTF8).splitlines(keepends=True)

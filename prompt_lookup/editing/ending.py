@@ -17,7 +17,8 @@ _THOUGHT = re.compile(r"</?think>|\[/?THINK\]")
 
 def new_lines(reply: str, part: Part, fence: str, ran_out: bool) -> list[str] | None:
     """The lines to put in the part's place, or None if they are in doubt."""
-    lines, old = re.split(r"\r\n|\r|\n", reply), part.margin.shown
+    lines = re.split(r"\r\n|\r|\n", reply)
+    old = part.margin.shown
     while lines and not lines[-1].strip():
         lines.pop()
     copied = _copied(old, lines)
@@ -113,8 +114,11 @@ def _is_last(
 
 def _without_surroundings(body: list[str], part: Part) -> list[str] | None:
     """A model may write the lines around the part too. We cannot tell what it meant by them."""
-    lines, own, new = part.document.lines, set(_filled(part.lines)), _filled(body)
-    before, after = _filled(lines[: part.span.start]), _filled(lines[part.span.stop :])
+    lines = part.document.lines
+    own = set(_filled(part.lines))
+    new = _filled(body)
+    before = _filled(lines[: part.span.start])
+    after = _filled(lines[part.span.stop :])
     for edge, neighbours in ((new[:1], before[-1:]), (new[-1:], after[:1])):
         if edge and edge == neighbours and edge[0] not in own and any(map(str.isalnum, edge[0])):
             return None

@@ -50,7 +50,8 @@ def findings(old: Document, new: Document, instruction: str) -> Findings:
         found.losses += _listed(pairs.lost, "would vanish")
 
     # A word that stands in the place of another is a loss, unless it is that one's new name.
-    was, now = declared(before.names), declared(after.names)
+    was = declared(before.names)
+    now = declared(after.names)
     lost = losses(old, new, {a: b for a, b in renames.items() if a in was and b in now} | asked)
     found.faults += _lines(
         given_way(old, new, lost.lines), "would give way to a placeholder or a remark"
@@ -94,7 +95,8 @@ class _Pairs:
         return naming.is_named(each.name.rpartition(".")[2] or each.name, self.instruction)
 
     def compare(self, before: list[Definition], after: list[Definition], scope: str) -> None:
-        unpaired, gone = set(range(len(after))), []
+        unpaired = set(range(len(after)))
+        gone = []
         places: dict[str, list[int]] = {}
         for i, each in enumerate(after):
             places.setdefault(each.name, []).append(i)

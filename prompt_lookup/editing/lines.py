@@ -17,7 +17,8 @@ class Alignment(SequenceMatcher[Any]):
     def __init__(self, old: Sequence[Hashable], new: Sequence[Hashable]) -> None:
         head = _alike(old, new)
         tail = _alike(old[head:][::-1], new[head:][::-1])
-        old_end, new_end = len(old) - tail, len(new) - tail
+        old_end = len(old) - tail
+        new_end = len(new) - tail
         super().__init__(
             None, old[head:old_end], new[head:new_end], old_end - head > _MOST_COMPARED
         )
@@ -42,11 +43,13 @@ def unified_diff(name: os.PathLike[str], before: bytes, after: bytes) -> Iterato
     """Its lines, as `git apply` and `patch -p1` take them."""
     if before == after:
         return
-    old, new = BytesIO(before).readlines(), BytesIO(after).readlines()
+    old = BytesIO(before).readlines()
+    new = BytesIO(after).readlines()
     yield b"--- " + _quoted(b"a/" + os.fsencode(name)) + b"\n"
     yield b"+++ " + _quoted(b"b/" + os.fsencode(name)) + b"\n"
     for hunk in Alignment(old, new).get_grouped_opcodes():
-        first, last = hunk[0], hunk[-1]
+        first = hunk[0]
+        last = hunk[-1]
         yield b"@@ -%s +%s @@\n" % (_span(first[1], last[2]), _span(first[3], last[4]))
         for kind, i, i_end, j, j_end in hunk:
             marked = [(b" " if kind == "equal" else b"-") + line for line in old[i:i_end]]

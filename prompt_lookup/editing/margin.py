@@ -35,7 +35,8 @@ class Margin:
         """A reply to `shown`, as it goes into the file; or None if its depth is in doubt."""
         if not (body and self._lines):
             return body
-        first, margin = self.shown[0], self.text
+        first = self.shown[0]
+        margin = self.text
         if indent_of(first) and body[0] == first.lstrip():
             return None  # it may be meant, but a model also drops that by mistake
         if not margin:
@@ -47,7 +48,8 @@ class Margin:
             if x.strip() and i not in spared and not x.startswith(margin)
         ]
         if not lacking:  # the model may have put the margin back by itself
-            as_shown, as_in_file = _n_copied(body, self.shown), _n_copied(body, self._lines)
+            as_shown = _n_copied(body, self.shown)
+            as_in_file = _n_copied(body, self._lines)
             is_plain = not indent_of(first) and indent_of(body[0]) == margin
             if is_plain and (as_in_file > as_shown or len(self._lines) == 1):
                 return body

@@ -34,7 +34,8 @@ def renames_in(before: Outline, after: Outline) -> dict[str, str]:
     was, now = (list(chain(*lines)) for lines in _changed_lines(before, after))
     if len(was) + len(now) > _MOST_TOKENS:
         return {}
-    gone, fresh = set(was) - set(now), set(now) - set(was)
+    gone = set(was) - set(now)
+    fresh = set(now) - set(was)
     renames: dict[str, str] = {}
     # With those words made alike, the two texts line up even where a statement is missing.
     masked_was = ["" if word in gone else word for word in was]
@@ -74,7 +75,8 @@ def wrong_renames(
     def letters(name: str) -> str:
         return name.replace("_", "").lower()
 
-    was, now = declared(before.names), declared(after.names)
+    was = declared(before.names)
+    now = declared(after.names)
     for old, new in renames.items():
         is_a_name = old in was and new in now
         is_asked = is_named(new, instruction) or letters(old) == letters(new)

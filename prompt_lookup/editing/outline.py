@@ -49,5 +49,6 @@ def without(lines: list[str], start: tuple[int, int], end: tuple[int, int]) -> N
     """Blank out the text between two places. Each is a line, and a count of bytes in it."""
     for i in range(start[0], min(end[0] + 1, len(lines))):
         data = lines[i].encode()
-        first, last = start[1] if i == start[0] else 0, end[1] if i == end[0] else len(data)
+        first = start[1] if i == start[0] else 0
+        last = end[1] if i == end[0] else len(data)
         lines[i] = (data[:first] + b" " * (last - first) + data[last:]).decode(errors="replace")

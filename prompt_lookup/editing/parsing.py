@@ -43,7 +43,9 @@ def _keys(value: Any) -> list[Definition]:
 
 
 def _recipes_with_no_tab(lines: Sequence[str]) -> list[str]:
-    errors, in_rule, before = [], False, ""
+    errors = []
+    in_rule = False
+    before = ""
     for number, line in enumerate(lines, 1):
         if line.strip() and not (before.endswith("\\") or line.lstrip().startswith("#")):
             if line[0] == " " and in_rule and not re.match(r"\s*(if|else|endif)", line):

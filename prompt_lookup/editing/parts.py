@@ -28,7 +28,8 @@ class Part:
 
     @cached_property
     def margin(self) -> Margin:
-        document, start = self.document, self.span.start
+        document = self.document
+        start = self.span.start
         in_strings = {i - start for i in document.outline.in_strings if i in self.span}
         return Margin(document.language, self.lines, in_strings, self.is_whole)
 
@@ -65,7 +66,8 @@ def find_parts(names: Sequence[str], read: Callable[[str], bytes]) -> list[Part]
 
 
 def _numbered(document: Document, numbers: str) -> range:
-    found, count = re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", numbers), len(document.lines)
+    found = re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", numbers)
+    count = len(document.lines)
     first, last = (int(found[1]), int(found[2] or found[1])) if found else (0, 0)
     if not 1 <= first <= last <= count:
         raise InputError(
@@ -76,7 +78,8 @@ def _numbered(document: Document, numbers: str) -> range:
 
 def _named(document: Document, name: str) -> list[range]:
     """The lines of all its overloads. Those that stand together are one part."""
-    by_lines, outline = f"give its lines, as in {document.name}:10-20", document.outline
+    by_lines = f"give its lines, as in {document.name}:10-20"
+    outline = document.outline
     if document.language != "python" and document.language not in WHEELS:
         raise InputError(f"we have no parser that finds a name in {document.name}; {by_lines}")
     if not outline.is_parsed:

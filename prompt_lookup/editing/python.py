@@ -13,7 +13,8 @@ _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 def outline(lines: Sequence[str]) -> Outline:
-    found, text = Outline(list(lines)), "\n".join(lines) + "\n"
+    found = Outline(list(lines))
+    text = "\n".join(lines) + "\n"
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         _read_tokens(text, found)
@@ -38,7 +39,9 @@ def _read_tokens(text: str, found: Outline) -> None:
     lines = (line.lstrip(" \t") for line in StringIO(text))  # so that no indent is an error
     with suppress(tokenize.TokenError, SyntaxError):
         for token in tokenize.generate_tokens(lambda: next(lines, "")):
-            kind, (first, _), (last, _) = tokenize.tok_name[token.type], token.start, token.end
+            kind = tokenize.tok_name[token.type]
+            (first, _) = token.start
+            (last, _) = token.end
             if kind == "COMMENT":
                 found.code[first - 1] = found.code[first - 1].removesuffix(token.string)
             elif kind.endswith("STRING_START"):

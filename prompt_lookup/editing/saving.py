@@ -7,10 +7,10 @@ import sys
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from tempfile import mkstemp
 
 from prompt_lookup.core.errors import InputError
 from prompt_lookup.editing.document import Document
+from prompt_lookup.system.files import partial_file
 
 
 def is_writable(document: Document) -> bool:
@@ -22,7 +22,8 @@ def save(versions: Mapping[Document, bytes]) -> None:
     _check_unchanged(*versions)
     with ExitStack() as cleanup:
         try:
-            new, old = {}, {}
+            new = {}
+            old = {}
             for document, data in versions.items():
                 new[document] = _beside(document.path, data, cleanup)
                 if len(versions) > 1:  # to put back, should a later file fail
@@ -44,9 +45,7 @@ def save(versions: Mapping[Document, bytes]) -> None:
 
 def _beside(original: Path, data: bytes, cleanup: ExitStack) -> Path:
     """A new file in the same folder, with the same owner, permissions, ACL and attributes."""
-    descriptor, name = mkstemp(dir=original.parent, prefix=".edit-")
-    os.close(descriptor)
-    cleanup.callback(Path(name).unlink, missing_ok=True)
+    name = cleanup.enter_context(partial_file(original))
     if sys.platform == "darwin":  # there, Python's library cannot copy ACLs or attributes
         subprocess.run(["/bin/cp", "-p", original, name], check=True, capture_output=True)
     with open(name, "wb") as file:
@@ -65,7 +64,7 @@ def _beside(original: Path, data: bytes, cleanup: ExitStack) -> Path:
     now = os.stat(name).st_mtime
     if now - 1 < int(status.st_mtime) < now + 60:  # Python's .pyc counts only whole seconds
         os.utime(name, (now, int(status.st_mtime) + 1))
-    return Path(name)
+    return name
 
 
 def _check_unchanged(*documents: Document) -> None:

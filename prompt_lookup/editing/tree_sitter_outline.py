@@ -62,7 +62,8 @@ def outline(language: str, lines: Sequence[str]) -> Outline:
     waiting: list[tuple[Any, str | None, str]] = [(root, None, "")]
     while waiting:
         node, field, around = waiting.pop()
-        kind, line = node.type, node.start_point[0]
+        kind = node.type
+        line = node.start_point[0]
         if node.is_error or node.is_missing:
             what = f"a missing {kind}" if node.is_missing else "an error"
             found.errors.append(f"{what} at line {line + 1}")
@@ -102,11 +103,13 @@ def _text(node: Any) -> str:
 
 def _definitions(scope: Any, is_local: bool, depth: int) -> Iterator[Definition]:
     for node in scope.named_children if depth < _DEEPEST else ():
-        kind, body = node.type, node.child_by_field_name("body")
+        kind = node.type
+        body = node.child_by_field_name("body")
         value = node.child_by_field_name("value") or node.child_by_field_name("right")
         is_function = bool(_FUNCTION.fullmatch(kind))
         if value is not None and value.type in _FUNCTION_VALUES:  # as in `const f = () => {}`
-            is_function, body = True, value.child_by_field_name("body")
+            is_function = True
+            body = value.child_by_field_name("body")
         is_container = _CONTAINER.fullmatch(kind) and (body or not kind.endswith("specifier"))
         is_value = _VALUE.fullmatch(kind) and not is_local
         name = _name_of(node) if is_function or is_container or is_value else None

@@ -20,7 +20,8 @@ class Wording:
 
 
 def wording_for(part: Part, instruction: str) -> Wording:
-    document, text = part.document, "\n".join(part.margin.shown)
+    document = part.document
+    text = "\n".join(part.margin.shown)
     # The fence is longer than any in the text, or than any that prose is likely to gain.
     longest = max(map(len, re.findall("`{3,}", text)), default=3 if document.is_prose else 2)
     fence = "`" * (longest + 1)

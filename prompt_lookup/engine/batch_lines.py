@@ -31,7 +31,8 @@ def request_of(
     if not isinstance(options := asked.get("chat_template_kwargs", {}), Mapping):
         raise InputError('chat_template_kwargs is not an object; give one like {"name": true}')
     asked["chat_template_kwargs"] = {**(defaults.get("chat_template_kwargs") or {}), **options}
-    prefix, schema = asked.get("prefill_response"), asked.get("json_schema")
+    prefix = asked.get("prefill_response")
+    schema = asked.get("json_schema")
     if prefix and (schema is not None or asked.get("raw") or not isinstance(prefix, str)):
         raise InputError("prefill_response must be text, with no schema and not raw; drop it")
     request = Request.to(model, _prompt(asked, model, tokenizer), asked)
@@ -77,7 +78,9 @@ def _stated(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _prompt(asked: dict[str, Any], model: Target, tokenizer: Tokenizer) -> Prompt:
-    prompt, messages, system = asked.get("prompt"), asked.get("messages"), asked.get("system")
+    prompt = asked.get("prompt")
+    messages = asked.get("messages")
+    system = asked.get("system")
     if (prompt is None) == (messages is None):
         raise InputError("give either a prompt or messages")
     if messages is None and not (isinstance(prompt, str) and prompt.strip()):
@@ -88,7 +91,8 @@ def _prompt(asked: dict[str, Any], model: Target, tokenizer: Tokenizer) -> Promp
         raise InputError("system must be a string, and raw must be true or false")
     if asked.get("raw") and (messages or system):
         raise InputError("messages and system need the chat template; drop raw")
-    instruction, prefix = asked.get("instruction"), asked.get("prefill_response", "")
+    instruction = asked.get("instruction")
+    prefix = asked.get("prefill_response", "")
     if prompt and instruction:
         prompt = f"{prompt.rstrip()}\n\n{instruction}"
     if prompt and (asked.get("raw") or not (tokenizer.has_chat_template or system or prefix)):

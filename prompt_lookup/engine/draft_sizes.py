@@ -1,34 +1,20 @@
 """How the replies in one pass divide its rows among their guesses.
 
 With many replies, few guesses are worth a row, but finding that out still takes each drafter some
-time in every pass. When that costs more than the guesses gain, the drafters sit most passes out.
+time in every pass. When that costs more than the guesses gain, the drafters skip most passes.
 """
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from heapq import merge
 from itertools import repeat
-from typing import Protocol
 
-from prompt_lookup.core.drafter import Limits
+from prompt_lookup.drafters.auto import AutoDrafter
 from prompt_lookup.drafters.budget import MAX_GUESSES, Budget
 
 _FADING = 0.85  # the running sum keeps this share of its past at each pass that drafts
 _FIRST_TRIES = 12  # passes that draft in any case, so that the budget can learn the costs
-_PAUSE = 7  # passes to sit out before drafting is tried again
-
-
-class SizedDrafter(Protocol):
-    """A drafter that lets the engine size its drafts."""
-
-    def candidates(self, limits: Limits) -> Iterator[float]:
-        """The probability of each guess that it could make, the best first."""
-
-    def set_draft_size(self, n: int) -> None:
-        """Its next draft is to be the first `n` of those."""
-
-    def skip_pass(self) -> None:
-        """Its next draft is to be empty."""
+_PAUSE = 7  # passes to skip before drafting is tried again
 
 
 class DraftSizes:
@@ -42,10 +28,12 @@ class DraftSizes:
         self._tries = 0
         self._to_skip = 0
 
-    def divide(self, drafters: Sequence[SizedDrafter], offers: Sequence[Iterator[float]]) -> None:
+    def divide(
+        self, drafters: Sequence[AutoDrafter], candidates: Sequence[Iterator[float]]
+    ) -> None:
         """Give the rows that pay to the likeliest guesses, whichever reply they are for.
 
-        `offers` are the drafters' own, and are read only as far as needed.
+        The `candidates` are each drafter's own, and are read only as far as needed.
         """
         self._expected = None
         self._to_skip -= 1
@@ -57,15 +45,15 @@ class DraftSizes:
         read: list[tuple[float, int]] = []  # a guess's probability, and its drafter's number
 
         def best_first() -> Iterator[float]:
-            numbered = (zip(offer, repeat(i)) for i, offer in enumerate(offers))
+            numbered = (zip(own, repeat(i)) for i, own in enumerate(candidates))
             for guess in merge(*numbered, key=lambda guess: -guess[0]):
                 read.append(guess)
                 yield guess[0]
 
         n_guesses = self._budget.choose(best_first(), replies=self._replies)
-        granted = Counter(i for _, i in read[:n_guesses])
+        sizes = Counter(i for _, i in read[:n_guesses])
         for i, drafter in enumerate(drafters):
-            drafter.set_draft_size(granted[i])
+            drafter.set_draft_size(sizes[i])
         if len(drafters) == self._replies:
             self._expected = sum(prob for prob, _ in read[:n_guesses])
 

@@ -15,6 +15,7 @@ from threading import Condition
 from time import perf_counter
 
 from prompt_lookup.chat.tokenizer import Tokenizer
+from prompt_lookup.core.caches import plan_checkpoints
 from prompt_lookup.core.drafter import Step
 from prompt_lookup.core.runner import Runner
 from prompt_lookup.core.target import Target, checked_prompt
@@ -28,7 +29,6 @@ from prompt_lookup.engine.reply import Reply, Transcriber
 from prompt_lookup.engine.request import Request
 from prompt_lookup.engine.shared_pass import SharingGeneration
 from prompt_lookup.engine.text import Piece
-from prompt_lookup.runners.caches import plan_checkpoints
 
 _SPARE_TOKENS = 256  # a cache makes room for this many tokens beyond its text
 _SHORT_CHUNK = 128  # while other replies wait for their next pass, prefill takes this many tokens
@@ -235,13 +235,13 @@ class Engine:
 
     def _size_drafts(self, runs: list[_Running], rows: DraftSizes) -> None:
         drafters = []
-        offers = []
+        candidates = []
         for run in runs:
             drafter = run.generation.drafter
-            if isinstance(drafter, AutoDrafter) and drafter.sizes_itself:
+            if isinstance(drafter, AutoDrafter) and drafter.n_draft is None:
                 drafters.append(drafter)
-                offers.append(self._candidates(run, drafter))
-        rows.divide(drafters, offers)
+                candidates.append(self._candidates(run, drafter))
+        rows.divide(drafters, candidates)
 
     def _candidates(self, run: _Running, drafter: AutoDrafter) -> Iterator[float]:
         with self._failing_alone(run):

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from prompt_lookup.core.caches import checkpoints_of, copy_of_prefix, nearest, plan_checkpoints
 from prompt_lookup.core.drafter import Drafter
-from prompt_lookup.core.last_cache import LastCache
 from prompt_lookup.core.target import Cache, Target, common_prefix
 from prompt_lookup.decoder import Generation
 from prompt_lookup.engine.prompt_store import BLOCK, PromptStore
-from prompt_lookup.runners.caches import checkpoints_of, copy_of_prefix, nearest, plan_checkpoints
 
 _MOST_KEPT = 8
 _SMALL_PART = 8  # one part in this many of a text is too little to be worth copying its cache
@@ -134,24 +133,3 @@ class PrefixCache:
 
     def _is_over_its_limit(self) -> bool:
         return len(self._kept) > _MOST_KEPT or self.nbytes > self.limit
-
-
-class StoredLastCache(LastCache):
-    """A decoder's cache, which also uses `--prompt-cache` and the next request's `checkpoints`."""
-
-    def __init__(self, disk: PromptStore | None, checkpoints: Sequence[int] = ()) -> None:
-        super().__init__()
-        self._disk = disk
-        self.checkpoints = checkpoints
-
-    def take(self, model: Target, prompt: list[int]) -> Cache:
-        self.save()
-        cache = super().take(model, prompt)
-        if self._disk:
-            cache = self._disk.better_than(cache, prompt)
-        plan_checkpoints(cache, self.checkpoints)
-        return cache
-
-    def save(self) -> None:
-        if self._disk and self.last:
-            self._disk.save(self.last.cache, self.last.tokens)

@@ -23,9 +23,11 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from prompt_lookup.core.caches import Checkpointed, Storable, checkpoints_of
 from prompt_lookup.core.errors import InputError
+from prompt_lookup.core.last_cache import LastCache
 from prompt_lookup.core.runner import Runner
-from prompt_lookup.core.target import Cache
+from prompt_lookup.core.target import Cache, Target
 from prompt_lookup.engine.fingerprint import fingerprint
 from prompt_lookup.system.cache_folder import checksum, fetch
 from prompt_lookup.system.files import remove_leftovers, write_atomically
@@ -69,7 +71,8 @@ class PromptStore:
 
     def _blocks(self, tokens: Sequence[int]) -> list[Path]:
         """One file for each whole block."""
-        hasher, paths = hashlib.sha256(self._fingerprint), []
+        hasher = hashlib.sha256(self._fingerprint)
+        paths = []
         for end in range(BLOCK, len(tokens) + 1, BLOCK):
             hasher.update(np.array(tokens[end - BLOCK : end], "<i8").tobytes())
             paths.append(self._folder / f"{hasher.hexdigest()[:48]}.prompt-cache")
@@ -84,18 +87,19 @@ class PromptStore:
         tokens = prompt[:-1]
         blocks = self._blocks(tokens)
         length = BLOCK * next((i for i, p in enumerate(blocks) if not p.exists()), len(blocks))
-        if has_checkpoints := hasattr(held, "checkpoints"):
+        if has_checkpoints := isinstance(held, Checkpointed):
             length = self._last_checkpoint(tokens[: length + BLOCK - 1])
         if length <= held.offset:
             return held
 
-        cache: Any = self._model.make_cache()
+        cache = self._model.make_cache()
+        assert isinstance(cache, Storable)
         cache.reserve(len(prompt))
         for path in blocks[: length // BLOCK]:
             if not (found := _read(path)):
                 return cache if cache.offset > held.offset and not has_checkpoints else held
             cache.restore(found[0], BLOCK)
-        if has_checkpoints:
+        if isinstance(cache, Checkpointed):
             if not (found := _read(self._checkpoint(tokens[:length]))):
                 return held
             cache.restore(found[0], length % BLOCK)
@@ -112,24 +116,28 @@ class PromptStore:
                 return n
         return 0
 
-    def save(self, cache: Any, tokens: Sequence[int]) -> None:
+    def save(self, cache: Cache, tokens: Sequence[int]) -> None:
         """Copy out the files that are not stored yet. Another thread then writes them."""
-        if cache.offset < _SHORTEST:
+        if cache.offset < _SHORTEST or not isinstance(cache, Storable):
             return
-        places = [n for n in getattr(cache, "checkpoints", ()) if n >= _SHORTEST]
-        length = max(places, default=0) if hasattr(cache, "checkpoints") else cache.offset
+        places = [n for n in checkpoints_of(cache) if n >= _SHORTEST]
+        length = max(places, default=0) if isinstance(cache, Checkpointed) else cache.offset
         # Each file's path, the end of its tokens, and whether it is a checkpoint.
         files = [(p, i * BLOCK, False) for i, p in enumerate(self._blocks(tokens[:length]), 1)]
         files += [(self._checkpoint(tokens[:n]), n, True) for n in places]
 
-        paths, missing, room = [], {}, self._limit
+        paths = []
+        missing = {}
+        room = self._limit
         for path, end, is_checkpoint in sorted(files, key=lambda file: file[1:]):
             try:
                 room -= path.stat().st_size
             except OSError:
                 if path not in self._queued:
                     start = end - (end % BLOCK if is_checkpoint else BLOCK)
-                    state = cache.export_checkpoint(end) if is_checkpoint else []
+                    state = []
+                    if is_checkpoint and isinstance(cache, Checkpointed):
+                        state = cache.export_checkpoint(end)
                     missing[path] = _packed(cache.export(start, end) if start < end else [], state)
                     room -= len(missing[path]) + 4
             if room < 0:
@@ -170,6 +178,25 @@ class PromptStore:
             if excess > 0:
                 Path(path).unlink(missing_ok=True)
                 excess -= size
+
+
+class StoredLastCache(LastCache):
+    """A decoder's cache, which also looks in `--prompt-cache`."""
+
+    def __init__(self, disk: PromptStore) -> None:
+        super().__init__()
+        self._disk = disk
+
+    def take(self, model: Target, prompt: list[int]) -> Cache:
+        self.save()
+        return super().take(model, prompt)
+
+    def _better_than(self, cache: Cache, prompt: list[int]) -> Cache:
+        return self._disk.better_than(cache, prompt)
+
+    def save(self) -> None:
+        if self.last:
+            self._disk.save(self.last.cache, self.last.tokens)
 
 
 def _packed(*groups: list[mx.array]) -> bytes:

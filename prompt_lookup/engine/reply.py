@@ -115,8 +115,8 @@ class Reply:
 
     def record(self) -> dict[str, Any]:
         """The keys of `--json` and `--batch`."""
-        keys = "prompt_ids", *_IN_JSON, "finish_reason", "compare"
-        record = {key: getattr(self, key) for key in keys}
+        keys = *_IN_JSON, "finish_reason", "compare"
+        record = {"prompt_ids": self.prompt_ids} | {key: vars(self)[key] for key in keys}
         record["thought"], record["answer"] = self.thought_and_answer()
         if self.request.has_schema:  # programs parse this text as JSON
             record["text"] = record["answer"]

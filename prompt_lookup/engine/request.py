@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any
 
@@ -11,12 +11,13 @@ from prompt_lookup.chat.replies.constraint import constraint_for
 from prompt_lookup.chat.replies.reply_format import ReplyFormat
 from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.core.errors import SettingError
-from prompt_lookup.core.ranges import BIAS, LOGPROBS, PENALTIES, SAMPLING, Range
-from prompt_lookup.core.sampling import Adjusted, Constraint, Sampler
+from prompt_lookup.core.ranges import BIAS, LOGPROBS, SAMPLING, Range
+from prompt_lookup.core.sampling import Constraint, Sampler
 from prompt_lookup.core.target import Target, checked_prompt
+from prompt_lookup.engine.text import stop_strings
 
 # What a user may set, under these names, by a flag, in a line of a batch or in an HTTP request.
-SETTINGS = (*SAMPLING, *PENALTIES, "logit_bias", "logprobs", "max_tokens", "stop")
+SETTINGS = (*SAMPLING, "logit_bias", "logprobs", "max_tokens", "stop")
 _NEVER = -1e9  # a bias that no logit makes up for
 _SEEDS = 2**63
 
@@ -30,9 +31,7 @@ class Request:
     grammar: Constraint | None = None
     logprobs: int | None = None  # if set, each token is scored, with this many rivals
     continues: bool = False  # keep a space that begins the reply
-    reply_format: ReplyFormat | None = (
-        None  # how to tell the thought, the answer and the calls apart
-    )
+    reply_format: ReplyFormat | None = None  # tells the thought, the answer and the calls apart
     has_schema: bool = False
     # These only save time.
     prediction: Sequence[int] = ()  # text to copy from, for this request alone
@@ -43,48 +42,36 @@ class Request:
         Range(int, 1).check("max_tokens", self.max_tokens)
         if self.logprobs is not None:
             LOGPROBS.check("logprobs", self.logprobs)
-        stop = [self.stop] if isinstance(self.stop, str) else self.stop
-        if not (isinstance(stop, list | tuple) and all(isinstance(text, str) for text in stop)):
-            raise SettingError("stop", "stop is not text; give a string, or a list of strings")
-        if "" in stop:
-            raise SettingError("stop", "a stop string is empty; give it some text")
-        object.__setattr__(self, "stop", tuple(stop))
+        object.__setattr__(self, "stop", stop_strings(self.stop))
 
     @classmethod
-    def of(
+    def to(
         cls,
         model: Target,
-        prompt_ids: Sequence[int],
+        prompt: Prompt,
         settings: Mapping[str, Any],
-        banned: Sequence[int] = (),
-        **fields: Any,
+        prediction: Sequence[int] = (),
     ) -> "Request":
-        """From the user's `SETTINGS`, where None is the default. No `banned` token is picked."""
-        ids = checked_prompt(prompt_ids, model)
+        """From the user's `SETTINGS`, where None is the default."""
+        ids = checked_prompt(prompt.ids, model)
         stated = {name: settings[name] for name in SETTINGS if settings.get(name) is not None}
         stated.setdefault("seed", secrets.randbelow(10**6))
         if isinstance(stated.get("logprobs"), bool):
             stated["logprobs"] = 0 if stated["logprobs"] else None
 
-        sampler = Sampler(**{name: stated.pop(name) for name in SAMPLING if name in stated})
-        penalties: dict[str, Any] = {name: stated.pop(name, 0) for name in PENALTIES}
-        for name, allowed in PENALTIES.items():
-            allowed.check(name, penalties[name])
-        bias = dict.fromkeys(banned, _NEVER)
+        bias = dict.fromkeys(prompt.banned, _NEVER)
         bias |= _read_bias(stated.pop("logit_bias", {}), model.args.vocab_size)
-        if bias or any(penalties.values()):
-            adjustments = {**penalties, "prompt_length": len(ids), "bias": tuple(bias.items())}
-            sampler = Adjusted(**asdict(sampler), **adjustments)
-        return cls(ids, sampler=sampler, **stated, **fields)
-
-    @classmethod
-    def to(
-        cls, model: Target, prompt: Prompt, settings: Mapping[str, Any], **fields: Any
-    ) -> "Request":
-        """The same, with all that is known of the prompt."""
-        fields.setdefault("continues", bool(prompt.reply_format and prompt.reply_format.in_answer))
-        fields |= {"checkpoints": prompt.checkpoints, "reply_format": prompt.reply_format}
-        return cls.of(model, prompt.ids, settings, prompt.banned, **fields)
+        sampling = {name: stated.pop(name) for name in SAMPLING if name in stated}
+        sampler = Sampler(**sampling, bias=tuple(bias.items()), prompt_length=len(ids))
+        return cls(
+            ids,
+            sampler=sampler,
+            continues=prompt.continues,
+            reply_format=prompt.reply_format,
+            prediction=prediction,
+            checkpoints=prompt.checkpoints,
+            **stated,
+        )
 
     def held_to(self, tokenizer: Tokenizer, schema: Any, must_call: bool = False) -> "Request":
         """The same request, whose answer follows `schema`, and whose calls follow their tools'."""

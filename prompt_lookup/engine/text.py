@@ -9,8 +9,8 @@ from prompt_lookup.chat.prompts import reply_format_after
 from prompt_lookup.chat.replies.reply_format import ReplyFormat
 from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.core.drafter import Step
-from prompt_lookup.core.errors import InputError
-from prompt_lookup.core.sampling import Constraint
+from prompt_lookup.core.errors import SettingError
+from prompt_lookup.core.sampling import Constraint, MayBeJson
 from prompt_lookup.core.target import checked_prompt
 from prompt_lookup.decoder import Generation, PromptLookupDecoder
 from prompt_lookup.engine.answer_mask import AnswerMask
@@ -78,6 +78,15 @@ def stream_text(
     yield text.finish()
 
 
+def stop_strings(stop: object) -> tuple[str, ...]:
+    stops = [stop] if isinstance(stop, str) else stop
+    if not (isinstance(stops, list | tuple) and all(isinstance(text, str) for text in stops)):
+        raise SettingError("stop", "stop is not text; give a string, or a list of strings")
+    if "" in stops:
+        raise SettingError("stop", "a stop string is empty; give it some text")
+    return tuple(stops)
+
+
 def prefill_progress(generation: Generation) -> tuple[int, int]:
     """How many tokens of the prompt have been read, and how many needed to be."""
     return (
@@ -98,13 +107,12 @@ class TextOfReply:
         grammar: Constraint | None,
         reply_format: ReplyFormat | None,
     ) -> None:
-        stops = [stop] if isinstance(stop, str) else list(stop)
-        if "" in stops:
-            raise InputError("a stop string is empty; give it some text")
-        self._stream = _TextStream(tokenizer, stops, continues, reply_format)
+        self._stream = _TextStream(tokenizer, stop_strings(stop), continues, reply_format)
         self._eos_ids = eos_ids
         # JSON that a stop string has cut is not complete, so it must not be reported as finished.
-        self._reason_at_stop = "length" if getattr(grammar, "is_json", False) else "stop"
+        self._reason_at_stop = (
+            "length" if isinstance(grammar, MayBeJson) and grammar.is_json else "stop"
+        )
 
     def add(self, step: Step) -> Piece:
         spans: list[Span] = []
@@ -177,7 +185,8 @@ class _TextStream:
         new = decode(self._context + self._waiting)[len(decode(self._context)) :]
         if self._waiting and (final or (new and not new.endswith("\ufffd"))):
             self._hold([Span(character, guessed) for character in new])
-            self._context, self._waiting = self._waiting, []
+            self._context = self._waiting
+            self._waiting = []
 
     def _hold(self, spans: list[Span], final: bool = False) -> None:
         self._held += spans

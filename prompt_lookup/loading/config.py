@@ -22,7 +22,9 @@ _NATIVE_KEYS = {
     "n_kv_heads": "num_key_value_heads",
     "norm_eps": "rms_norm_eps",
 }
-_SIZE, _POSITIVE, _FROM_ZERO = Range(int, 1, 2**31), Range(float, 1e-30, 1e30), Range(float, 0, 1e9)
+_SIZE = Range(int, 1, 2**31)
+_POSITIVE = Range(float, 1e-30, 1e30)
+_FROM_ZERO = Range(float, 0, 1e9)
 _RANGES = {  # for these keys wherever they stand: at the top, or among the RoPE settings
     **dict.fromkeys(("hidden_size", "intermediate_size", "vocab_size", "head_dim"), _SIZE),
     **dict.fromkeys(("num_attention_heads", "num_key_value_heads", "sliding_window"), _SIZE),
@@ -125,7 +127,8 @@ def _check_values(settings: Config, path: Path) -> None:
 
 
 def _check_together(args: ModelArgs, config: Config, path: Path) -> None:
-    rope, kinds = args.rope, config["layer_types"]
+    rope = args.rope
+    kinds = config["layer_types"]
     for wrong, message in [
         (args.head_dim % 2 or not args.head_dim, "head_dim must be even"),
         (
@@ -212,7 +215,8 @@ def _refuse_unsupported(config: Config) -> None:
 def _spell_out(config: Config) -> Config:
     """Fill in transformers' defaults. mlx-lm's differ, so a converted folder must state them."""
     config = {key: value for key, value in config.items() if value is not None or "window" in key}
-    family, n_layers = config["model_type"], config["num_hidden_layers"]
+    family = config["model_type"]
+    n_layers = config["num_hidden_layers"]
     heads = config["num_attention_heads"]
     fixed_head = family in ("qwen3", "ministral3")
     config.setdefault("head_dim", 128 if fixed_head else config["hidden_size"] // heads)
@@ -240,7 +244,8 @@ def _spell_out(config: Config) -> Config:
         "rope_theta", 1e4
     )
     if kind != "default":
-        key, context = "original_max_position_embeddings", config["max_position_embeddings"]
+        key = "original_max_position_embeddings"
+        context = config["max_position_embeddings"]
         rope[key] = config.get(key) or rope.get(key) or context
         rope["factor"] = rope["factor"] or context / rope[key]
     if family != "ministral3":

@@ -5,17 +5,17 @@ new ones move in. Signals wait for those moves, and an error undoes them. Only a
 halfway; the list of moves is on disk by then, and the next run undoes them from it.
 """
 
-import fcntl
 import json
 import os
 import shutil
-import signal
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from prompt_lookup.core.errors import InputError
 from prompt_lookup.loading.files import model_files
+from prompt_lookup.system import signals
+from prompt_lookup.system.files import locked, write_atomically
 
 _INSIDE = ".convert.partial"
 _MOVES = "moves.json"
@@ -24,28 +24,6 @@ _MOVES = "moves.json"
 def _staging_places(target: Path) -> tuple[Path, Path]:
     """Inside a folder that exists, which may be on a disk of its own; else beside it."""
     return target / _INSIDE, target.parent / f".{target.name}.partial"
-
-
-@contextmanager
-def _locked(staging: Path) -> Iterator[None]:
-    """Raises BlockingIOError if a live run has it. A kill releases the lock."""
-    descriptor = os.open(staging, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        yield
-    finally:
-        os.close(descriptor)
-
-
-@contextmanager
-def _signals_deferred() -> Iterator[None]:
-    with ExitStack() as stack:
-        caught: list[int] = []
-        stack.callback(lambda: list(map(signal.raise_signal, caught)))
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
-            before = signal.signal(number, lambda number, _: caught.append(number))
-            stack.callback(signal.signal, number, before)
-        yield
 
 
 def _undo(staging: Path, target: Path) -> None:
@@ -65,7 +43,7 @@ def recover(target: Path) -> None:
     """Clear up after a run that was killed, if there was one."""
     for staging in _staging_places(target):
         if staging.is_dir() and not staging.is_symlink():
-            with suppress(BlockingIOError, PermissionError), _locked(staging):
+            with suppress(BlockingIOError, PermissionError), locked(staging):
                 _undo(staging, target)
 
 
@@ -77,15 +55,15 @@ def replacing(target: Path) -> Iterator[Path]:
     if staging.exists():
         raise InputError(f"another run is writing {target}; wait for it, or choose another folder")
     with ExitStack() as stack:
-        with _signals_deferred():
+        with signals.held():
             (staging / "new").mkdir(parents=True)
-            stack.enter_context(_locked(staging))
+            stack.enter_context(locked(staging))
             stack.callback(_undo, staging, target)
         yield staging / "new"
         for path in (staging / "new").iterdir():  # on the disk before the old model leaves it
             with path.open("rb") as file:
                 os.fsync(file.fileno())
-        with _signals_deferred(), stack.pop_all():
+        with signals.held(), stack.pop_all():
             if exists:
                 _swap(staging, target)
             else:
@@ -93,13 +71,13 @@ def replacing(target: Path) -> Iterator[Path]:
 
 
 def _swap(staging: Path, target: Path) -> None:
-    old, new = model_files(target), sorted(path.name for path in (staging / "new").iterdir())
+    old = model_files(target)
+    new = sorted(path.name for path in (staging / "new").iterdir())
     for path in (target / name for name in new):
         if path.exists() and path not in old:
             raise InputError(f"{path} is in the way of the model's file of that name; move it")
     (staging / "old").mkdir()
-    (staging / "list").write_text(json.dumps(new))
-    os.replace(staging / "list", staging / _MOVES)
+    write_atomically(staging / _MOVES, json.dumps(new).encode())
     for path in old:
         os.replace(path, staging / "old" / path.name)
     for name in new:

@@ -17,7 +17,8 @@ ROOM = 4 * MAX_GUESSES  # the context that one round needs beyond its prompt
 class _Filler(Drafter):
     """Drafts what it is told to: a chain, or a chain whose last guess is a fork."""
 
-    shape, n_guesses = "tree", 0
+    shape = "tree"
+    n_guesses = 0
 
     def propose(self) -> Draft:
         n = self.n_guesses
@@ -33,14 +34,16 @@ def time_passes(
     """
     if (most := model.args.max_position_embeddings - ROOM) < context:
         raise InputError(f"the model's context is too short; give --context {most} or less")
-    rng, drafter = np.random.default_rng(0), _Filler()
+    rng = np.random.default_rng(0)
+    drafter = _Filler()
     prompt = rng.integers(model.args.vocab_size, size=context).tolist()
     decoder = PromptLookupDecoder(model, drafter)
     steps: Iterator[Step] = iter(())
     while True:
         seconds = np.zeros((len(shapes), 1 + MAX_GUESSES))
         for shape, n in rng.permutation(list(np.ndindex(seconds.shape))).tolist():
-            drafter.shape, drafter.n_guesses = shapes[shape], n
+            drafter.shape = shapes[shape]
+            drafter.n_guesses = n
             while not seconds[shape, n]:
                 began = time.perf_counter()
                 step = next(steps, None)

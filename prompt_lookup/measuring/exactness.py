@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from prompt_lookup.core.caches import plan_checkpoints
 from prompt_lookup.core.drafter import Draft, Drafter
+from prompt_lookup.core.last_cache import cut_back
 from prompt_lookup.core.sampling import Sampler
 from prompt_lookup.core.target import Target, common_prefix
 from prompt_lookup.decoder import Generation, PromptLookupDecoder, decode
 from prompt_lookup.engine.request import Request
 from prompt_lookup.measuring.ties import judge, rounding
-from prompt_lookup.runners.caches import plan_checkpoints
 
 SIZES = (3, 7, 15, 31)  # guesses; MLX chooses other kernels as the rows grow
 _SHAPES = {"chain": list(range(SIZES[-1])), "tree": [i // 2 for i in range(SIZES[-1])]}
@@ -24,24 +25,24 @@ class Probe:
 
     def __init__(self, model: Target) -> None:
         self._model = model
-        self._cache = model.make_cache()
-        self._text: list[int] = []  # what the cache holds, and the token that is fed next
+        self.cache = model.make_cache()
+        self.tokens: list[int] = []  # what the cache holds, and the token that is fed next
 
     def before(self, text: list[int]) -> None:
         """Have the cache hold all of the text but its last token."""
-        cache, cached = self._cache, text[:-1]
-        cache.truncate(min(common_prefix(self._text, cached), cache.offset))
+        cache = cut_back(self, text)
+        cached = text[:-1]
         if cache.offset < len(cached):
             plan_checkpoints(cache, [len(cached)])
             list(decode(Generation(self._model, cache, cached, 1, Drafter(), Sampler())))
-        self._text = text
+        self.tokens = text
 
     def logits(self, draft: Draft, kept: Sequence[int] = (0,), then: int = -1) -> np.ndarray:
         """Run one pass, and keep these rows of it. The token `then` is to follow them."""
-        generation = Generation(self._model, self._cache, self._text, 1, Drafter(), Sampler())
+        generation = Generation(self._model, self.cache, self.tokens, 1, Drafter(), Sampler())
         logits = np.asarray(generation.verify(draft))
-        self._cache.keep(kept)
-        self._text = [*self._text, *(draft.tokens[row - 1] for row in kept[1:]), then]
+        self.cache.keep(kept)
+        self.tokens = [*self.tokens, *(draft.tokens[row - 1] for row in kept[1:]), then]
         return logits
 
 
@@ -49,10 +50,12 @@ def check_rows(
     model: Target, probe: Probe, text: list[int], is_bit_exact: bool
 ) -> Iterator[dict[str, Any]]:
     """One result for chains and one for trees, which guess the last tokens of `text`."""
-    prompt, guesses = text[: -SIZES[-1]], text[-SIZES[-1] :]
+    prompt = text[: -SIZES[-1]]
+    guesses = text[-SIZES[-1] :]
     shapes = ["chain"] * model.takes_drafts + ["tree"] * (model.takes_drafts and model.takes_trees)
     for shape in shapes:
-        parents, paths = _SHAPES[shape], [[0]]  # for each row, the rows that lead to it
+        parents = _SHAPES[shape]
+        paths = [[0]]  # for each row, the rows that lead to it
         for row, parent in enumerate(parents, 1):
             paths.append([*paths[parent], row])
         texts = [prompt + [guesses[row - 1] for row in path[1:]] for path in paths]
@@ -87,6 +90,7 @@ def check_reply(
     same = {"verdict": "same", "position": None, "logit_gap": None}
     if plain == drafted:
         return same
-    i, decoder = common_prefix(plain, drafted), PromptLookupDecoder(model, Drafter())
+    i = common_prefix(plain, drafted)
+    decoder = PromptLookupDecoder(model, Drafter())
     *_, step = decoder.steps(prompt, i + 1)
     return same | judge(Request(prompt), step, drafted, i)

@@ -28,9 +28,12 @@ from prompt_lookup.measuring.tasks import TASKS
 from prompt_lookup.measuring.timing import Contender, Run, run_ours, speed
 
 _LEAST_CONTEXT = 512
-_SHORT, _USUAL = 40, 256  # tokens of context: for the first check, and for the cost of a pass
+_SHORT = 40  # tokens of context for the first check
+_USUAL = 256  # and for the cost of a pass
 _LONG = 4200  # MLX takes other attention kernels past 1,024 keys, or past 4,096
-_READING_SECONDS, _COSTS_SECONDS, _GAINS_SECONDS = 15, 20, 45
+_READING_SECONDS = 15
+_COSTS_SECONDS = 20
+_GAINS_SECONDS = 45
 _log = logging.getLogger(__name__)
 
 
@@ -63,7 +66,8 @@ def _rounds(what: str, least: int, most: int, seconds: float) -> Iterator[int]:
 
 
 def _check_rows(model: Target, text: list[int], is_bit_exact: bool) -> Iterator[dict[str, Any]]:
-    probe, n = Probe(model), SIZES[-1]
+    probe = Probe(model)
+    n = SIZES[-1]
     most = min(_LONG, model.args.max_position_embeddings - 2 * n)
     text = list(islice(cycle(text), most + n))
     _log.info("Checking rows at a short context...")

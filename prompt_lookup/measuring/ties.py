@@ -27,11 +27,15 @@ def judge(request: Request, step: Step, picks: Sequence[int], i: int) -> dict[st
     """
     if i >= len(picks):
         return {"verdict": "bug", "position": i + 1}
-    logits, right, other = step.logits[0], step.tokens[0], picks[i]
-    nudged, nudge = logits.copy(), rounding(logits) * abs(logits).max() / 2
+    logits = step.logits[0]
+    right = step.tokens[0]
+    other = picks[i]
+    nudged = logits.copy()
+    nudge = rounding(logits) * abs(logits).max() / 2
     if request.grammar:  # it may have forbidden any token but these two
         nudged[:] = -float("inf")
-    nudged[right], nudged[other] = logits[right] - nudge, logits[other] + nudge
+    nudged[right] = logits[right] - nudge
+    nudged[other] = logits[other] + nudge
     flips = request.sampler(nudged, [*request.prompt_ids, *picks[:i]]) == other
     gap = float(logits[right] - logits[other])
     return {"verdict": "near-tie" if flips else "bug", "position": i + 1, "logit_gap": gap}

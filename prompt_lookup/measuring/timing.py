@@ -36,7 +36,8 @@ def speed(runs: Iterable[Run]) -> float:
 
 
 def timed(tokens: Iterable[int], limit: int, stops: frozenset[int]) -> Run:
-    found, times = [], [perf_counter()]
+    found = []
+    times = [perf_counter()]
     for token in tokens:
         found.append(token)
         times.append(perf_counter())
@@ -90,7 +91,8 @@ def load_mlx_lm(folder: Path, dtype: str | None) -> Contender:
     from mlx_lm.generate import generate_step
     from mlx_lm.utils import load_model
 
-    model, stops = load_model(folder)[0], eos_ids(folder, Tokenizer(folder).eos_id)
+    model = load_model(folder)[0]
+    stops = eos_ids(folder, Tokenizer(folder).eos_id)
     if dtype:
         model.set_dtype(getattr(mx, dtype))
 

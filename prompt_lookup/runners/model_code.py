@@ -13,7 +13,7 @@ from prompt_lookup import model
 from prompt_lookup.core import rope
 
 # After a change on purpose, tests/core/test_changing_the_core.py says what to put here.
-TESTED = {"model.py": "bb239c7a054bc010", "rope.py": "9a3eec93d6adbee5"}
+TESTED = {"model.py": "bb239c7a054bc010", "rope.py": "ddef6d375328cb4a"}
 
 
 @cache

@@ -41,7 +41,8 @@ class SharedCache:
 
     def __init__(self, caches: Sequence[Any], sizes: Sequence[int]) -> None:
         """The first `sizes[0]` rows of the pass belong to the first cache, and so on."""
-        self.caches, self.sizes = caches, sizes
+        self.caches = caches
+        self.sizes = sizes
         self.rows = [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
 
     def mask(self, positions: np.ndarray, visible: np.ndarray, window: int | None) -> list[Any]:

@@ -159,7 +159,8 @@ async def never_silent(lines: AsyncIterator[str], beat: Callable[[], str]) -> As
 
 def _in_common(prediction: list[int], reply: list[int]) -> int:
     """The prediction's tokens that appear in the reply, in order. One alone is a coincidence."""
-    runs = _common_runs(prediction, reply) if prediction else []
+    # The runs are traced from the end, and it is the starts that are likeliest to agree.
+    runs = _common_runs(prediction[::-1], reply[::-1]) if prediction else []
     return sum(size for size in runs if size >= min(2, len(prediction)))
 
 
@@ -176,11 +177,18 @@ def _common_runs(a: list[int], b: list[int]) -> list[int]:
     for token in b:
         matches = rows[-1] & places[token]
         rows.append((rows[-1] + matches | rows[-1] - matches) & ones)
-    i, j, runs = len(a), len(b), [0]
+    i = len(a)
+    j = len(b)
+    runs = [0]
     while i and j:
         if a[i - 1] == b[j - 1]:
-            i, j, runs[-1] = i - 1, j - 1, runs[-1] + 1
+            i -= 1
+            j -= 1
+            runs[-1] += 1
+            continue
+        if rows[j] >> (i - 1) & 1:
+            i -= 1
         else:
-            i, j = (i - 1, j) if rows[j] >> (i - 1) & 1 else (i, j - 1)
-            runs.append(0)
+            j -= 1
+        runs.append(0)
     return runs

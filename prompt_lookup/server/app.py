@@ -72,9 +72,7 @@ class _Api:
             ("context_length", "max_model_len", "max_input_tokens"), context
         )
         self._planning = asyncio.Semaphore(2)  # a long prompt takes much memory to encode
-        self._compiling = asyncio.Semaphore(
-            2
-        )  # apart, so that a slow schema delays no plain request
+        self._compiling = asyncio.Semaphore(2)  # so that a slow schema delays no plain request
         self._open: dict[Answer, asyncio.Task[None]] = {}  # each with what watches its client
 
     def app(self) -> ASGIApp:

@@ -75,7 +75,9 @@ class Refusal(Exception):
     ) -> None:
         kinds = {401: "authentication_error", 429: "rate_limit_error"}
         kind = "server_error" if status >= 500 else kinds.get(status, "invalid_request_error")
-        self.message, self.code, self.status = message, code, status
+        self.message = message
+        self.code = code
+        self.status = status
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 

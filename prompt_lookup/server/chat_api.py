@@ -18,7 +18,9 @@ class Chat:
     """One exchange. The other routes' classes have the same methods."""
 
     kind: type[Body] = ChatBody
-    prefix, whole_name, chunk_name = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    prefix = "chatcmpl"
+    whole_name = "chat.completion"
+    chunk_name = "chat.completion.chunk"
 
     def __init__(self, body: bytes, model: str) -> None:
         self.request: Any = read_body(self.kind, body)
@@ -102,7 +104,9 @@ class Chat:
 
 class Completions(Chat):
     kind = TextBody
-    prefix, whole_name, chunk_name = "cmpl", "text_completion", "text_completion"
+    prefix = "cmpl"
+    whole_name = "text_completion"
+    chunk_name = "text_completion"
 
     def __init__(self, body: bytes, model: str) -> None:
         super().__init__(body, model)

@@ -64,12 +64,14 @@ class Infill:
 
     async def _texts(self, answer: Answer) -> AsyncIterator[tuple[int, str]]:
         """A suggestion ends before a line that leaves the block, or that begins too late."""
-        asked, began = self.request, 0.0
+        asked = self.request
+        began = 0.0
         indents: dict[int, str | None] = dict.fromkeys(range(answer.plan.n))  # of a line just begun
         async for i, event in answer.events():
             began = began or monotonic()
             is_late = 0 < (asked.t_max_predict_ms or 0) < 1000 * (monotonic() - began)
-            ready, has_ended = "", isinstance(event, End)
+            ready = ""
+            has_ended = isinstance(event, End)
             for character in event.text if isinstance(event, Text) and i in indents else "":
                 indent = indents[i]
                 if indent is not None and character in " \t":

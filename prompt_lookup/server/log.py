@@ -25,8 +25,10 @@ def refused(request: Request, refusal: Refusal) -> None:
 
 
 def answered(request: Request, answer: Answer) -> None:
-    replies, reused = answer.replies, answer.cached_tokens
-    passes, accepted = sum(x.passes for x in replies), sum(x.accepted for x in replies)
+    replies = answer.replies
+    reused = answer.cached_tokens
+    passes = sum(x.passes for x in replies)
+    accepted = sum(x.accepted for x in replies)
     status = "failed" if any(reply.error for reply in replies) else 200
     line = f"{_route(request)} {status}: {reused:,} tokens reused, "
     line += f"{answer.prompt_tokens - reused:,} read, "

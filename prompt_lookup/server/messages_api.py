@@ -66,7 +66,8 @@ def _turns(role: str, blocks: list[Json]) -> Iterator[Json]:
     has_results = False
     for block in blocks:
         if block["type"] == "tool_result":
-            has_results, content = True, _blocks(block.get("content"))
+            has_results = True
+            content = _blocks(block.get("content"))
             content = _blocks("The tool failed.") * bool(block.get("is_error")) + content
             yield {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": content}
         elif block["type"] == "tool_use":
@@ -117,7 +118,8 @@ class Messages:
         message = Choice()
         try:
             async for _, event in answer.events():
-                opens, last = message.opens_block(event), len(message.blocks) - 1
+                opens = message.opens_block(event)
+                last = len(message.blocks) - 1
                 if message.blocks and (opens or isinstance(event, End)):
                     if isinstance(message.blocks[last].start, Thought):
                         signature = _content(message.blocks[last])["signature"]

@@ -11,7 +11,6 @@ from prompt_lookup.chat.infill import (
     after_snippets,
     encode_infill,
     infill_ends,
-    spells_control_tokens,
     with_control_tokens,
 )
 from prompt_lookup.chat.lengths import all_text, check_length
@@ -23,7 +22,9 @@ from prompt_lookup.engine.request import SETTINGS, Request
 from prompt_lookup.server import history, raw_body
 from prompt_lookup.server.bodies import Body, ChatBody, InfillBody, Refusal, TextBody
 
-_MOST_STOPS, _LONGEST_STOP, _MOST_TOOLS = 16, 256, 1000
+_MOST_STOPS = 16
+_LONGEST_STOP = 256
+_MOST_TOOLS = 1000
 
 
 @dataclass
@@ -121,7 +122,7 @@ class Planner:
         with _blaming("messages"):
             prompt = self._encode(body)
             assert prompt.reply_format
-            plan = self._plan(body, prompt, continues=prompt.reply_format.in_answer)
+            plan = self._plan(body, prompt)
         plan.only_reads = body.only_reads is True
         if n_parts := history.n_left_out(body):
             plan.remarks.append(f"parts with no text, such as pictures, left out: {n_parts}")
@@ -160,7 +161,7 @@ class Planner:
                 ids, ends = encode_infill(self._tokenizer, prompt, request.suffix or "")
             return self._keystroke(request, ids, ends)
         with _blaming("prompt"):
-            spells = isinstance(prompt, str) and spells_control_tokens(self._tokenizer, prompt)
+            spells = isinstance(prompt, str) and self._tokenizer.codec.control_names.search(prompt)
             if spells and self._control_tokens:
                 ids = with_control_tokens(self._tokenizer, prompt)
                 if ends := infill_ends(self._tokenizer, ids):
@@ -169,14 +170,15 @@ class Planner:
                 ids = self._tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
             if not all(0 <= token < self._model.args.vocab_size for token in ids):
                 raise InputError("it has ids that the model lacks; send text")
-            plan = self._plan(request, Prompt(ids), continues=True)
+            plan = self._plan(request, Prompt(ids, continues=True))
         if spells and not self._control_tokens:
             plan.remarks.append("its prompt spells control tokens, which needs --control-tokens")
         return plan
 
     def infill(self, body: InfillBody) -> Plan:
         """The oldest of the extra snippets are left out, until the rest fit the context."""
-        prefix, tokenizer = body.input_prefix + body.prompt, self._tokenizer
+        prefix = body.input_prefix + body.prompt
+        tokenizer = self._tokenizer
         with _blaming("input_prefix"):
             check_length(self._model, tokenizer, prefix, body.input_suffix)
             ids, ends = encode_infill(tokenizer, prefix, body.input_suffix)
@@ -184,21 +186,21 @@ class Planner:
             snippets = [(each.filename or "", each.text) for each in body.input_extra or ()]
             ids, n_kept = after_snippets(tokenizer, ids, snippets, room)
         plan = self._keystroke(body, ids, ends)
-        plan.only_reads, plan.is_truncated = body.n_predict == 0, n_kept < len(snippets)
+        plan.only_reads = body.n_predict == 0
+        plan.is_truncated = n_kept < len(snippets)
         if plan.is_truncated:
             plan.remarks.append(f"{len(snippets) - n_kept} of its extra snippets did not fit")
         return plan
 
     def _keystroke(self, body: Body, ids: list[int], ends: list[str]) -> Plan:
         with _blaming("prompt"):
-            plan = self._plan(body, Prompt(ids), continues=True)
+            plan = self._plan(body, Prompt(ids, continues=True))
         plan.request = replace(plan.request, stop=[*plan.request.stop, *ends], is_keystroke=True)
         return plan
 
-    def _plan(self, body: Body, prompt: Prompt, continues: bool) -> Plan:
+    def _plan(self, body: Body, prompt: Prompt) -> Plan:
         settings = {**self._defaults, **_settings(body)}
-        fields = {"continues": continues, "prediction": self._prediction(body)}
-        request = Request.to(self._model, prompt, settings, **fields)
+        request = Request.to(self._model, prompt, settings, self._prediction(body))
         return Plan(request, self._context, body.n or 1, _schema(body))
 
     def _prediction(self, body: Body) -> list[int]:
@@ -243,7 +245,8 @@ def _logprobs(body: Body) -> int | None:
 def _template_options(request: ChatBody, defaults: Mapping[str, Any]) -> dict[str, Any]:
     """What a chat template may read, with each way of asking for thought under the usual names."""
     options = dict(request.chat_template_kwargs or {})
-    reasoning, thinking = request.reasoning or {}, request.thinking
+    reasoning = request.reasoning or {}
+    thinking = request.thinking
     if effort := request.reasoning_effort or reasoning.get("effort"):
         options["reasoning_effort"] = effort
     wishes = [options.get("enable_thinking"), options.get("thinking"), request.enable_thinking]

@@ -102,7 +102,8 @@ class Responses:
             if item.get("type") in ("additional_tools", "tool_search_output"):
                 listed += item.get("tools") or ()
         self._tools = {_flat_name(tool): tool for tool in _tools(listed)}
-        offered, choice = list(self._tools), body.get("tool_choice") or "auto"
+        offered = list(self._tools)
+        choice = body.get("tool_choice") or "auto"
         self._head |= {"tools": body.get("tools") or [], "tool_choice": choice}
         self._head["parallel_tool_calls"] = body.get("parallel_tool_calls") is not False
         if isinstance(choice, dict) and choice["type"] == "allowed_tools":
@@ -217,7 +218,8 @@ class Responses:
 
     def _place(self, message: Choice) -> tuple[str, Json]:
         """What events call the last block's text, and the fields that say where that is."""
-        i, start = len(message.blocks) - 1, message.blocks[-1].start
+        i = len(message.blocks) - 1
+        start = message.blocks[-1].start
         place: Json = {"item_id": f"item_{self._head['id'][5:]}_{i}", "output_index": i}
         if isinstance(start, Call):
             is_custom = self._tools.get(start.name, {}).get("type") == "custom"
@@ -238,7 +240,8 @@ class Responses:
 
     def _closing(self, message: Choice) -> Iterator[str]:
         name, place = self._place(message)
-        item, text = self._item(message, place["output_index"]), message.blocks[-1].text
+        item = self._item(message, place["output_index"])
+        text = message.blocks[-1].text
         if item["type"] == "custom_tool_call":
             yield self._event(f"{name}.delta", **place, delta=item["input"])
             yield self._event(f"{name}.done", **place, input=item["input"])

@@ -1,6 +1,5 @@
 """Reading, locking and replacing files."""
 
-import fcntl
 import json
 import os
 import re
@@ -30,31 +29,50 @@ def write_atomically(path: Path, *parts: bytes, durable: bool = False) -> None:
 
 
 @contextmanager
+def partial_file(path: Path) -> Iterator[Path]:
+    """A new private file beside `path`. It is removed at the end, unless it has been renamed."""
+    descriptor, name = mkstemp(dir=path.parent, prefix=f".{path.name[:70]}.", suffix=".partial")
+    os.close(descriptor)
+    try:
+        yield Path(name)
+    finally:
+        Path(name).unlink(missing_ok=True)
+
+
+@contextmanager
 def replacing(path: Path, durable: bool = False) -> Iterator[BinaryIO]:
     """Another process sees the old file or the whole new one. Only its owner can read it."""
-    descriptor, partial = mkstemp(dir=path.parent, prefix=f".{path.name}.", suffix=".partial")
-    try:
-        with open(descriptor, "wb") as file:
-            with suppress(OSError):  # some network file systems have no locks
-                fcntl.flock(file, fcntl.LOCK_EX)  # for `remove_leftovers`
+    with partial_file(path) as partial:
+        with open(partial, "wb") as file:
             yield file
-            file.flush()
             if durable:  # so that it outlasts a power cut
-                os.fsync(descriptor)
-            os.replace(partial, path)
-    finally:
-        Path(partial).unlink(missing_ok=True)
+                file.flush()
+                os.fsync(file.fileno())
+        os.replace(partial, path)
 
 
-def remove_leftovers(folder: Path, names: str) -> None:
-    """Remove what a killed `write_atomically` left, for files whose names match this pattern.
+def remove_leftovers(folder: Path, names: str, seconds: float = 60) -> None:
+    """Remove what a killed `replacing` left, for files whose names match this pattern.
 
-    A live writer holds a lock on its file, and a kill releases that.
+    A file younger than `seconds` may have a live writer. A caller that holds a lock passes 0.
     """
     for path in folder.glob(".*.partial"):
-        if re.fullmatch(rf"\.(?:{names})\.\w+\.partial", path.name):
-            with suppress(OSError), open(path, "rb") as file:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                status = os.fstat(file.fileno())
-                if status.st_size or time.time() > status.st_mtime + 1:  # else it may be just made
-                    path.unlink()
+        with suppress(OSError):
+            is_ours = re.fullmatch(rf"\.(?:{names})\.\w+\.partial", path.name)
+            if is_ours and path.stat().st_mtime <= time.time() - seconds:
+                path.unlink()
+
+
+@contextmanager
+def locked(path: Path, wait: bool = False) -> Iterator[None]:
+    """Lock a file or a folder, or raise BlockingIOError. A kill releases the lock."""
+    from filelock import lock_descriptor  # here, since most runs need no lock, and it is slow
+
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        is_locked = lock_descriptor(descriptor, blocking=wait)
+        if not (is_locked and os.path.samestat(os.fstat(descriptor), path.stat())):
+            raise BlockingIOError  # another process has it, or has just put a new file there
+        yield
+    finally:
+        os.close(descriptor)

@@ -43,11 +43,13 @@ def handled_by(handler: Callable[..., None] | signal.Handlers = _on_signal) -> I
 @contextmanager
 def deferred(may_wait: Callable[[], bool] = lambda: True) -> Iterator[None]:
     """Within this, a first signal takes effect only at `check`. A second does so at once."""
-    outer, _state.may_wait = _state.may_wait, may_wait
+    outer = _state.may_wait
+    _state.may_wait = may_wait
     try:
         yield
     finally:
-        _state.may_wait, _state.pending = outer, False
+        _state.may_wait = outer
+        _state.pending = False
 
 
 @contextmanager

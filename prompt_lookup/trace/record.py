@@ -15,7 +15,8 @@ Json = dict[str, Any]
 def pass_record(piece: Piece) -> Json:
     """What the page needs of a piece's pass. It keeps none of the logits."""
     assert piece.step and piece.step.output
-    step, draft = piece.step, piece.step.draft
+    step = piece.step
+    draft = piece.step.draft
     n_used = len(piece.tokens) + piece.ends_in_eos  # a stop string may have cut the pass short
     record = {
         "guesses": draft.tokens,

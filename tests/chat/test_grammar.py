@@ -158,7 +158,7 @@ def chained(n, link):
     [
         (chained(5000, lambda ref: ref), "too deeply"),
         (chained(5000, lambda ref: {"anyOf": [ref, {"$ref": "#"}]}), "too deeply"),
-        ({"properties": {str(i): {} for i in range(50_000)}}, "lists over"),
+        ({"properties": {str(i): {} for i in range(50_000)}}, "over 50,000 parts"),
         ({"const": {"id": 2**60 + 1}}, "rounded"),
         ({"type": "integer", "minimum": 2**60 + 1}, "rounded"),
         ({"properties": 3}, "wrong kind"),

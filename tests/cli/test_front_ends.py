@@ -9,7 +9,6 @@ import pytest
 from fakes import Watched
 from families import KINDS, write_folder
 from prompt_lookup import Drafter, PromptLookupDecoder, Sampler, generate_many, load, stream_text
-from prompt_lookup.core.sampling import Adjusted
 from servers import serving
 
 TEXT, LIMIT = "one two one two one", 10
@@ -82,7 +81,7 @@ def plain_decoding(model, tokenizer, ids, settings, **options):
     fields = {name: value for name, value in settings.items() if not name.startswith("log")}
     sampler = Sampler(seed=7, **fields) if "logit_bias" not in settings else None
     bias = tuple((int(token), x) for token, x in settings.get("logit_bias", {}).items())
-    sampler = sampler or Adjusted(prompt_length=len(ids), bias=bias, **fields)
+    sampler = sampler or Sampler(prompt_length=len(ids), bias=bias, **fields)
     decoder = PromptLookupDecoder(model, Drafter(), sampler)
     return list(stream_text(decoder, tokenizer, ids, LIMIT, **options))
 

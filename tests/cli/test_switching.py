@@ -127,7 +127,8 @@ def test_a_batch_goes_on_from_wherever_its_output_was_cut(command, refused, mist
         output.write_bytes(whole[:cut])
         assert command(*given, "-" if cut % 2 else requests, stdin=data).code == 1
         now = output.read_bytes()
-        assert now.startswith(whole[: whole.rfind(b"\n", 0, cut) + 1])
+        kept = whole[: whole.rfind(b"\n", 0, cut) + 1].splitlines(keepends=True)
+        assert now.startswith(b"".join(line for line in kept if b'"error"' not in line))
         assert sorted(json.loads(line)["line"] for line in now.splitlines()) == [1, 3, 4, 5]
     assert "another input" in refused(*given, requests, "--prompt", "Shorten it.")
     assert "another input" in refused(*given, "-", stdin=data.replace(b'"c"', b'"d"'))
@@ -166,7 +167,7 @@ def test_a_keystroke_takes_over_the_last_one_s_cache_and_index(tmp_path, monkeyp
         for typed in ("x", "x ", "x =", "x "):
             body = {"input_prefix": "a = 1\n" * 99, "prompt": typed, "input_suffix": "\nb = 2" * 99}
             reused = post(client, "/infill", json=body).json()["timings"]["cache_n"]
-            assert (reused > 590) == (typed != "x")
+            assert (reused >= 576) == (typed != "x")
     assert len(made) == 1
 
 

@@ -11,7 +11,6 @@ from prompt_lookup import AutoDrafter, Drafter, Grammar, PromptLookupDecoder, Sa
 from prompt_lookup.cli.screen import Screen
 from prompt_lookup.core import noise
 from prompt_lookup.core.runner import Runner, Traits
-from prompt_lookup.core.sampling import Adjusted
 from prompt_lookup.drafters.followers import Followers
 from prompt_lookup.engine.request import Request
 
@@ -45,7 +44,7 @@ def test_a_seed_gives_the_token_that_sorting_the_whole_vocabulary_would(vocab):
     [
         {},
         {"sampler": Sampler(1.0, 0.9, 20, repetition_penalty=1.2)},
-        {"sampler": Adjusted(prompt_length=3, frequency_penalty=1.0), "logprobs": 2},
+        {"sampler": Sampler(prompt_length=3, frequency_penalty=1.0), "logprobs": 2},
         {"grammar": {"type": "string", "minLength": 500}},
     ],
     ids=["greedy", "sampled", "penalised", "schema"],

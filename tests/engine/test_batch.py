@@ -139,7 +139,7 @@ def test_a_common_prefix_is_read_once_and_a_long_prompt_stalls_no_stream(tokeniz
         before = len(sent)
         batch.step()
         assert len(sent) == before + 1
-    assert max(model.rows) <= 128 and 1000 < sum(model.rows) < 1050
+    assert max(model.rows) <= 128 and 1000 < sum(model.rows) < 1150  # 960 are shared
 
 
 @pytest.mark.slow

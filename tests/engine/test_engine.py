@@ -46,7 +46,7 @@ def test_requests_that_share_a_prefix_with_a_long_one_stay_within_the_bound(toke
     while engine.replies:
         engine.step()
         assert sum(run.generation.cache.nbytes for run in engine._running) <= bound
-    assert all(reply.cached_tokens >= 300 for reply in short[:2])
+    assert all(reply.cached_tokens >= 256 for reply in short[:2])
 
 
 @pytest.mark.parametrize("kind", [AutoDrafter, NgramDrafter, PromptLookup])

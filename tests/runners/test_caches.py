@@ -11,10 +11,11 @@ import pytest
 from fakes import Guessing, Watched, engine_for, finish, generate, needs_kernels, run_alone, tiny
 from families import FAMILIES, KINDS, its_own_tokens, runner
 from prompt_lookup import AutoDrafter, Draft, Drafter, ModelDrafter, PromptLookupDecoder
+from prompt_lookup.core.caches import copy_of_prefix
 from prompt_lookup.core.runner import Runner, Traits
 from prompt_lookup.engine.prompt_store import PromptStore
 from prompt_lookup.engine.request import Request
-from prompt_lookup.runners.caches import PortableKVCache, copy_of_prefix
+from prompt_lookup.runners.caches import PortableKVCache
 
 OTHERS = [name for name in FAMILIES if name not in (*KINDS.values(), "gpt2")]
 MODELS = [

@@ -159,7 +159,7 @@ def test_each_route_has_its_own_errors_and_the_same_guards(chatml):
         for path in ("/v1/responses", "/v1/messages", "/v1/messages/count_tokens"):
             assert post(client, path, {})[0] == 401
             assert post(client, path, {}, Host="elsewhere.test", **{"x-api-key": "key"})[0] == 403
-            for body in ([], {"input": [3], "messages": [3]}, {"input": "\ud800"}):
+            for body in ([], {"input": [3], "messages": [3]}):
                 status, text = post(client, path, body, **{"x-api-key": "key"})
                 assert status == 400 and json.loads(text)["error"]["message"]
         with pytest.raises(anthropic.BadRequestError, match=r"too long: 2\d\d tokens > 99 maximum"):

@@ -264,5 +264,5 @@ def test_side_requests_do_not_evict_a_long_conversation(mistral, ask, cache_byte
             send(f"{i} title?")
         assert send(long, first, "And?")[1] > 900
         text, cached = send(half := "word " * 450 + "and then")
-        assert text == ask("--prompt", half)["text"] and (cached > 450) == bool(cache_bytes)
+        assert text == ask("--prompt", half)["text"] and (cached == 448) == bool(cache_bytes)
         assert (send(long, first, "And?", "No.", "Why?")[1] > 900) == bool(cache_bytes)

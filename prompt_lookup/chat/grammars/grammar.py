@@ -79,7 +79,8 @@ class _Spelling:
     bos_token_id = None
 
     def __init__(self, tokenizer: Tokenizer, size: int, eos_ids: frozenset[int]) -> None:
-        self._tokenizer, self.eos_token_id = tokenizer, min(eos_ids)
+        self._tokenizer = tokenizer
+        self.eos_token_id = min(eos_ids)
         spelt = {i: b for i, b in tokenizer.token_bytes.items() if b and i not in eos_ids}
         self.special_token_ids = [i for i in range(size) if i not in spelt]
         self.tokens = [spelt.get(i) or f"<control_{i}>".encode() for i in range(size)]
@@ -87,7 +88,8 @@ class _Spelling:
 
     def __call__(self, text: str) -> list[int]:
         """Ids that spell exactly this, with no space implied before it."""
-        wanted, encode = text.encode(), self._tokenizer.encode
+        wanted = text.encode()
+        encode = self._tokenizer.encode
         after_a_line = encode(f"\n{text}", bos=False)[len(encode("\n", bos=False)) :]
         for ids in (encode(text, bos=False), after_a_line):
             if b"".join(self.tokens[i] if i < len(self.tokens) else b"" for i in ids) == wanted:
@@ -100,7 +102,8 @@ def _vocabulary(tokenizer: Tokenizer, size: int, eos_ids: frozenset[int]) -> Any
     """llguidance's form of the tokenizer, and the token for each single byte."""
     from llguidance import LLTokenizer, TokenizerWrapper
 
-    spelling, ends = _Spelling(tokenizer, size, eos_ids), sorted(i for i in eos_ids if i < size)
+    spelling = _Spelling(tokenizer, size, eos_ids)
+    ends = sorted(i for i in eos_ids if i < size)
     return LLTokenizer(TokenizerWrapper(spelling), n_vocab=size, eos_token=ends), spelling.singles
 
 
@@ -108,7 +111,9 @@ class LarkState:
     """How far one reply has got in its grammar. Guesses are tried on copies of that state."""
 
     def __init__(self, matcher: Any, eos_ids: frozenset[int], byte_ids: dict[int, int]) -> None:
-        self._matcher, self._eos_ids, self._byte_ids = matcher, eos_ids, byte_ids
+        self._matcher = matcher
+        self._eos_ids = eos_ids
+        self._byte_ids = byte_ids
         self._tried: dict[tuple[int, ...], tuple[Any, list[int]]] = {}
         _check(matcher)
 

@@ -14,7 +14,9 @@ from urllib.parse import unquote
 from prompt_lookup.core.errors import InputError
 
 # llguidance goes down a schema by recursion, and a stack overflow there would end the process.
-_DEEPEST, _MOST_LISTED, _MOST_OTHER_REFS = 150, 1000, 30
+_DEEPEST = 150
+_MOST_LISTED = 1000
+_MOST_OTHER_REFS = 30
 _MOST_PATTERNS = 100  # of patternProperties in all; llguidance compares each with every other
 _MOST_PARTS = 50_000  # objects, lists and their members
 _EXACT = 2**53 - 1  # it holds numbers as floats, which are exact up to here
@@ -161,7 +163,8 @@ def _restate_names(new: dict[str, Any], root: Any) -> None:
         return
     names = followed(new["propertyNames"], root)
     rules = set(names) - ANNOTATIONS - {"type", "format"}
-    values, is_plain = new.get("additionalProperties", True), not {*_BY_NAME[:2]} & {*new}
+    values = new.get("additionalProperties", True)
+    is_plain = not {*_BY_NAME[:2]} & {*new}
     if is_plain and rules in ({"enum"}, {"const"}):
         listed = names.get("enum") or [names["const"]]
         new.update(properties=dict.fromkeys(listed, values), additionalProperties=False)

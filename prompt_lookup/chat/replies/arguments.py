@@ -88,7 +88,8 @@ class TaggedArguments:
         value, end, rest = text.partition(self._tags.after_value)
         if end:
             out = _dump(value)[1:] if self._in_string else _typed(value, kinds)
-            self._open, self._in_string = None, False
+            self._open = None
+            self._in_string = False
             return out, rest
         n = certain_part(text, self._tags.after_value)
         if not (self._in_string or (kinds - {"null"} == {"string"} and n > len("null"))):
@@ -127,9 +128,11 @@ class LiteralArguments:
         self._depth = 0
 
     def read(self, text: str) -> tuple[str, str]:
-        out, start = "", 0
+        out = ""
+        start = 0
         while not self.done and (found := self._next.match(text, start)):
-            kind, start = found.lastgroup, found.end()
+            kind = found.lastgroup
+            start = found.end()
             word = found[kind or 0]
             if kind == "sign":
                 self._depth += (word in "([{") - (word in ")]}")

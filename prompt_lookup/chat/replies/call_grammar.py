@@ -10,6 +10,7 @@ from typing import Any
 from prompt_lookup.chat.formats import ChatFormat
 from prompt_lookup.chat.grammars.grammar import compile_grammar
 from prompt_lookup.chat.replies.lark import ArgumentRules, literal
+from prompt_lookup.chat.replies.reply_format import ReplyFormat
 from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.core.errors import InputError
 
@@ -24,7 +25,8 @@ def call_rules(tokenizer: Tokenizer, reply_format: ReplyFormat, lax: bool) -> st
 
     With `lax`, a schema that cannot be enforced gives way to any object, and is not refused.
     """
-    format, rules = reply_format.format, []
+    format = reply_format.format
+    rules = []
     for i, (name, schema) in enumerate(reply_format.tools.items()):
         try:
             own = _function_rules(tokenizer, format, name, schema, i)
@@ -38,8 +40,10 @@ def call_rules(tokenizer: Tokenizer, reply_format: ReplyFormat, lax: bool) -> st
         rules.append(own)
     rules.append("call: " + " | ".join(f"call_{i}" for i in range(len(reply_format.tools))))
 
-    opener, closer = literal(tokenizer, format.openers[0]), literal(tokenizer, format.closer)
-    one, on_lines = reply_format.one_call or format.one_call_a_turn, "<tool_call>" in format.openers
+    opener = literal(tokenizer, format.openers[0])
+    closer = literal(tokenizer, format.closer)
+    one = reply_format.one_call or format.one_call_a_turn
+    on_lines = "<tool_call>" in format.openers
     if format.is_list:
         rules.append(f'opened: " "? "[" {_several("call", "/, ?/", one and not lax)} "]" {closer}')
     elif on_lines and closer:
@@ -60,7 +64,8 @@ def _function_rules(
 ) -> str:
     """Lark that defines `call_i`."""
     rules = ArgumentRules(tokenizer, {"type": "object", **(schema or _NO_ARGUMENTS)}, f"f{i}")
-    style, spelt = format.style, partial(literal, tokenizer)
+    style = format.style
+    spelt = partial(literal, tokenizer)
     named = json.dumps(name, ensure_ascii=False)
     if format.tags:
         head = spelt(f"<function={name}>") if style == "xml" else named

@@ -83,9 +83,11 @@ class _FreeUntilACall:
         format = self._reply_format.format
         tail = place.tail + self._tokenizer.spelling(token)
         for opening, end in () if place.thought_end else format.thoughts:
-            marker, may_open = opening.encode(), not place.has_begun
+            marker = opening.encode()
+            may_open = not place.has_begun
             if marker in tail if format.has_channels else may_open and _begins(tail, marker):
-                place, tail = _Position(thought_end=end.encode()), tail.partition(marker)[2]
+                place = _Position(thought_end=end.encode())
+                tail = tail.partition(marker)[2]
                 break
             if may_open and marker.startswith(tail.lstrip()):
                 return replace(place, tail=tail.lstrip())

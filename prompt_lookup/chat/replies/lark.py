@@ -30,7 +30,8 @@ _ALL_KINDS = ("string", "number", "boolean", "null", "array", "object")
 
 def literal(tokenizer: Tokenizer, text: str) -> str:
     """Lark for exactly this text, in which the name of a control token stands for that token."""
-    pieces, plain = [], ""
+    pieces = []
+    plain = ""
     for part in re.split(r"(<[^<>\s]+>|\[/?[A-Z_]+\])", text):
         token = tokenizer.vocabulary.get(part, -1)
         if tokenizer.control_name(token):
@@ -103,7 +104,8 @@ class ArgumentRules:
         n_required = len(set(required))
         if n_required > _BITS:
             raise InputError(f"unsupported schema (over {_BITS} required keys); simplify it")
-        pair, rest = self._name(), self._name()
+        pair = self._name()
+        rest = self._name()
         has_required = f" %if is_ones([0:{n_required}])" if n_required else ""
         choices = [
             f"{pairs[key]} {rest}::set_bit({i}) %if bit_clear({i})"
@@ -130,7 +132,8 @@ class ArgumentRules:
         return self._made[key]
 
     def _in_json(self, schema: dict[str, Any]) -> str:
-        keywords, kind = set(schema), schema.get("type")
+        keywords = set(schema)
+        kind = schema.get("type")
         if keywords <= _EVERYWHERE and kind == "string":
             return _STRING
         if keywords <= _OF_AN_OBJECT and schema.get("properties") and kind in ("object", None):
@@ -163,7 +166,8 @@ class ArgumentRules:
         space = "" if is_call or style == "gemma" else '" "?'
         listed = self._properties(schema)
         pairs = {k: f"{spellings(k)} {space} {self._value(x, style)}" for k, x in listed.items()}
-        extra, others = "", schema.get("additionalProperties", True)
+        extra = ""
+        others = schema.get("additionalProperties", True)
         if others is not False and (style == "json" or not pairs):
             key = r"""/("[^"\\\x00-\x1f]*"|'[^'\\\x00-\x1f]*'):/"""
             if style != "python" or is_call:
@@ -178,7 +182,8 @@ class ArgumentRules:
 
     def _array(self, schema: Mapping[str, Any], style: str) -> str:
         item = self._value(schema.get("items", {}), style)
-        least, most = schema.get("minItems", 0), schema.get("maxItems")
+        least = schema.get("minItems", 0)
+        most = schema.get("maxItems")
         more = f"{{{max(least - 1, 0)},{'' if most is None else most - 1}}}"
         items = f"({item} (/,{_SPACE}/ {item}){more}){'' if least else '?'}"
         return rf"/\[{_SPACE}/ {items if most != 0 else ''} /{_SPACE}\]/"
@@ -187,7 +192,8 @@ class ArgumentRules:
         """Gemma's or Python's notation. A string's pattern and length are not enforced there."""
         if (choices := choices_of(schema)) and "properties" not in schema:
             return " | ".join(self._value(choice, style) for choice in choices)
-        quote, listed = self._literal(GEMMA_QUOTE), listed_values(schema)
+        quote = self._literal(GEMMA_QUOTE)
+        listed = listed_values(schema)
         forms = []
         for kind in sorted(kinds_of(schema, self._root)) or _ALL_KINDS:
             if kind == "string" and listed:
@@ -224,12 +230,14 @@ class ArgumentRules:
         text = f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/"
         if pattern := schema.get("pattern"):
             whole = re.sub(r"^\^|\$$", "", pattern).replace("\\/", "/").replace("/", "\\/")
-            before, after = "(?s:.*)" * (pattern[0] != "^"), "(?s:.*)" * (pattern[-1] != "$")
+            before = "(?s:.*)" * (pattern[0] != "^")
+            after = "(?s:.*)" * (pattern[-1] != "$")
             text = f"({text} & /{before}(?:{whole}){after}/)"
         return self._text_until(f"({' | '.join([text, *map(_quoted, words)])})", end)
 
     def _text_until(self, text: str, end: str) -> str:
-        name, closing = self._name(), self._literal(end)
+        name = self._name()
+        closing = self._literal(end)
         if closing.startswith("<["):  # no text can spell a control token
             self.lines += [f"{name}: {name.upper()} {closing}", f"{name.upper()}: {text}"]
         else:

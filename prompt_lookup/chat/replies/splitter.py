@@ -27,7 +27,7 @@ def thought_and_answer(reply_format: ReplyFormat | None, text: str) -> tuple[str
 
 
 class Splitter:
-    """Each `_in_STATE` reads what it can of the held text, and may hand over to another state."""
+    """Its state is one of the `_in_` methods, which reads what it can, and may hand over."""
 
     def __init__(self, reply_format: ReplyFormat | None, identity: object = None) -> None:
         """With no format, all is answer. `identity` makes the calls' ids this reply's own."""
@@ -36,11 +36,11 @@ class Splitter:
         self._identity = identity
         self._openers = format.openers if reply_format.tools else ()
         self._thought_end = reply_format.open_thought.end if reply_format.open_thought else ""
-        self._state = (
-            "thought" if self._thought_end else "text" if reply_format.in_answer else "start"
-        )
-        self._held = format.header if self._state == "start" else ""  # it is not sorted yet
-        self._trims = self._state == "thought"  # white space after a marker is only layout
+        self._state = self._in_text if reply_format.in_answer else self._in_start
+        if self._thought_end:
+            self._state = self._in_thought
+        self._held = format.header if self._state == self._in_start else ""  # it is not sorted yet
+        self._trims = self._state == self._in_thought  # white space after a marker is only layout
         self._has_stopped = False  # by itself, and not at a limit
         self._n_calls = 0
         self._call_text = ""
@@ -55,8 +55,8 @@ class Splitter:
         before = None
         while before != (self._state, len(self._held)):
             before = self._state, len(self._held)
-            yield from getattr(self, f"_in_{self._state}")(finish_reason is not None)
-        if finish_reason and self._state == "arguments" and not self._is_one_too_many:
+            yield from self._state(finish_reason is not None)
+        if finish_reason and self._state == self._in_arguments and not self._is_one_too_many:
             yield End("length", unfinished=self._call_text)
         elif finish_reason:
             called = self._n_calls and self._has_stopped
@@ -64,7 +64,7 @@ class Splitter:
 
     @property
     def is_thinking(self) -> bool:
-        return self._state in ("thought", "call_in_thought")
+        return self._state in (self._in_thought, self._in_call_in_thought)
 
     @property
     def _is_one_too_many(self) -> bool:
@@ -75,14 +75,16 @@ class Splitter:
         text = self._held.lstrip()
         may_open = any(thought.opening.startswith(text) for thought in self._format.thoughts)
         if not self._opens_thought() and (final or not may_open):
-            self._state = "text"
+            self._state = self._in_text
         yield from ()
 
     def _opens_thought(self) -> bool:
         for opening, end in self._format.thoughts:
             if self._held.lstrip().startswith(opening):
                 self._held = self._held.lstrip().removeprefix(opening)
-                self._state, self._thought_end, self._trims = "thought", end, True
+                self._state = self._in_thought
+                self._thought_end = end
+                self._trims = True
                 return True
         return False
 
@@ -90,9 +92,10 @@ class Splitter:
         text, marker = self._take_until((self._thought_end, *self._openers), final)
         if marker == self._thought_end:
             self._held = self._held.lstrip().removeprefix(marker)
-            self._state, self._trims = "text", True
+            self._state = self._in_text
+            self._trims = True
         elif marker:
-            self._state = "call_in_thought"
+            self._state = self._in_call_in_thought
         if text:
             yield Thought(text)
 
@@ -102,10 +105,10 @@ class Splitter:
         is_closed = self._thought_end in text
         may_be_a_call = len(text) <= _LONGEST_HEAD or re.match(self._format.head, text)
         if not is_closed and self._has_stopped and self._are_whole_calls(text):
-            self._state = "head"
+            self._state = self._in_head
         elif is_closed or final or not may_be_a_call:
             yield Thought(self._skip_opener())
-            self._state = "thought"
+            self._state = self._in_thought
 
     def _are_whole_calls(self, text: str) -> bool:
         """No grammar has held them, so they may be malformed."""
@@ -126,7 +129,7 @@ class Splitter:
         openings = [thought.opening for thought in format.thoughts if format.has_channels]
         text, marker = self._take_until((*self._openers, *openings, *format.silent), final)
         if marker in self._openers:
-            self._state = "head"
+            self._state = self._in_head
         elif marker and not self._opens_thought():
             self._held = self._held.lstrip().removeprefix(marker)
         if text:
@@ -135,18 +138,20 @@ class Splitter:
     def _in_head(self, final: bool) -> Iterator[Event]:
         text = self._held.lstrip()
         if self._format.parser:
-            self._state = "borrowed"
+            self._state = self._in_borrowed
         elif found := re.match(self._format.head, text):
-            self._call_text, self._held, self._state = text, text[found.end() :], "arguments"
+            self._call_text = text
+            self._held = text[found.end() :]
+            self._state = self._in_arguments
             self._arguments = reader_for(self._format, self._reply_format.tools.get(found[1]))
             yield from self._call(found[1])
         elif final or len(text) > _LONGEST_HEAD:
             yield Text(self._skip_opener())
-            self._state = "text"
+            self._state = self._in_text
 
     def _in_arguments(self, final: bool) -> Iterator[Event]:
         text, self._held = self._arguments.read(self._held)
-        self._state = "tail" if self._arguments.done else "arguments"
+        self._state = self._in_tail if self._arguments.done else self._in_arguments
         if text and not self._is_one_too_many:
             yield Arguments(text)
 
@@ -154,9 +159,11 @@ class Splitter:
         if found := re.match(self._format.tail, self._held):
             self._held = self._held[found.end() :]
             goes_on = self._format.is_list and "]" not in found[0]
-            self._state, self._trims = "head" if goes_on else "text", True
+            self._state = self._in_head if goes_on else self._in_text
+            self._trims = True
         elif not self._format.closer.startswith(self._held.lstrip("]} \n")):  # it was left out
-            self._state, self._trims = "text", True
+            self._state = self._in_text
+            self._trims = True
         yield from ()
 
     def _in_borrowed(self, final: bool) -> Iterator[Event]:
@@ -178,7 +185,9 @@ class Splitter:
             ]
         except Exception:  # each parser fails in a way of its own
             calls = []
-        self._held, self._state, self._trims = rest, "text", bool(calls)
+        self._held = rest
+        self._state = self._in_text
+        self._trims = bool(calls)
         if not calls:
             yield Text(inside + closer)
         for name, arguments in calls:
@@ -195,7 +204,9 @@ class Splitter:
     def _skip_opener(self) -> str:
         """Take enough of an opener that was only prose, so that it is not found again."""
         n = len(self._held) - len(self._held.lstrip()) + 1
-        taken, self._held, self._trims = self._held[:n], self._held[n:], False
+        taken = self._held[:n]
+        self._held = self._held[n:]
+        self._trims = False
         return taken
 
     def _take_until(self, markers: tuple[str, ...], final: bool) -> tuple[str, str]:

@@ -17,7 +17,8 @@ class RememberedBudget(Budget):
 
     def __init__(self, model: object, is_shared: bool = False) -> None:
         super().__init__(is_shared=is_shared)
-        self._path, self._passes = cache_path("costs", model, hardware(), versions()), 0
+        self._path = cache_path("costs", model, hardware(), versions())
+        self._passes = 0
         with suppress(Exception), np.load(BytesIO(fetch(self._path))) as saved:
             self.resume(saved["belief"])
 

@@ -12,7 +12,6 @@ Format version 1 is a NumPy .npz archive, without pickles, whose own checksums r
     chances     float32 (N, 8): their probabilities
 """
 
-import fcntl
 import hashlib
 import os
 import re
@@ -29,9 +28,11 @@ from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.core.errors import InputError, reading
 from prompt_lookup.drafters.followers import ANY, LISTED, MOST_CONTEXTS, Context, Entry
 from prompt_lookup.drafters.memory import MOST_TOKENS, Memory
-from prompt_lookup.system.files import remove_leftovers, write_atomically
+from prompt_lookup.system.files import locked, remove_leftovers, write_atomically
 
-_FORMAT, _VERSION, _PAD = "mlx-prompt-lookup memory", 1, -1
+_FORMAT = "mlx-prompt-lookup memory"
+_VERSION = 1
+_PAD = -1
 _MOST_BYTES = 8_000_000  # a full memory takes 4.4 MB
 _LONG_AGO = -1000  # when a stored row was written, by the clock of this run
 _REMEDY = "it is left as it is, so move it away or name another file"
@@ -70,8 +71,9 @@ class Remembered(Memory):
         new = _arrays({context: e for context, e in entries if e.written > saved_clock})
         new["replies"] = np.array(self.replies.tokens[max(saved_tokens - self.dropped, 0) :], "i4")
         label = {"format": _FORMAT, "version": _VERSION, "vocabulary": self._vocabulary}
-        with self._writing(), _locked(self._target.parent):
-            remove_leftovers(self._target.parent, re.escape(self._target.name))
+        # The lock is on the folder, because saving puts a new file in place of the old.
+        with self._writing(), locked(self._target.parent, wait=True):
+            remove_leftovers(self._target.parent, re.escape(self._target.name), 0)
             merged = _merged(self._read(), new)
             np.savez(packed := BytesIO(), allow_pickle=False, **label, **merged)  # type: ignore[arg-type]
             write_atomically(self._target, packed.getvalue(), durable=True)
@@ -106,17 +108,6 @@ class Remembered(Memory):
             raise InputError(f"{cause}; name a file in a folder that you can write to") from error
 
 
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """The lock is on the folder, because saving puts a new file in place of the old."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
-
-
 def _unpacked(path: Path) -> _Arrays:
     with path.open("rb") as file:
         data = BytesIO(file.read(_MOST_BYTES))
@@ -127,7 +118,9 @@ def _unpacked(path: Path) -> _Arrays:
 
 
 def _check(stored: _Arrays) -> None:
-    n, replies, probs = len(stored["rows"]), stored["replies"], stored["chances"]
+    n = len(stored["rows"])
+    replies = stored["replies"]
+    probs = stored["chances"]
     shapes = {"replies": (replies.size,), "contexts": (n, 3), "rows": (n,)}
     shapes["followers"] = n, LISTED
     is_sound = (

@@ -18,10 +18,12 @@ from prompt_lookup.runners.cpu.products import AHEAD
 from prompt_lookup.runners.cpu.threads import pool_size, share
 from prompt_lookup.runners.cpu.tiles import PANEL, Format, tile
 
-_FORMAT, _MOST = str(Format("float32")), Format("float32").tile_rows
+_FORMAT = str(Format("float32"))
+_MOST = Format("float32").tile_rows
 _STEP = 4 * PANEL  # bytes of a panel for one depth
 _GROWTH = 256  # spare slots in a new buffer
-_BUFFER, _ROWS = "float32[:, :, :, ::1]", "float32[:, :, ::1]"
+_BUFFER = "float32[:, :, :, ::1]"
+_ROWS = "float32[:, :, ::1]"
 # The columns of `PanelCache.mask`. For each row: the first position that it sees; the end of those;
 # the first position that is stored out of place, after a fork; and then the slots of its ancestors.
 _FIRST, _END, _FORK, _SLOTS = range(4)
@@ -84,7 +86,8 @@ class PanelCache:
 
     def mask(self, positions: np.ndarray, visible: np.ndarray, window: int | None) -> np.ndarray:
         """In place of a mask, a table that says where each row finds its keys."""
-        S, L = self.offset, len(positions)
+        S = self.offset
+        L = len(positions)
         table = np.empty((L, _SLOTS + L), np.int64)
         table[:, _END] = S + visible.sum(axis=1)
         table[:, _FIRST] = np.maximum(table[:, _END] - window, 0) if window else 0
@@ -146,7 +149,8 @@ def _close_gaps(keys: Any, values: Any, slots: Any) -> None:
 @inner
 def _softmax(at: int, n: int) -> Any:
     """In place, but not yet divided by the sum, which is returned."""
-    scores, total = floats(at), np.float32(0)
+    scores = floats(at)
+    total = np.float32(0)
     highest = scores[0]
     for i in range(n):
         highest = larger(highest, scores[i])
@@ -167,33 +171,44 @@ def _tile(
 @task
 def _attend_tile(job: Any, item: int, thread: int) -> None:
     """A few queries that share a KV head. Query i is head i % G of the group, in row i // G."""
-    L, H, G, D, slots, tiles = job[7], job[8], job[9], job[10], job[11], job[12]
+    L = job[7]
+    H = job[8]
+    G = job[9]
+    D = job[10]
+    slots = job[11]
+    tiles = job[12]
     head, t = divmod(item, tiles)
-    low, n = L * G * t // tiles, L * G * (t + 1) // tiles - L * G * t // tiles
+    low = L * G * t // tiles
+    n = L * G * (t + 1) // tiles - L * G * t // tiles
     wide = -(-D // PANEL) * PANEL
-    keys, values = job[2] + 4 * head * slots * D, job[3] + 4 * head * slots * wide
-    table, columns, stride = integers(job[5]), _SLOTS + L, job[13]
+    keys = job[2] + 4 * head * slots * D
+    values = job[3] + 4 * head * slots * wide
+    table = integers(job[5])
+    columns = _SLOTS + L
+    stride = job[13]
     S = table[_SLOTS]
     # This thread's scratch memory: for each query, room for its sum, a vector and its scores.
     totals = job[6] + thread * _MOST * stride
-    vectors, scores = totals + 64, totals + 64 + 4 * wide
+    vectors = totals + 64
+    scores = totals + 64 + 4 * wide
 
-    first, fork, end = S + L, S + L, S + (low + n - 1) // G + 1
+    first = S + L
+    fork = S + L
+    end = S + (low + n - 1) // G + 1
     for i in range(n):
         row, g = divmod(low + i, G)
         first = min(first, table[row * columns + _FIRST])
         fork = min(fork, table[row * columns + _FORK])
-        query, copy = (
-            floats(job[1] + 4 * (row * H + head * G + g) * D),
-            floats(vectors + i * stride),
-        )
+        query = floats(job[1] + 4 * (row * H + head * G + g) * D)
+        copy = floats(vectors + i * stride)
         for d in range(D):
             copy[d] = query[d]
     for panel in range(first // PANEL, -(-end // PANEL)):
         _tile(n, keys + panel * D * _STEP, vectors, stride, scores + panel * _STEP, stride, D, 0)
 
     for i in range(n):
-        at, own = (low + i) // G * columns, floats(scores + i * stride)
+        at = (low + i) // G * columns
+        own = floats(scores + i * stride)
         for position in range(table[at + _FORK], table[at + _END]):
             own[position] = own[table[at + _SLOTS + position - S]]
         for position in range(first, table[at + _FIRST]):  # in another row's window only
@@ -205,7 +220,8 @@ def _attend_tile(job: Any, item: int, thread: int) -> None:
 
     fork = max(fork, first)
     for panel in range(wide // PANEL):
-        w, y = values + panel * slots * _STEP, vectors + panel * _STEP
+        w = values + panel * slots * _STEP
+        y = vectors + panel * _STEP
         _tile(n, w + first * _STEP, scores + 4 * first, stride, y, stride, fork - first, 0)
         for i in range(n):  # from the fork on, each goes on with its own ancestors
             at = (low + i) // G * columns
@@ -216,10 +232,8 @@ def _attend_tile(job: Any, item: int, thread: int) -> None:
 
     for i in range(n):
         row, g = divmod(low + i, G)
-        output, mixed = (
-            floats(job[4] + 4 * (row * H + head * G + g) * D),
-            floats(vectors + i * stride),
-        )
+        output = floats(job[4] + 4 * (row * H + head * G + g) * D)
+        mixed = floats(vectors + i * stride)
         scale = np.float32(1) / floats(totals + i * stride)[0]
         for d in range(D):
             output[d] = mixed[d] * scale
@@ -231,8 +245,10 @@ _TASK: int = _attend_tile.address
 @kernel(f"float32[:, ::1](int64, int64, {_ROWS}, {_BUFFER}, {_BUFFER}, int64[:, ::1])")
 def _attend(pool: int, function: int, queries: Any, keys: Any, values: Any, table: Any) -> Any:
     """The queries are scaled already."""
-    (L, H, D), G = queries.shape, queries.shape[1] // len(keys)
-    tiles, end = -(-L * G // _MOST), table[0, _SLOTS] + L
+    (L, H, D) = queries.shape
+    G = queries.shape[1] // len(keys)
+    tiles = -(-L * G // _MOST)
+    end = table[0, _SLOTS] + L
     stride = 4 * (D + end + 2 * PANEL) // 128 * 128 + 320  # an odd number of cache lines
     scratch = np.empty(pool_size(pool) * _MOST * stride + 64, np.uint8)
     output = np.empty((L, H * D), np.float32)

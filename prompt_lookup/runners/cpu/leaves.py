@@ -29,20 +29,24 @@ _FILLERS = 2  # threads that lay out matrices while the next is read
 
 class _Rotator:
     def __init__(self, rope: RoPE, pool: int) -> None:
-        self._rope, self._turn = rope, partial(rows.by_rows, pool, rows.rotate.address)
+        self._rope = rope
+        self._turn = partial(rows.by_rows, pool, rows.rotate.address)
 
     def at(self, positions: np.ndarray) -> Callable[..., Any]:
-        rope, turn = self._rope, self._turn
+        rope = self._rope
+        turn = self._turn
         angles = positions[:, None] * rope.frequencies
         table = np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
         scale = rope.query_scale(positions)[:, 0] * rope.head_dim**-0.5  # attention's scale too
-        for_queries, for_keys = (table * scale).astype(np.float32), table.astype(np.float32)
+        for_queries = (table * scale).astype(np.float32)
+        for_keys = table.astype(np.float32)
         return lambda queries, keys: (turn(for_queries, queries), turn(for_keys, keys))
 
 
 def accelerate(model: Mistral, threads: int | None = None) -> None:
     """Change the model in place. Weights leave MLX a few at a time, so none is held twice."""
-    pool, dtype = start_pool(threads), model.norm.weight.dtype
+    pool = start_pool(threads)
+    dtype = model.norm.weight.dtype
     matrices = [x for x in model.modules() if "weight" in x and x.weight.ndim == 2]
     # One block for all, because NumPy asks the system for huge pages when a block is large.
     memory = aligned(sum(panel_bytes(leaf, dtype) for leaf in matrices))
@@ -58,7 +62,8 @@ def accelerate(model: Mistral, threads: int | None = None) -> None:
             operand = np.append(to_numpy(leaf.weight), np.float32(leaf.eps))[None]
             return partial(rows.by_rows, pool, rows.rms_norm.address, operand)
         size = panel_bytes(leaf, dtype)
-        matrix, memory = Matrix(leaf, dtype, memory[:size], pool), memory[size:]
+        matrix = Matrix(leaf, dtype, memory[:size], pool)
+        memory = memory[size:]
         filling.append(fillers.submit(matrix.fill))
         if len(filling) > _FILLERS:
             filling.popleft().result()

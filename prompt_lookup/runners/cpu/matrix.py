@@ -68,7 +68,8 @@ class Matrix:
     def __init__(self, layer: nn.Module, dtype: mx.Dtype, memory: np.ndarray, pool: int) -> None:
         """It takes the layer's weights away. `fill` then writes them to `memory`."""
         form, outputs, steps = _plan(layer, dtype)
-        self._form, kind = form, mx.bfloat16 if form.dtype == PAIRS else getattr(mx, form.dtype)
+        self._form = form
+        kind = mx.bfloat16 if form.dtype == PAIRS else getattr(mx, form.dtype)
         weight = layer.pop("weight")
         if form.bits:
             tensors = [weight, layer.pop("scales").astype(kind), layer.pop("biases").astype(kind)]
@@ -89,7 +90,8 @@ class Matrix:
             source = source.view(np.uint32) if form.dtype == PAIRS else source
             width = PANEL * source[0, 0].nbytes
             view = rest[..., :width].view(source.dtype).reshape(len(rest), steps, -1, PANEL)
-            view, rest = view.transpose(0, 3, 1, 2), rest[..., width:]
+            view = view.transpose(0, 3, 1, 2)
+            rest = rest[..., width:]
             self._views.append(view)
             self._sources.append(source)
 
@@ -110,7 +112,8 @@ class Matrix:
 
     def linear(self) -> Callable[[np.ndarray], np.ndarray]:
         """What stands in for the linear layer."""
-        multiply, bias = self.as_linear, self._bias
+        multiply = self.as_linear
+        bias = self._bias
         return multiply if bias is None else lambda x: multiply(x) + bias
 
     def __call__(self, tokens: mx.array) -> np.ndarray:

@@ -36,7 +36,8 @@ def _primitive(signature: Any, emit: Callable[..., Any]) -> Any:
     return intrinsic((one, two, three)[len(signature.args) - 1])
 
 
-_int, _float = types.int64, types.float32
+_int = types.int64
+_float = types.float32
 
 
 def _pointer(kind: Any, llvm: Any) -> Any:
@@ -51,9 +52,12 @@ def _atomic(operation: str) -> Any:
     )
 
 
-floats, integers, octets = _pointer(_float, F32), _pointer(_int, I64), _pointer(types.int8, I8)
+floats = _pointer(_float, F32)
+integers = _pointer(_int, I64)
+octets = _pointer(types.int8, I8)
 shorts = _pointer(types.int16, I16)
-atomic_add, atomic_swap = _atomic("add"), _atomic("xchg")
+atomic_add = _atomic("add")
+atomic_swap = _atomic("xchg")
 atomic_read = _primitive(
     _int(_int), lambda b, at: b.load_atomic(b.inttoptr(at, I64.as_pointer()), "acquire", 8)
 )
@@ -97,7 +101,8 @@ def address(array: np.ndarray) -> Any:
     return np.int64(array.ctypes.data)
 
 
-_LN2_HIGH, _LN2_LOW = np.float32(0.693359375), np.float32(-2.12194440e-4)
+_LN2_HIGH = np.float32(0.693359375)
+_LN2_LOW = np.float32(-2.12194440e-4)
 _TAYLOR = tuple(np.float32(1 / np.prod(range(1, n + 1))) for n in range(6, -1, -1))
 
 

@@ -26,17 +26,28 @@ AHEAD = 2048  # bytes to prefetch ahead of a stream
 @cache
 def panel_task(form: Format) -> Any:
     """Each format is compiled when a model first needs it."""
-    name, most, step_bytes = str(form), form.tile_rows, form.step_bytes
+    name = str(form)
+    most = form.tile_rows
+    step_bytes = form.step_bytes
 
     def multiply(job: Any, panel: int, thread: int) -> None:
-        steps, x, x_stride, y, y_stride, rows = job[2], job[3], job[4], job[5], job[6], job[7]
-        size, tiles = steps * step_bytes, -(-rows // most)
-        w, y = job[1] + panel * size, y + panel * PANEL * 4
+        steps = job[2]
+        x = job[3]
+        x_stride = job[4]
+        y = job[5]
+        y_stride = job[6]
+        rows = job[7]
+        size = steps * step_bytes
+        tiles = -(-rows // most)
+        w = job[1] + panel * size
+        y = y + panel * PANEL * 4
         for t in range(tiles):
-            row, end = rows * t // tiles, rows * (t + 1) // tiles
+            row = rows * t // tiles
+            end = rows * (t + 1) // tiles
             # Later tiles find this panel in the cache, so each fetches a share of the next one.
             ahead = w + (AHEAD if tiles == 1 else size + size * t // tiles)
-            x_at, y_at = x + row * x_stride, y + row * y_stride
+            x_at = x + row * x_stride
+            y_at = y + row * y_stride
             numbers = w, x_at, x_stride, y_at, y_stride, steps, ahead, step_bytes // tiles, 0
             tile(name, end - row, numbers)
 
@@ -47,11 +58,14 @@ def panel_task(form: Format) -> Any:
 @inner
 def _round_group(source: int, target: int, group: int, scratch: int) -> None:
     """To 8 bits, in the order in which a tile unpacks the nibbles of a word."""
-    x, rounded, ordered = floats(source), octets(scratch), octets(target)
+    x = floats(source)
+    rounded = octets(scratch)
+    ordered = octets(target)
     largest = np.float32(1e-30)
     for i in range(group):
         largest = larger(largest, abs(x[i]))
-    factor, total = np.float32(127) / largest, np.float32(0)
+    factor = np.float32(127) / largest
+    total = np.float32(0)
     for i in range(group):
         shifted = x[i] * factor + ROUNDER
         rounded[i] = low_bits(shifted)
@@ -67,7 +81,9 @@ def _round_group(source: int, target: int, group: int, scratch: int) -> None:
 
 @inner
 def _copy_group(source: int, target: int, group: int) -> None:
-    x, copy, total = floats(source), floats(target), np.float32(0)
+    x = floats(source)
+    copy = floats(target)
+    total = np.float32(0)
     for i in range(group):
         total = plus(total, x[i])
     for i in range(group):
@@ -78,7 +94,8 @@ def _copy_group(source: int, target: int, group: int) -> None:
 @inner
 def _round_to_bfloat16(source: int, target: int, size: int) -> None:
     """Keep the top half of each float32, rounded to the nearest, and to even in a tie."""
-    x, rounded = floats(source), shorts(target)
+    x = floats(source)
+    rounded = shorts(target)
     for i in range(size):
         bits = low_bits(x[i])
         nearest = np.int32(bits + 0x7FFF + (bits >> 16 & 1)) >> 16
@@ -89,11 +106,13 @@ def _round_to_bfloat16(source: int, target: int, size: int) -> None:
 def product(matrix: np.ndarray, x: np.ndarray) -> np.ndarray:
     """x @ W.T. `matrix` is what `describe` gives."""
     pool, function, weights, outputs, group, rounds, in_pairs = matrix
-    (rows, depth), panels = x.shape, -(-outputs // PANEL)
+    (rows, depth) = x.shape
+    panels = -(-outputs // PANEL)
     # Inputs are always copied to rows of an odd length. Rows whose addresses differ by a power of
     # two would push each other out of the CPU's cache.
     size = group or depth
-    groups, group_bytes = depth // size, size * (1 if rounds else 2 if in_pairs else 4) + 8
+    groups = depth // size
+    group_bytes = size * (1 if rounds else 2 if in_pairs else 4) + 8
     stride = -(-groups * group_bytes // 128) * 128 + 64
     inputs = np.empty(rows * stride + size, np.uint8)
     for row in range(rows):

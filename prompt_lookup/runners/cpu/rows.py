@@ -17,7 +17,9 @@ _ROWS = 16  # in an item; fewer are not worth another thread
 )
 def by_rows(pool: int, function: int, other: np.ndarray, x: np.ndarray) -> np.ndarray:
     """One of the tasks below, on (L, D) or (L, H, D). `other` is the task's second operand."""
-    y, L, D = np.empty_like(x), len(x), x.shape[-1]
+    y = np.empty_like(x)
+    L = len(x)
+    D = x.shape[-1]
     job = function, address(x), address(other), address(y), L, x.size // (L * D), D
     share(pool, np.array(job), -(-L // _ROWS))
     hold((x, other))
@@ -27,16 +29,19 @@ def by_rows(pool: int, function: int, other: np.ndarray, x: np.ndarray) -> np.nd
 @inner
 def _vectors(job: Any, item: int) -> range:
     """The item's vectors of D values, counted through the heads of all rows."""
-    L, H = job[4], job[5]
+    L = job[4]
+    H = job[5]
     return range(item * _ROWS * H, min((item + 1) * _ROWS, L) * H)
 
 
 @task
 def rms_norm(job: Any, item: int, thread: int) -> None:
     """The operand is the weight, and then epsilon."""
-    weight, D = floats(job[2]), job[6]
+    weight = floats(job[2])
+    D = job[6]
     for v in _vectors(job, item):
-        x, y = floats(job[1] + 4 * v * D), floats(job[3] + 4 * v * D)
+        x = floats(job[1] + 4 * v * D)
+        y = floats(job[3] + 4 * v * D)
         total = np.float32(0)
         for i in range(D):
             total = plus(total, x[i] * x[i])
@@ -48,10 +53,12 @@ def rms_norm(job: Any, item: int, thread: int) -> None:
 @task
 def rotate(job: Any, item: int, thread: int) -> None:
     """The operand has, for each row, D / 2 cosines and then the sines."""
-    H, D = job[5], job[6]
+    H = job[5]
+    D = job[6]
     half = D // 2
     for v in _vectors(job, item):
-        x, y = floats(job[1] + 4 * v * D), floats(job[3] + 4 * v * D)
+        x = floats(job[1] + 4 * v * D)
+        y = floats(job[3] + 4 * v * D)
         turn = floats(job[2] + 4 * (v // H) * D)
         for i in range(half):
             y[i] = x[i] * turn[i] - x[half + i] * turn[half + i]
@@ -65,6 +72,8 @@ def swiglu(job: Any, item: int, thread: int) -> None:
     D = job[6]
     for v in _vectors(job, item):
         at = 4 * v * D
-        up, gate, y = floats(job[1] + at), floats(job[2] + at), floats(job[3] + at)
+        up = floats(job[1] + at)
+        gate = floats(job[2] + at)
+        y = floats(job[3] + at)
         for i in range(D):
             y[i] = gate[i] / (np.float32(1) + exp(-gate[i])) * up[i]

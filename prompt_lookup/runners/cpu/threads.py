@@ -45,7 +45,8 @@ def pool_size(pool: int) -> int:
 @inner
 def _work(pool: int, me: int) -> int:
     """Do items until none is left. A run is one number: its end, above its next item."""
-    size, done = pool_size(pool), 0
+    size = pool_size(pool)
+    done = 0
     for other in range(me, me + size):
         at = pool + _RUNS + _LINE * (other % size)
         run = atomic_read(at)
@@ -104,7 +105,8 @@ def start_pool(size: int | None = None) -> int:
     """The address of the process's pool."""
     size = size or threads()
     memory = np.zeros((_RUNS + _LINE * size) // 8, np.int64)
-    memory[_SIZE // 8], pool = size, memory.ctypes.data
+    pool = memory.ctypes.data
+    memory[_SIZE // 8] = size
     _live(pool, 0)
     workers = [Thread(target=_live, args=(pool, me), daemon=True) for me in range(1, size)]
     for worker in workers:

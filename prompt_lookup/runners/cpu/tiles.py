@@ -27,11 +27,13 @@ ARM = platform.machine() in ("aarch64", "arm64")
 LANES = 16 if "avx512bw" in FEATURES else 8 if "avx2" in FEATURES else 4
 PANEL = 2 * LANES
 _MANY_REGISTERS = LANES == 16 or ARM  # 32, and not 16
-_FLOATS, _INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
+_FLOATS = ir.VectorType(F32, LANES)
+_INTS = ir.VectorType(I32, LANES)
 _SHORTS = ir.VectorType(I16, 2 * LANES)
 _VNNI = ("avx512vnni" if LANES == 16 else "avxvnni") in FEATURES and LANES > 4
 # Other x86 CPUs sum products in pairs, in 16 bits. Those of four words fit: 16 * 15 * 127 < 2**15.
-_SUMS_IN_SHORTS, _WORDS_IN_SHORTS = LANES > 4 and not _VNNI, 4
+_SUMS_IN_SHORTS = LANES > 4 and not _VNNI
+_WORDS_IN_SHORTS = 4
 
 # AMD's bfloat16 dot product does twice the work of a float32 one. Intel's is reported to gain
 # nothing. Only AMD's CPUs have SSE4A.
@@ -82,14 +84,16 @@ class _Emitter:
     """Writes the instructions of one tile of `n` rows. Addresses and strides are in bytes."""
 
     def __init__(self, builder: Any, form: Format, n: int, args: Any) -> None:
-        self.b, self.form = builder, form
+        self.b = builder
+        self.form = form
         w, x, x_stride, y, y_stride, self.steps, ahead, self.ahead_stride, self.resume = args
         self.w, x, y, self.ahead = (builder.inttoptr(p, I8.as_pointer()) for p in (w, x, y, ahead))
         self.x = [self.at(x, I64(r), x_stride) for r in range(n)]
         self.y = [self.at(y, I64(r), y_stride) for r in range(n)]
 
     def emit(self) -> None:
-        b, sums = self.b, self.zeros(_FLOATS)
+        b = self.b
+        sums = self.zeros(_FLOATS)
         if self.form == Format("float32"):  # attention continues a sum from one tile to the next
             with b.if_then(b.icmp_signed("!=", self.resume, I64(0))):
                 for y, pair in zip(self.y, sums, strict=True):
@@ -130,7 +134,8 @@ class _Emitter:
 
     def pair_of_depths(self, sums: Any, w: Any, k: Any) -> None:
         """The inputs have been rounded to bfloat16 too, so that one instruction takes two."""
-        b, name = self.b, "llvm.x86.avx512bf16.dpbf16ps.512"
+        b = self.b
+        name = "llvm.x86.avx512bf16.dpbf16ps.512"
         weights = [b.bitcast(half, _PAIRS) for half in self.halves(w, _INTS)]
         for x, pair in zip(self.x, sums, strict=True):
             values = b.bitcast(self.spread(self.at(x, k, 4), I32), _PAIRS)
@@ -138,14 +143,18 @@ class _Emitter:
                 b.store(call(b, name, _FLOATS, b.load(total), weight, values), total)
 
     def group(self, sums: Any, w: Any, ahead: Any, g: Any) -> None:
-        b, form = self.b, self.form
-        size, fields = (1 if form.rounds else 4), 32 // form.bits
-        n_words, xs = form.group // fields, [self.at(x, g, form.group * size + 8) for x in self.x]
+        b = self.b
+        form = self.form
+        size = 1 if form.rounds else 4
+        fields = 32 // form.bits
+        n_words = form.group // fields
+        xs = [self.at(x, g, form.group * size + 8) for x in self.x]
         dots = self.zeros(_INTS if form.rounds else _FLOATS)
 
         def add_words(totals: Any, first: Any, count: int) -> None:
             with cgutils.for_range(b, I64(count)) as loop:
-                i, ahead_stride = b.add(first, loop.index), b.sdiv(self.ahead_stride, I64(n_words))
+                i = b.add(first, loop.index)
+                ahead_stride = b.sdiv(self.ahead_stride, I64(n_words))
                 self.prefetch(self.at(ahead, i, ahead_stride), 4 * PANEL)
                 words = self.halves(self.at(w, i, 4 * PANEL), _INTS)
                 inputs = [self.at(x, i, fields * size) for x in xs]
@@ -162,7 +171,8 @@ class _Emitter:
         else:
             add_words(dots, I64(0), n_words)
         w = self.at(w, I64(n_words), 4 * PANEL)
-        scales, biases = self.widened(w), self.widened(self.at(w, I64(PANEL), form.itemsize))
+        scales = self.widened(w)
+        biases = self.widened(self.at(w, I64(PANEL), form.itemsize))
         for x, pair, dot in zip(xs, sums, dots, strict=True):
             x = self.at(x, I64(form.group), size)
             if form.rounds:
@@ -192,7 +202,8 @@ class _Emitter:
 
     def dot(self, total: Any, operands: Iterator[tuple[Any, Any]]) -> Any:
         """Add, exactly and in each lane, the products of four small bytes and four signed."""
-        b, octets = self.b, ir.VectorType(I8, 4 * LANES)
+        b = self.b
+        octets = ir.VectorType(I8, 4 * LANES)
         pairs = [[b.bitcast(x, octets) for x in pair] for pair in operands]
         if _VNNI:
             kind = octets if binding.llvm_version_info[0] >= 22 else _INTS
@@ -215,7 +226,8 @@ class _Emitter:
 
     def widened(self, at: Any) -> list[Any]:
         """One value for each output of the panel, as float32."""
-        b, dtype = self.b, self.form.dtype
+        b = self.b
+        dtype = self.form.dtype
         if dtype == "float32":
             return self.halves(at, _FLOATS)
         if dtype == "float16" and (ARM or "f16c" in FEATURES and LANES > 4):

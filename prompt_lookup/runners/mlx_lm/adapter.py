@@ -77,7 +77,8 @@ class Adapter:
         mask: np.ndarray | None = None,
         last_only: bool = False,
     ) -> mx.array:
-        owners, parts = [], []
+        owners = []
+        parts = []
         for own, rows in parts_of(cache):
             rows = slice(*rows.indices(len(tokens))[:2])
             n = rows.stop - rows.start

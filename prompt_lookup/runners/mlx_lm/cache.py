@@ -85,7 +85,7 @@ class LayerCaches:
 
 
 class CheckpointedCaches(LayerCaches):
-    """For a model with recurrent or sliding layers. runners/caches.py describes the methods."""
+    """For a model with recurrent or sliding layers. core/caches.py describes the methods."""
 
     def __init__(self, layers: Sequence[KeyLayer | StateLayer]) -> None:
         super().__init__(layers)

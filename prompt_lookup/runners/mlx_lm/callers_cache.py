@@ -9,6 +9,7 @@ import mlx.core as mx
 from mlx_lm.models import cache as caches
 
 from prompt_lookup.runners.mlx_lm.adapter import leaves
+from prompt_lookup.runners.mlx_lm.cache import CheckpointedCaches
 from prompt_lookup.runners.mlx_lm.plain import PREFILL_STEP
 
 # Their cache does not say what text it holds. What we know of that only serves to guess from.
@@ -45,7 +46,7 @@ class CallersCache:
 
     def before_a_pass(self) -> None:
         """The caller may stop among the tokens of this pass, so we must be able to come back."""
-        if hasattr(self._ours, "hold"):
+        if isinstance(self._ours, CheckpointedCaches):
             self._ours.hold(self._ours.offset)
 
     def update(self, tokens: list[int]) -> None:
@@ -63,7 +64,8 @@ class CallersCache:
                 rows = layer.rows(layer.oldest_seen(length), length)
                 padding = [(0, 0), (0, 0), (int(length >= their.max_size), 0), (0, 0)]
                 their.keys, their.values = (mx.pad(x, padding) for x in rows)
-                their.offset, their._idx = length, their.keys.shape[2]
+                their.offset = length
+                their._idx = their.keys.shape[2]
         for (model, layers), start in zip(self._models, (length, before), strict=True):
             for i in range(start, len(tokens), PREFILL_STEP) if model and layers else ():
                 model(mx.array([tokens[i : i + PREFILL_STEP]]), cache=layers)

@@ -11,14 +11,16 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from prompt_lookup.core.caches import plan_checkpoints
 from prompt_lookup.core.drafter import Draft
 from prompt_lookup.core.logits import to_numpy
 from prompt_lookup.decoder import tree_depths, tree_mask
-from prompt_lookup.runners.caches import plan_checkpoints
 from prompt_lookup.runners.mlx_lm.plain import ModelSizes, PlainAdapter
 from prompt_lookup.runners.shared_cache import Rows, run_together
 
-_PROMPT, _CHECKPOINT, _LENGTH = 4, 2, 8  # lengths of the text that is used
+_LENGTH = 8  # tokens in the text that is used
+_PROMPT = 4  # this many of them are prefilled
+_CHECKPOINT = 2  # and the state after this many is kept
 # How far rounding may move a row of logits, as a share of their spread. A model may show more.
 _ROUNDING = {mx.bfloat16: 0.06, mx.float16: 0.015, mx.float32: 0.002}
 _ONE_ROW = 8  # how many times further a single row may be off
@@ -47,9 +49,11 @@ def best_adapter(model: Any, eos_ids: frozenset[int], args: ModelSizes) -> Any:
 
     lacks = {}
     if adapter.takes_trees and (cause := _failure(check.trees, adapter)):
-        adapter.takes_trees, lacks["trees of guesses"] = False, cause
+        adapter.takes_trees = False
+        lacks["trees of guesses"] = cause
     if cause := _failure(check.sharing, adapter):
-        adapter.shares_passes, lacks["shared passes"] = False, cause
+        adapter.shares_passes = False
+        lacks["shared passes"] = cause
     adapter.false_offset = None
     if lacks:
         _log.warning(f"This model gets no {' or '.join(lacks)}, because {[*lacks.values()][0]}.")

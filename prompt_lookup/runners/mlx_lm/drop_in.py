@@ -123,7 +123,9 @@ def token_steps(
 
     limit = max_tokens if max_tokens > 0 else _NO_LIMIT
     generation = _TheirPicks(runner, cache, earlier + prompt, limit, drafter, Sampler())
-    generation.options, generation.start, generation.logprobs = options, len(earlier), []
+    generation.options = options
+    generation.start = len(earlier)
+    generation.logprobs = []
     progress = options.get("prompt_progress_callback") or (lambda done, total: None)
     progress(0, len(prompt))
     steps = decode(generation)

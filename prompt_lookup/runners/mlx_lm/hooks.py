@@ -113,7 +113,8 @@ def _rope(call: Callable[..., Any], x: mx.array, *args: Any, **named: Any) -> mx
 def _attention(
     queries: Any, keys: Any, values: Any, cache: Any, scale: float, mask: Any, sinks: Any = None
 ) -> mx.array:
-    attend, now = base.scaled_dot_product_attention, _thread.now
+    attend = base.scaled_dot_product_attention
+    now = _thread.now
     if not (now and id(mask) in now.patches and now.pairs.get(id(keys), (0, 0))[1] is values):
         return attend(queries, keys, values, cache, scale, mask, sinks)
     outputs = []
@@ -190,7 +191,8 @@ def _recurrent(call: Callable[..., Any], *args: Any, **named: Any) -> Any:
 
     runs = []
     for layer, part in zip(stand_in.layers, _thread.now.parts, strict=True):
-        state, after = layer.state, {}
+        state = layer.state
+        after = {}
         for start, end in pairwise([0, *part.splits, len(part.positions)]):
             runs.append(record(slice(part.rows.start + start, part.rows.start + end), state))
             state = after[end] = runs[-1].state
@@ -216,7 +218,8 @@ class StateFinder(caches.ArraysCache):
 
     def __setitem__(self, index: int, value: Any) -> None:
         super().__setitem__(index, value)
-        frame, modules = inspect.currentframe(), []
+        frame = inspect.currentframe()
+        modules = []
         while frame := frame and frame.f_back:
             owner = frame.f_locals.get("self") if frame.f_code.co_name == "__call__" else None
             if isinstance(owner, nn.Module):

@@ -79,7 +79,8 @@ class KeyLayer:
     def _close_gaps(self) -> None:
         """This is put off until the buffers are used, so that the next pass can start sooner."""
         if self._move:
-            (start, rows, fresh), self._move = self._move, None
+            (start, rows, fresh) = self._move
+            self._move = None
             for buffer, written in zip(self._buffers, fresh, strict=False):
                 buffer[:, :, start : start + len(rows)] = mx.take(written, mx.array(rows), axis=2)
 
@@ -149,7 +150,8 @@ class StateLayer:
     def state(self) -> State:
         """The replay is put off until now, so that Python does it while the device is busy."""
         if self._owed:
-            self._state, self._owed = self._owed(), None
+            self._state = self._owed()
+            self._owed = None
         return self._state
 
     def update(self, after: dict[int, State], replay: Callable[[int], State]) -> None:
@@ -157,7 +159,8 @@ class StateLayer:
         self._replay = replay
 
     def keep(self, rows: Sequence[int]) -> None:
-        replay, n = self._replay, len(rows)
+        replay = self._replay
+        n = len(rows)
         if self.held is not None:
             self._trail[self.length] = self.state
             self._trail |= {self.length + k: state for k, state in self._after.items() if k < n}

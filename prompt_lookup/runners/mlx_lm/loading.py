@@ -127,7 +127,8 @@ def load_with_mlx_lm(
             tokenizer = Tokenizer(folder)
         else:  # transformers can build one from older files
             theirs = utils.load_tokenizer(folder, {"trust_remote_code": False})
-            tokenizer, stops = our_tokenizer(model, theirs), stop_ids(theirs)
+            tokenizer = our_tokenizer(model, theirs)
+            stops = stop_ids(theirs)
         mx.eval(model.parameters())
     if lora:
         with reading(f"the adapter in {lora.folder}", "give one that was made for this model"):

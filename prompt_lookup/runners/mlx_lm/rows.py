@@ -103,7 +103,8 @@ class KeysStandIn(caches.KVCache):
 
 def _mask(layer: KeyLayer, part: ReplyRows, window: int | None, as_array: bool) -> Any:
     """Where one reply's rows may look, among the keys that `layer.update` will return."""
-    L, first = len(part.positions), layer.oldest_seen(layer.length)
+    L = len(part.positions)
+    first = layer.oldest_seen(layer.length)
     slides = window is not None and part.positions.max() - first >= window
     if part.visible is None and not (slides or as_array):
         return "causal" if L > 1 else None
@@ -117,7 +118,8 @@ def _mask(layer: KeyLayer, part: ReplyRows, window: int | None, as_array: bool) 
 
 
 def _along_the_window(mask: mx.array, window: int) -> list[Patch]:
-    L, cached = mask.shape[0], mask.shape[1] - mask.shape[0]
+    L = mask.shape[0]
+    cached = mask.shape[1] - mask.shape[0]
     patches = []
     for start in range(0, L, _QUERY_BLOCK):
         queries = slice(start, min(start + _QUERY_BLOCK, L))

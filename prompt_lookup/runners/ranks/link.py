@@ -16,15 +16,18 @@ from prompt_lookup.core.errors import InputError
 PATIENCE = 20.0  # seconds of silence after which a rank counts as gone
 _START = 120.0  # seconds to wait for the other ranks to start
 _BLOCK = 2048  # bytes; most messages fit, and then take one exchange
-_IDLE, _NAP = 0.5, 0.05  # after this long with no message, rank 0 tells the others to nap
+_IDLE = 0.5  # after this many seconds with no message, rank 0 tells the others to nap
+_NAP = 0.05
 
 
 class Link:
     """`on_lost(why)` is called, on any thread, when the ranks cannot go on. It must not return."""
 
     def __init__(self, on_lost: Callable[[str], NoReturn]) -> None:
-        self._on_lost, self._lock = on_lost, RLock()
-        self._deadline, self._last_used = monotonic() + _START, monotonic()
+        self._on_lost = on_lost
+        self._lock = RLock()
+        self._deadline = monotonic() + _START
+        self._last_used = monotonic()
         self._is_open = self._is_in_step = True
         Thread(target=self._watch, daemon=True).start()
         try:
@@ -33,7 +36,8 @@ class Link:
             raise InputError(f"cannot reach the other ranks ({error}); check the hosts") from None
         finally:
             self._deadline = inf
-        self.rank, self.size = self.group.rank(), self.group.size()
+        self.rank = self.group.rank()
+        self.size = self.group.size()
         if self.size == 1:
             raise InputError("--distributed found no other rank; start main.py with mlx.launch")
         if self.rank == 0:
@@ -49,7 +53,8 @@ class Link:
         with self._lock:
             if not self._is_in_step:
                 self._on_lost("a pass was broken off")
-            outer, self._deadline = self._deadline, monotonic() + PATIENCE + extra_seconds
+            outer = self._deadline
+            self._deadline = monotonic() + PATIENCE + extra_seconds
             try:
                 yield
             except BaseException as error:
@@ -58,7 +63,8 @@ class Link:
                     self._on_lost(str(error))
                 raise
             finally:
-                self._deadline, self._last_used = outer, monotonic()
+                self._deadline = outer
+                self._last_used = monotonic()
 
     def send(self, message: dict[str, Any]) -> None:
         with self.in_step():

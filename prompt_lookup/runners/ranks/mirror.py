@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Sequence
 from itertools import count
 from math import inf
+from operator import methodcaller
 from time import monotonic
 from typing import Any
 
@@ -26,7 +27,8 @@ class _TimedShare:
     """Runs passes on this rank's share, and knows how long one may take."""
 
     def __init__(self, share: Mistral, link: Link) -> None:
-        self._share, self._link = share, link
+        self._share = share
+        self._link = link
         self._row_seconds = 0.0  # the slowest so far
 
     def run(self, tokens: Sequence[int], *inputs: Any) -> mx.array:
@@ -44,8 +46,11 @@ class MirroredCache:
     _numbers = count()
 
     def __init__(self, own: Any, changes: deque[_Change], copy_of: Any = None) -> None:
-        self._own, self._changes, self.number = own, changes, next(self._numbers)
-        self.mask, self.attend = own.mask, own.attend
+        self._own = own
+        self._changes = changes
+        self.number = next(self._numbers)
+        self.mask = own.mask
+        self.attend = own.attend
         changes.append(("make", self.number, copy_of))
         weakref.finalize(self, changes.append, ("drop", self.number, None))
 
@@ -75,7 +80,7 @@ class MirroredCache:
         self._change("truncate", length)
 
     def _change(self, method: str, argument: Any) -> None:
-        getattr(self._own, method)(argument)
+        methodcaller(method, argument)(self._own)
         self._changes.append((method, self.number, argument))
 
 
@@ -85,8 +90,12 @@ class Leader:
     takes_drafts = takes_trees = shares_passes = True
 
     def __init__(self, share: Any, link: Link) -> None:
-        self.args, self.eos_ids, self.prefill_step = share.args, share.eos_ids, share.prefill_step
-        self._share, self._link, self._runner = share, link, _TimedShare(share, link)
+        self.args = share.args
+        self.eos_ids = share.eos_ids
+        self.prefill_step = share.prefill_step
+        self._share = share
+        self._link = link
+        self._runner = _TimedShare(share, link)
         self._changes: deque[_Change] = deque()
 
     def make_cache(self) -> MirroredCache:
@@ -127,10 +136,13 @@ def follow(share: Mistral, link: Link) -> int:
             elif what == "drop":
                 del caches[number]
             else:
-                getattr(caches[number], what)(argument)
+                methodcaller(what, argument)(caches[number])
 
-        tokens, positions, mask = message["tokens"], message["positions"], message["mask"]
-        used, n = [caches[number] for number in message["caches"]], len(tokens)
+        tokens = message["tokens"]
+        positions = message["positions"]
+        mask = message["mask"]
+        used = [caches[number] for number in message["caches"]]
+        n = len(tokens)
         if mask is not None:
             bits = np.unpackbits(np.frombuffer(bytes.fromhex(mask), np.uint8), count=n * n)
             mask = bits.reshape(n, n).astype(bool)

@@ -80,7 +80,8 @@ def _on_all_ranks(link: Link, work: Callable[[], tuple[_Result, str]], unlike: s
 
 
 def _check_divides(model: Mistral, ranks: int) -> None:
-    args, remedy = model.args, "use another number of ranks, or another model"
+    args = model.args
+    remedy = "use another number of ranks, or another model"
     for what, n in (("key heads", args.num_key_value_heads), ("MLP units", args.intermediate_size)):
         if n % ranks:
             raise InputError(f"the model's {n} {what} do not divide among {ranks} ranks; {remedy}")

@@ -1,0 +1,100 @@
+"""`auto`'s second idea: grow the tree one guess at a time, the likeliest first.
+
+A guess is kept only if all those on the way to it are. So what counts is the probability of its
+whole path, and that can only fall as the tree grows.
+"""
+
+from collections.abc import Iterator, Mapping
+from heapq import heappop, heappush
+from typing import NamedTuple
+
+from prompt_lookup.core.drafter import Draft, Limits, Origin
+from prompt_lookup.drafters.followers import Context, Probs
+from prompt_lookup.drafters.predictor import Predictor
+
+# Most of drafting's time goes to scoring what may follow a guess. After a short match, we put that
+# off: we suppose that its best follower has the usual probability, and score the real followers
+# only if that one comes to the front of the queue.
+_SHORT_MATCH = 3
+_USUAL_BEST = 0.4
+_USUAL_BEST_WITH_FEEDBACK = 0.5
+_NOT_SCORED = -1  # in place of a rank
+
+
+class _Candidate(NamedTuple):
+    """A guess that is not in the tree yet."""
+
+    priority: float  # minus its path's probability, since a heap gives the lowest first
+    parent: int  # a row
+    rank: int  # among that row's followers
+
+
+class Tree:
+    def __init__(
+        self, predictor: Predictor, limits: Limits, advice: Mapping[Context, Probs]
+    ) -> None:
+        """`advice` is what a draft model has said of some paths, and overrules the predictor."""
+        self._predictor = predictor
+        self._limits = limits
+        self.advice = advice
+        self.draft = Draft()
+        self.origins: list[Origin] = []
+        self.has_fork = False
+        self._rows = [predictor.root]
+        self._followers: dict[int, list[tuple[int, float]]] = {}  # of each row, the best first
+        self._queue: list[_Candidate] = []  # each row's best follower that is not yet taken
+
+    def grow(self) -> Iterator[float]:
+        """Add the guess whose whole path is likeliest, yield that probability, and repeat."""
+        self._enqueue(0, rank=0)
+        while self._queue:
+            _, parent, rank = heappop(self._queue)
+            if rank == _NOT_SCORED:
+                self._enqueue(parent, rank=0)
+                continue
+            if self._limits.trees:
+                self._enqueue(parent, rank + 1)
+            row = self._add(parent, *self._followers[parent][rank])
+            yield self._rows[row].probability
+            if not self._put_off(row):
+                self._enqueue(row, rank=0)
+
+    def _enqueue(self, row: int, rank: int) -> None:
+        """Queue this row's follower of that rank, or the next one that the grammar allows."""
+        branch = self._rows[row]
+        if row not in self._followers:
+            probs = self.advice.get(branch.path) or self._predictor.after(branch, self._limits)
+            self._followers[row] = sorted(probs.items(), key=lambda pair: -pair[1])
+        grammar_state = self._limits.grammar_state
+        followers = self._followers[row] if branch.depth < self._limits.depth else []
+        for i, (token, probability) in enumerate(followers[rank:], rank):
+            if not grammar_state or grammar_state.allows((*branch.guesses, token)):
+                heappush(self._queue, _Candidate(-branch.probability * probability, row, i))
+                return
+
+    def _put_off(self, row: int) -> bool:
+        """Whether the scoring of this row's followers can wait."""
+        predictor = self._predictor
+        branch = self._rows[row]
+        is_usual = self._limits.trees and not (self._limits.grammar_state or self.advice)
+        if not (is_usual and predictor.scorer.uses_prior and branch.node.longest <= _SHORT_MATCH):
+            return False
+        best = _USUAL_BEST_WITH_FEEDBACK if predictor.feedback.is_ready else _USUAL_BEST
+        heappush(self._queue, _Candidate(-branch.probability * best, row, _NOT_SCORED))
+        return True
+
+    def _add(self, parent: int, token: int, probability: float) -> int:
+        """Returns the new row."""
+        branch = self._rows[parent]
+        if probability == 1 and self._limits.grammar_state:
+            self.origins.append("grammar")
+        elif branch.path in self.advice:
+            self.origins.append("draft model")
+        else:
+            self.origins.append(self._predictor.origin(branch, token))
+        self.has_fork |= parent != len(self.draft.tokens)
+        self._rows.append(branch.extended(token, probability))
+        self.draft.tokens.append(token)
+        self.draft.parents.append(parent)
+        self.draft.probabilities.append(self._rows[-1].probability)
+        return len(self.draft.tokens)
