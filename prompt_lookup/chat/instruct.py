@@ -20,7 +20,7 @@ KNOWN_VERSIONS = (1, 2, 3, 7, 11, 13, 15)
 _ARGS_VERSION = 11  # from here on a call is a name and [ARGS], and no longer a list in JSON
 
 
-def _dump(value: Any) -> str:
+def _dump(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 

@@ -143,5 +143,5 @@ def _result_as_text(message: Message) -> Message:
     return Message("user", [f"<tool_response>\n{message.text}\n</tool_response>"])
 
 
-def _dump(value: Any) -> str:
+def _dump(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)

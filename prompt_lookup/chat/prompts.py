@@ -27,7 +27,7 @@ class Prompt(NamedTuple):
 
 def raw_prompt(model: Target, tokenizer: Tokenizer, text: str) -> Prompt:
     check_length(model, tokenizer, text)
-    return Prompt(tokenizer.encode(text))
+    return Prompt(tokenizer.encode(text), continues=True)
 
 
 def chat_prompt(

@@ -57,7 +57,9 @@ def run(args: Settings, given: Inputs, model: Runner, tokenizer: Tokenizer) -> i
     return 1 if printer.failed else 0
 
 
-def _resumed(requests: Any, output: Output, job: bytes) -> tuple[Any, int | None]:
+def _resumed(
+    requests: BufferedIOBase, output: Output, job: bytes
+) -> tuple[BufferedIOBase, int | None]:
     """The requests from their start again, if the output fits them; and their number, if known."""
     if not (requests.seekable() or output.done):
         output.resume(job, ())
@@ -104,7 +106,7 @@ def _answer(file: BufferedIOBase, batch: Batch, printer: "_Printer") -> None:
         step()
 
 
-def _request(data: bytes, number: int) -> Any:
+def _request(data: bytes, number: int) -> object:
     """The line's JSON, or the error that says why it has none."""
     try:
         if len(data) > texts.MAX_BYTES:

@@ -21,7 +21,7 @@ from prompt_lookup.trace.page import page, refuse_another_kind
 from prompt_lookup.trace.record import reply_record
 
 
-def print_json(args: Settings, reply: Reply, **more: Any) -> None:
+def print_json(args: Settings, reply: Reply, **more: object) -> None:
     made_by = provenance(args, seed=reply.request.sampler.seed)
     print(json.dumps(reply.record() | made_by | more), flush=True)
 

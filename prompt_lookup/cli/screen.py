@@ -6,7 +6,6 @@ import sys
 from collections.abc import Sequence
 from itertools import groupby, zip_longest
 from time import perf_counter
-from typing import Any
 
 import prompt_lookup as pl
 from prompt_lookup.chat.replies.events import Text, Thought
@@ -18,7 +17,7 @@ from prompt_lookup.core.runner import Runner
 from prompt_lookup.decoder import Generation
 from prompt_lookup.engine.reply import Reply, Transcriber
 from prompt_lookup.engine.request import Request
-from prompt_lookup.engine.text import prefill_progress
+from prompt_lookup.engine.text import Span, prefill_progress
 from prompt_lookup.system import signals
 from prompt_lookup.trace.record import pass_record
 
@@ -41,7 +40,7 @@ class Screen:
         self._has_status = False
         self._before = reply.prompt_ids  # the text before the next piece that is explained
         self._passes = 0
-        self._withheld: list[Any] = []  # with --explain, the text is printed only at the end
+        self._withheld: list[Span] = []  # with --explain, the text is printed only at the end
         self._prints_text = not (args.json or args.edit)
         # A chat's answers and a schema's JSON are all that stdout gets. A thought goes to stderr.
         is_sorted = args.chat or reply.request.has_schema
@@ -118,7 +117,7 @@ class Screen:
         elif args.edit:
             self._status(f"Editing: line {reply.text.count(chr(10)) + 1:,}")
 
-    def _write(self, spans: Sequence[Any], finish_reason: str | None = None) -> None:
+    def _write(self, spans: Sequence[Span], finish_reason: str | None = None) -> None:
         text = "".join(span.text for span in spans)
         self._unsorted += text
         self._guessed += [span.guessed for span in spans for _ in span.text]

@@ -34,7 +34,7 @@ class Runner:
     def __init__(self, target: Target, traits: Traits | None = None) -> None:
         self.target = target
         self.traits = traits or Traits()
-        self.args: Any = target.args
+        self.args: Any = target.args  # a dataclass, of whichever library made the model
         self.eos_ids = target.eos_ids
         self.prefill_step = target.prefill_step
         self.takes_drafts = target.takes_drafts

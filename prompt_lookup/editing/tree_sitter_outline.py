@@ -3,14 +3,19 @@
 The grammars name their nodes much alike, so one walk serves them all.
 """
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterator, Sequence
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING
 
 from prompt_lookup.editing.outline import Definition, Name, Outline, without
+
+if TYPE_CHECKING:
+    from tree_sitter import Node, Parser
 
 # For each language: its wheel, and the function there that gives the grammar.
 WHEELS = {
@@ -49,7 +54,7 @@ def is_installed(language: str) -> bool:
 
 
 @cache
-def _parser(language: str) -> Any:
+def _parser(language: str) -> Parser:
     from tree_sitter import Language, Parser
 
     wheel, function = WHEELS[language]
@@ -59,7 +64,7 @@ def _parser(language: str) -> Any:
 def outline(language: str, lines: Sequence[str]) -> Outline:
     root = _parser(language).parse(("\n".join(lines) + "\n").encode()).root_node
     found = Outline(list(lines), definitions=list(_definitions(root, False, 0)))
-    waiting: list[tuple[Any, str | None, str]] = [(root, None, "")]
+    waiting: list[tuple[Node, str | None, str]] = [(root, None, "")]
     while waiting:
         node, field, around = waiting.pop()
         kind = node.type
@@ -70,7 +75,7 @@ def outline(language: str, lines: Sequence[str]) -> Outline:
         if kind == "await_expression" and language in _NEED_ASYNC and _lacks_async(node):
             found.errors.append(f"await outside an async function at line {line + 1}")
         if kind.endswith("comment"):
-            without(found.code, tuple(node.start_point), tuple(node.end_point))
+            without(found.code, node.start_point, node.end_point)
             continue
         if "string" in kind and node.is_named:
             found.in_strings.update(range(line + 1, node.end_point[0] + 1))
@@ -89,19 +94,20 @@ def outline(language: str, lines: Sequence[str]) -> Outline:
     return found
 
 
-def _lacks_async(node: Any) -> bool:
+def _lacks_async(node: Node) -> bool:
     """Whether the nearest function around it is not async."""
-    while node := node.parent:
+    while node.parent:
+        node = node.parent
         if node.type in _FUNCTION_VALUES or _FUNCTION.fullmatch(node.type):
             return all(child.type != "async" for child in node.children)
     return False
 
 
-def _text(node: Any) -> str:
-    return node.text.decode(errors="replace")
+def _text(node: Node) -> str:
+    return (node.text or b"").decode(errors="replace")
 
 
-def _definitions(scope: Any, is_local: bool, depth: int) -> Iterator[Definition]:
+def _definitions(scope: Node, is_local: bool, depth: int) -> Iterator[Definition]:
     for node in scope.named_children if depth < _DEEPEST else ():
         kind = node.type
         body = node.child_by_field_name("body")
@@ -124,7 +130,7 @@ def _definitions(scope: Any, is_local: bool, depth: int) -> Iterator[Definition]
             yield from inner
 
 
-def _name_of(node: Any) -> str | None:
+def _name_of(node: Node) -> str | None:
     """With its type before it, if it is a method that is defined outside that."""
     field = node.child_by_field_name
     if node.type in ("init_declaration", "deinit_declaration"):
@@ -141,7 +147,7 @@ def _name_of(node: Any) -> str | None:
     return name
 
 
-def _lines_of(node: Any) -> range:
+def _lines_of(node: Node) -> range:
     while node.parent and _WRAPPER.fullmatch(node.parent.type):
         if sum(child.type == node.type for child in node.parent.named_children) > 1:
             break

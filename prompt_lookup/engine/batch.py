@@ -34,7 +34,7 @@ class Batch:
         self._engine.admit()
         return self._engine.n_queued > 0 or len(self._lines) >= _MOST_HELD
 
-    def add(self, line: object, /, **labels: Any) -> None:
+    def add(self, line: object, /, **labels: object) -> None:
         """`labels` go into the result. An exception stands for a line that could not be read."""
         given = line if isinstance(line, Mapping) else {}
         labels = {"id": None, **{key: given[key] for key in LABELS if key in given}, **labels}

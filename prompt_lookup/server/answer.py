@@ -107,7 +107,7 @@ class Choice:
     """One reply, put together from its events."""
 
     blocks: list[Block] = field(default_factory=list)
-    logprobs: list[Any] = field(default_factory=list)
+    logprobs: list[Scored] = field(default_factory=list)
     end: End = End("stop")
 
     def opens_block(self, event: Event | Logprobs) -> bool:

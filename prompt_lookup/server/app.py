@@ -29,6 +29,7 @@ from prompt_lookup.server import access, log
 from prompt_lookup.server.answer import Answer, never_silent
 from prompt_lookup.server.bodies import Refusal
 from prompt_lookup.server.chat_api import Chat, Completions
+from prompt_lookup.server.exchange import Exchange
 from prompt_lookup.server.infill_api import Fim, Infill
 from prompt_lookup.server.messages_api import Messages
 from prompt_lookup.server.planner import Planner
@@ -120,11 +121,9 @@ class _Api:
         log.served(request)
         return _json({"input_tokens": count})
 
-    async def _complete(self, protocol: Any, request: HttpRequest) -> Response:
+    async def _complete(self, protocol: type[Exchange], request: HttpRequest) -> Response:
         body = await _read_body(request)
         planner = self._planner
-        others = {Completions: planner.text, Fim: planner.text, Infill: planner.infill}
-        make_plan: Any = others.get(protocol, planner.chat)
         async with self._turn(self._planning, request):
             body = await asyncio.to_thread(planner.readable, body)
             exchange = await asyncio.to_thread(protocol, body, self._settings.name)
@@ -133,9 +132,9 @@ class _Api:
                 asked.max_tokens = asked.max_tokens or self._settings.max_tokens or self._context
             self._check_room()
             try:
-                plan = await asyncio.to_thread(make_plan, asked)
+                plan = await asyncio.to_thread(planner.plan, asked)
             except Refusal as refusal:
-                if protocol is Responses and asked.stream and refusal.overflow:
+                if isinstance(exchange, Responses) and asked.stream and refusal.overflow:
                     log.refused(request, refusal)
                     return _stream(exchange.failing(refusal))
                 raise
@@ -176,7 +175,7 @@ class _Api:
             raise Refusal(message, code="rate_limit_exceeded", status=429)
 
 
-def _json(content: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+def _json(content: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     """In ASCII, since a model may spell half a character, which UTF-8 cannot carry."""
     return Response(json.dumps(content), status, headers, "application/json")
 

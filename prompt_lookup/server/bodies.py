@@ -8,6 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import from_json
 
 # Fields that would change the answer, OpenAI's and other servers', with the values that do not.
+Json = dict[str, Any]  # as a client sent it, or as it is sent back
+
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "adapters": ("",),
     "add_generation_prompt": (True,),

@@ -3,37 +3,26 @@
 import time
 from collections.abc import AsyncIterator
 from itertools import accumulate
-from typing import Any
 from uuid import uuid4
 
 from prompt_lookup.chat.replies.events import Arguments, Call, End, Event, Text, Thought
 from prompt_lookup.engine.logprobs import Scored
 from prompt_lookup.server.answer import Answer, Choice, Logprobs, server_sent, whole_choices
-from prompt_lookup.server.bodies import Body, ChatBody, Refusal, TextBody, read_body
+from prompt_lookup.server.bodies import Body, ChatBody, Json, Refusal, TextBody, read_body
+from prompt_lookup.server.exchange import Exchange
 
-Json = dict[str, Any]
 
-
-class Chat:
-    """One exchange. The other routes' classes have the same methods."""
-
+class Chat(Exchange):
     kind: type[Body] = ChatBody
     prefix = "chatcmpl"
     whole_name = "chat.completion"
     chunk_name = "chat.completion.chunk"
 
     def __init__(self, body: bytes, model: str) -> None:
-        self.request: Any = read_body(self.kind, body)
+        self.request = read_body(self.kind, body)
         self._head = {"id": f"{self.prefix}-{uuid4().hex}", "created": int(time.time())}
         self._head["model"] = model
         self._calls = [0] * (self.request.n or 1)
-
-    @staticmethod
-    def error(refusal: Refusal) -> Json:
-        return refusal.body
-
-    def beat(self) -> str:
-        return ": waiting\n\n"
 
     async def whole(self, answer: Answer) -> Json:
         choices = [
@@ -55,7 +44,7 @@ class Chat:
         counts = self.request.stream_options and self.request.stream_options.include_usage
         head = self._head | {"object": self.chunk_name} | ({"usage": None} if counts else {})
 
-        def chunk(i: int, said: Json, **more: Any) -> str:
+        def chunk(i: int, said: Json, **more: object) -> str:
             choice = {"index": i, **said, "logprobs": None, "finish_reason": None} | more
             return server_sent(head | {"choices": [choice]})
 
@@ -103,6 +92,7 @@ class Chat:
 
 
 class Completions(Chat):
+    request: TextBody
     kind = TextBody
     prefix = "cmpl"
     whole_name = "text_completion"

@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from prompt_lookup import InputError
-from prompt_lookup.server.bodies import ChatBody, Turn
+from prompt_lookup.server.bodies import ChatBody, Json, Turn
 
-Json = dict[str, Any]
 _KEPT = {"name", "reasoning_content", "tool_call_id"}
 _WORDY = {"text", "refusal", "content", "title", "source", "context", "tool_name", "name", "uri"}
 _WORDY |= {"stdout", "stderr", "output"}

@@ -2,15 +2,13 @@
 
 from collections.abc import AsyncIterator
 from time import monotonic
-from typing import Any
 
 from prompt_lookup.chat.replies.events import End, Event, Text
 from prompt_lookup.engine.reply import Reply
 from prompt_lookup.server.answer import Answer, Choice, Logprobs, server_sent
-from prompt_lookup.server.bodies import InfillBody, Refusal, read_body
+from prompt_lookup.server.bodies import InfillBody, Json, Refusal, read_body
 from prompt_lookup.server.chat_api import Completions
-
-Json = dict[str, Any]
+from prompt_lookup.server.exchange import Exchange
 
 
 class Fim(Completions):
@@ -29,7 +27,9 @@ class Fim(Completions):
         return said | {"delta": {"content": said["text"]}}
 
 
-class Infill:
+class Infill(Exchange):
+    request: InfillBody
+
     def __init__(self, body: bytes, model: str) -> None:
         self.request = asked = read_body(InfillBody, body)
         if asked.logprobs or asked.top_logprobs:
@@ -38,13 +38,6 @@ class Infill:
         if asked.n_predict is not None and asked.n_predict >= 0:
             asked.max_tokens = max(asked.n_predict, 1)
         self._model = model
-
-    @staticmethod
-    def error(refusal: Refusal) -> Json:
-        return refusal.body
-
-    def beat(self) -> str:
-        return ": waiting\n\n"
 
     async def whole(self, answer: Answer) -> Json | list[Json]:
         texts = [""] * answer.plan.n

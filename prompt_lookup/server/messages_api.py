@@ -8,9 +8,9 @@ from uuid import uuid4
 
 from prompt_lookup.chat.replies.events import Arguments, Call, End, Text, Thought
 from prompt_lookup.server.answer import Answer, Block, Choice, server_sent, whole_choices
-from prompt_lookup.server.bodies import Refusal, shared_fields, translated
+from prompt_lookup.server.bodies import ChatBody, Json, Refusal, shared_fields, translated
+from prompt_lookup.server.exchange import Exchange
 
-Json = dict[str, Any]
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _ERRORS = {
     401: "authentication_error",
@@ -83,7 +83,9 @@ def _turns(role: str, blocks: list[Json]) -> Iterator[Json]:
         yield turn
 
 
-class Messages:
+class Messages(Exchange):
+    request: ChatBody
+
     def __init__(self, body: bytes, model: str) -> None:
         self.request = translated(body, _as_chat)
         self._head = {"id": f"msg_{uuid4().hex}", "type": "message", "role": "assistant"}
@@ -142,11 +144,11 @@ class Messages:
             yield server_sent(self.error(refusal), named=True)
 
 
-def _event(kind: str, **fields: Any) -> str:
+def _event(kind: str, **fields: object) -> str:
     return server_sent({"type": kind, **fields}, named=True)
 
 
-def _delta(index: int, kind: str, **fields: Any) -> str:
+def _delta(index: int, kind: str, **fields: object) -> str:
     return _event("content_block_delta", index=index, delta={"type": kind, **fields})
 
 

@@ -109,7 +109,15 @@ class Planner:
             holds_calls=bool(tools) and _is_held(request),
         )
 
-    def chat(self, body: ChatBody) -> Plan:
+    def plan(self, body: Body) -> Plan:
+        if isinstance(body, ChatBody):
+            return self._chat(body)
+        if isinstance(body, TextBody):
+            return self._text(body)
+        assert isinstance(body, InfillBody)
+        return self._infill(body)
+
+    def _chat(self, body: ChatBody) -> Plan:
         choice = body.tool_choice
         named = None if choice is None or isinstance(choice, str) else choice.function.name
         offered = [] if choice == "none" else body.tools or []
@@ -143,7 +151,7 @@ class Planner:
             if plan.request.grammar:
                 plan.request.grammar.start(self._model)
 
-    def text(self, request: TextBody) -> Plan:
+    def _text(self, request: TextBody) -> Plan:
         prompt: Any = request.prompt
         if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int):
             if len(prompt) > 1:
@@ -175,7 +183,7 @@ class Planner:
             plan.remarks.append("its prompt spells control tokens, which needs --control-tokens")
         return plan
 
-    def infill(self, body: InfillBody) -> Plan:
+    def _infill(self, body: InfillBody) -> Plan:
         """The oldest of the extra snippets are left out, until the rest fit the context."""
         prefix = body.input_prefix + body.prompt
         tokenizer = self._tokenizer

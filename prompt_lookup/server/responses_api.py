@@ -9,9 +9,9 @@ from uuid import uuid4
 
 from prompt_lookup.chat.replies.events import Arguments, Call, End, Text, Thought
 from prompt_lookup.server.answer import Answer, Block, Choice, server_sent, whole_choices
-from prompt_lookup.server.bodies import Refusal, shared_fields, translated
+from prompt_lookup.server.bodies import Json, Refusal, shared_fields, translated
+from prompt_lookup.server.exchange import Exchange
 
-Json = dict[str, Any]
 _STATEFUL = ("previous_response_id", "conversation", "background", "prompt")
 _ONE_TEXT = {  # a custom tool takes raw text, which the model writes as this one argument
     "type": "object",
@@ -76,7 +76,7 @@ def _turn(item: Json) -> Json | None:
     return None  # what a hosted tool did
 
 
-class Responses:
+class Responses(Exchange):
     def __init__(self, body: bytes, model: str) -> None:
         self._head: Json = {"id": f"resp_{uuid4().hex}", "object": "response", "model": model}
         self._head |= {"created_at": int(time.time()), "error": None, "incomplete_details": None}
@@ -119,10 +119,6 @@ class Responses:
             chat["response_format"] = form
         return chat
 
-    @staticmethod
-    def error(refusal: Refusal) -> Json:
-        return refusal.body
-
     def beat(self) -> str:
         """A comment would not do: Codex waits for events."""
         return self._event("in_progress", response=self._begun())
@@ -160,7 +156,7 @@ class Responses:
         except Refusal as refusal:
             yield self._failure(refusal)
 
-    def _event(self, kind: str, **fields: Any) -> str:
+    def _event(self, kind: str, **fields: object) -> str:
         data = {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
         return server_sent(data, named=True)
 

@@ -36,7 +36,7 @@ def pass_record(piece: Piece) -> Json:
     return record
 
 
-def reply_record(reply: Reply, passes: list[Json], tokenizer: Tokenizer, **about: Any) -> Json:
+def reply_record(reply: Reply, passes: list[Json], tokenizer: Tokenizer, **about: object) -> Json:
     """`about` names the model and the drafter, and may give `plain_seconds` for a token."""
     ids = reply.prompt_ids + [token for each in passes for token in each["tokens"]]
     _find_missing_origins(reply.prompt_ids, passes)

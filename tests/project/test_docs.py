@@ -1,5 +1,6 @@
 """The docs' examples run, and their links and lists are whole."""
 
+import inspect
 import os
 import re
 import subprocess
@@ -163,3 +164,34 @@ def test_the_minimal_example_prints_what_main_py_does(run):
     reply = run(sys.executable, "main.py", "--quiet", "-m", "200", "--prompt", prompt)
     output = run(sys.executable, "examples/minimal.py", prompt)
     assert re.fullmatch(re.escape(reply) + r"\d\.\d\d tokens per pass\n", output)
+
+
+def test_the_reference_s_signatures_are_those_of_the_code():
+    """A signature may leave out the last parameters, and any default."""
+    python = (ROOT / "docs/reference.md").read_text("utf-8").split("\n## Python\n")[1]
+    pl, checked = prompt_lookup, 0
+    for row in re.findall(r"^\| `.*", python.split("\n## ")[0], re.M):
+        for place, name, written in re.findall(r"(^\| )?`(?:\w+\.)?(\w+)\((.*?)\)`", row):
+            members = pl.PromptLookupDecoder, pl.Tokenizer, pl.Budget, pl.Grammar, pl.AutoDrafter
+            homes = [home for home in [pl] * bool(place) + [*members] if hasattr(home, name)]
+            if homes and written:
+                real = signature_of(getattr(homes[0], name))
+                for shown, parameter in zip(written.split(", "), real.split(", "), strict=False):
+                    assert shown in (parameter, parameter.split("=")[0]), f"{name}({real})"
+                checked += 1
+    assert checked >= 20
+
+
+def signature_of(function):
+    parameters = inspect.signature(function).parameters.values()
+    plain = [each.replace(annotation=each.empty) for each in parameters if each.name != "self"]
+    return str(inspect.Signature(plain))[1:-1].replace("'", '"')
+
+
+def test_the_map_has_every_file_of_the_package():
+    page = (ROOT / "docs/how-it-works.md").read_text("utf-8")
+    rows = re.findall(r"^\| `([\w/]+)/` \|.*\| (.+) \|$", page, re.M)
+    mapped = {f"{folder}/{name}.py" for folder, names in rows for name in names.split(", ")}
+    package = ROOT / "prompt_lookup"
+    files = [x for x in package.glob("*/**/*.py") if x.name != "__init__.py"]
+    assert mapped == {str(file.relative_to(package)) for file in files}

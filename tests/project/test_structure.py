@@ -47,3 +47,31 @@ def test_only_decoder_py_accepts_and_only_one_folder_knows_mlx_lm_s_insides():
             if isinstance(node, ast.ImportFrom):
                 assert "accepted_path" not in [alias.name for alias in node.names], module
                 assert not node.module.startswith("mlx_lm.models") or ".mlx_lm." in module
+
+
+def test_one_statement_assigns_one_thing():
+    """`a, b = b, a` is a swap, and stays."""
+    for module, tree in MODULES.items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Assign) and isinstance(node.value, ast.Tuple):
+                is_packed = isinstance(node.targets[0], ast.Tuple)
+                assert not is_packed or is_swap(node), f"{module}, line {node.lineno}"
+
+
+def is_swap(node):
+    return {*map(ast.unparse, node.targets[0].elts)} == {*map(ast.unparse, node.value.elts)}
+
+
+def test_only_another_library_s_objects_are_asked_what_they_have():
+    nodes = {module: list(ast.walk(tree)) for module, tree in MODULES.items()}
+    probing = {
+        folder_of(module)
+        for module in MODULES
+        for node in nodes[module]
+        if isinstance(node, ast.Call)
+        and ast.unparse(node.func) in ("hasattr", "getattr")
+        and ast.unparse(node.args[0]).split(".")[-1] in ("drafter", "sampler", "cache", "runner")
+    }
+    assert not probing
+    functions = (x for each in nodes.values() for x in each if isinstance(x, ast.FunctionDef))
+    assert "__getattr__" not in {function.name for function in functions}

@@ -36,7 +36,7 @@ def listed_values(schema: Mapping[str, Any]) -> list[Any]:
     return schema.get("enum", [schema["const"]] if "const" in schema else [])
 
 
-def kind_of(value: Any) -> str:
+def kind_of(value: object) -> str:
     return _KINDS[type(value)]
 
 

@@ -47,7 +47,7 @@ class Adapter:
         self._theirs = caches.make_prompt_cache(model)  # empty; it only shows their arrangement
         layers = [_our_layer(cache) for cache in leaves(self._theirs)]
         self.is_recurrent = any(isinstance(layer, StateLayer) for layer in layers)
-        self.needs_checkpoints = self.is_recurrent or any(vars(x)["window"] for x in layers)
+        self.needs_checkpoints = any(isinstance(x, StateLayer) or x.window for x in layers)
         self.prefill_step = PREFILL_STEP
         self.takes_drafts = self.shares_passes = True
         self.takes_trees = not self.is_recurrent  # each path would need a state of its own
@@ -63,7 +63,8 @@ class Adapter:
 
         probe = [_rebuilt(cache, finder) for cache in caches.make_prompt_cache(self.inner)]
         self.inner(mx.array([[0]]), cache=probe)  # lazy, so nothing is computed
-        return [x.running[0] for x in leaves(probe) if getattr(x, "running", None)]
+        finders = [x for x in leaves(probe) if isinstance(x, hooks.StateFinder)]
+        return [each.running[0] for each in finders if each.running]
 
     def make_cache(self) -> LayerCaches:
         kind = CheckpointedCaches if self.needs_checkpoints else LayerCaches

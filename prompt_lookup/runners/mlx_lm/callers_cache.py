@@ -9,7 +9,7 @@ import mlx.core as mx
 from mlx_lm.models import cache as caches
 
 from prompt_lookup.runners.mlx_lm.adapter import leaves
-from prompt_lookup.runners.mlx_lm.cache import CheckpointedCaches
+from prompt_lookup.runners.mlx_lm.cache import CheckpointedCaches, LayerCaches
 from prompt_lookup.runners.mlx_lm.plain import PREFILL_STEP
 
 # Their cache does not say what text it holds. What we know of that only serves to guess from.
@@ -29,7 +29,7 @@ def is_usual(model: Any, theirs: list[Any]) -> bool:
 class CallersCache:
     """Their cache stays as it is until `update`, so an error leaves it whole."""
 
-    def __init__(self, model: Any, draft_model: Any, theirs: list[Any], ours: Any) -> None:
+    def __init__(self, model: Any, draft_model: Any, theirs: list[Any], ours: LayerCaches) -> None:
         n_own = len(caches.make_prompt_cache(model))  # a draft model's layers may follow
         self._models = [(model, theirs[:n_own]), (draft_model, theirs[n_own:])]
         self._pairs = list(zip(leaves(theirs[:n_own]), ours.layers, strict=True))

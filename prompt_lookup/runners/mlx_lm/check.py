@@ -4,19 +4,25 @@ Each thing that we add is tried on a few rows, beside mlx-lm's plain decoding. W
 raises because mlx-lm has changed, is turned off, with one note.
 """
 
+from __future__ import annotations
+
 import logging
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
 
 import mlx.core as mx
 import numpy as np
 
-from prompt_lookup.core.caches import plan_checkpoints
+from prompt_lookup.core.caches import Checkpointed, plan_checkpoints
 from prompt_lookup.core.drafter import Draft
 from prompt_lookup.core.logits import to_numpy
 from prompt_lookup.decoder import tree_depths, tree_mask
 from prompt_lookup.runners.mlx_lm.plain import ModelSizes, PlainAdapter
 from prompt_lookup.runners.shared_cache import Rows, run_together
+
+if TYPE_CHECKING:  # these may fail to import with a newer mlx-lm
+    from prompt_lookup.runners.mlx_lm.adapter import Adapter
+    from prompt_lookup.runners.mlx_lm.cache import LayerCaches
 
 _LENGTH = 8  # tokens in the text that is used
 _PROMPT = 4  # this many of them are prefilled
@@ -28,23 +34,19 @@ _FAR = 100_000  # a position at which any scaling by position has set in
 _log = logging.getLogger(__name__)
 
 
-def best_adapter(model: Any, eos_ids: frozenset[int], args: ModelSizes) -> Any:
+def best_adapter(model: Any, eos_ids: frozenset[int], args: ModelSizes) -> Adapter | PlainAdapter:
     plain = PlainAdapter(model, eos_ids, args)
     check = _Check(plain)
-    adapter: Any = None
+    try:
+        from prompt_lookup.runners.mlx_lm.adapter import Adapter
 
-    def adapt() -> None:
-        from prompt_lookup.runners.mlx_lm.adapter import Adapter  # it may fail on a newer mlx-lm
-
-        nonlocal adapter
         adapter = Adapter(model, eos_ids, args)
         if _failure(check.chains, adapter):
             adapter.skips_rows = False
             adapter.prefill_step = 512  # so that a chunk's logits fit in memory
             check.chains(adapter)
-
-    if cause := _failure(adapt):
-        _log.warning(f"This model is decoded plainly, with no guesses, because {cause}.")
+    except Exception as error:
+        _log.warning(f"This model is decoded plainly, with no guesses, because {_cause(error)}.")
         return plain
 
     lacks = {}
@@ -60,17 +62,19 @@ def best_adapter(model: Any, eos_ids: frozenset[int], args: ModelSizes) -> Any:
     return adapter
 
 
-def _failure(attempt: Callable[..., None], *args: Any) -> str:
+def _failure(attempt: Callable[[Adapter], None], adapter: Adapter) -> str:
     try:
-        attempt(*args)
-    except MemoryError:
-        raise
+        attempt(adapter)
     except Exception as error:
-        cause = str(error).partition("\n")[0][:120].rstrip(".")
-        return (
-            cause if cause.startswith("its ") else f"a check raised {type(error).__name__}: {cause}"
-        )
+        return _cause(error)
     return ""
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, MemoryError):  # that says nothing of the model
+        raise error
+    cause = str(error).partition("\n")[0][:120].rstrip(".")
+    return cause if cause.startswith("its ") else f"a check raised {type(error).__name__}: {cause}"
 
 
 class _Check:
@@ -87,12 +91,12 @@ class _Check:
         types = {x.dtype for part in plain.inner.modules() for x in part.values() if _is_array(x)}
         self._limit = max(3 * float(noise), *(_ROUNDING.get(kind, 0) for kind in types))
 
-    def _errors(self, logits: Any, places: Any) -> np.ndarray:
+    def _errors(self, logits: mx.array | np.ndarray, places: Iterable[int]) -> np.ndarray:
         allowed = ~np.isneginf(self._expected[0])  # some models forbid their spare tokens so
         expected = self._expected[list(places)][:, allowed]
         return (to_numpy(logits)[:, allowed] - expected).std(axis=1) / (expected.std(axis=1) + 1e-9)
 
-    def _compare(self, logits: Any, places: Any) -> None:
+    def _compare(self, logits: mx.array | np.ndarray, places: Iterable[int]) -> None:
         """One row may be further off than the rest, since rounding may change its experts."""
         errors = self._errors(logits, places)
         if not (
@@ -101,25 +105,25 @@ class _Check:
         ):
             raise ValueError("its logits then differ from mlx-lm's own")
 
-    def _after_the_prompt(self, adapter: Any) -> tuple[Any, Any]:
+    def _after_the_prompt(self, adapter: Adapter) -> tuple[LayerCaches, mx.array]:
         cache = adapter.make_cache()
         plan_checkpoints(cache, [_CHECKPOINT])
         logits = adapter(self._text[:_PROMPT], cache, last_only=True)
         cache.keep(range(_PROMPT))
         return cache, logits
 
-    def _fed(self, cache: Any, draft: Draft) -> Rows:
+    def _fed(self, cache: LayerCaches, draft: Draft) -> Rows:
         tokens = [self._text[cache.offset], *draft.tokens]
         mask = tree_mask(draft)
         return Rows(tokens, cache, cache.offset + tree_depths(mask), mask)
 
-    def _goes_on_rightly(self, adapter: Any, cache: Any) -> None:
+    def _goes_on_rightly(self, adapter: Adapter, cache: LayerCaches) -> None:
         """Feed the next three tokens of the text."""
         start = cache.offset
         logits = to_numpy(adapter(*self._fed(cache, Draft(self._text[start + 1 : start + 3]))))
         self._compare(logits, range(start, start + 3))
 
-    def chains(self, adapter: Any) -> None:
+    def chains(self, adapter: Adapter) -> None:
         """Prefill, a rejection, and a stored checkpoint."""
         cache, last_row = self._after_the_prompt(adapter)
         logits = to_numpy(adapter(*self._fed(cache, Draft([self._wrong] * 2))))
@@ -129,18 +133,18 @@ class _Check:
 
         restored = adapter.make_cache()
         restored.restore(cache.export(0, _CHECKPOINT), _CHECKPOINT)
-        if adapter.needs_checkpoints:
+        if isinstance(cache, Checkpointed) and isinstance(restored, Checkpointed):
             restored.restore_checkpoint(cache.export_checkpoint(_CHECKPOINT))
         self._goes_on_rightly(adapter, restored)
 
-    def trees(self, adapter: Any) -> None:
+    def trees(self, adapter: Adapter) -> None:
         cache, _ = self._after_the_prompt(adapter)
         guesses = [self._wrong, self._wrong, *self._text[_PROMPT + 1 :]]
         fed = self._fed(cache, Draft(guesses, [0, 1, 0, 3, 4]))
         (logits,) = self._whatever_the_offset(adapter, [fed])
         self._compare(logits[3:], range(_PROMPT + 1, _LENGTH))
 
-    def sharing(self, adapter: Any) -> None:
+    def sharing(self, adapter: Adapter) -> None:
         first, _ = self._after_the_prompt(adapter)
         second = first.prefix(_CHECKPOINT, 0)
         passes = [
@@ -152,7 +156,7 @@ class _Check:
         first.keep([0])
         self._goes_on_rightly(adapter, first)
 
-    def _whatever_the_offset(self, adapter: Any, passes: list[Rows]) -> list[np.ndarray]:
+    def _whatever_the_offset(self, adapter: Adapter, passes: list[Rows]) -> list[np.ndarray]:
         """Only the rotary embeddings get each row's position. So tell the model a false offset.
 
         If that changes anything, it also takes positions from there, which might show only late in

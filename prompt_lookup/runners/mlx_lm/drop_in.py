@@ -17,6 +17,7 @@ from prompt_lookup.core.sampling import Sampler
 from prompt_lookup.decoder import Generation, decode
 from prompt_lookup.drafters.factory import DrafterFactory
 from prompt_lookup.drafters.memory import Memory
+from prompt_lookup.runners.mlx_lm.cache import LayerCaches
 from prompt_lookup.runners.mlx_lm.callers_cache import CallersCache, is_usual
 from prompt_lookup.runners.mlx_lm.loading import our_tokenizer, stop_ids, wrap
 
@@ -118,7 +119,10 @@ def token_steps(
     drafter = _drafting(model, tokenizer, draft_model).new()
     cache = runner.make_cache()
     theirs = options.get("prompt_cache")
-    callers = None if theirs is None else CallersCache(model, draft_model, theirs, cache)
+    callers = None
+    if theirs is not None:
+        assert isinstance(cache, LayerCaches)  # `obstacle` has seen to that
+        callers = CallersCache(model, draft_model, theirs, cache)
     earlier = callers.tokens if callers else []
 
     limit = max_tokens if max_tokens > 0 else _NO_LIMIT

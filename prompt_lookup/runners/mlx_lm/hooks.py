@@ -39,16 +39,23 @@ _thread = _ThisThread()
 
 
 @contextmanager
-def _setting(name: str, value: Any) -> Iterator[None]:
-    before = getattr(_thread, name)
+def during(now: PassOfOurs | None) -> Iterator[None]:
+    before = _thread.now
     try:
-        setattr(_thread, name, value)
+        _thread.now = now
         yield
     finally:
-        setattr(_thread, name, before)
+        _thread.now = before
 
 
-during = partial(_setting, "now")
+@contextmanager
+def _with_linears(on_linear: Callable[..., mx.array] | None) -> Iterator[None]:
+    before = _thread.on_linear
+    try:
+        _thread.on_linear = on_linear
+        yield
+    finally:
+        _thread.on_linear = before
 
 
 @cache
@@ -131,7 +138,7 @@ def _linear(call: Callable[..., Any], *args: Any, **named: Any) -> Any:
     on_linear = _thread.on_linear
     if not on_linear or len(args) != 1 or named:
         return call(*args, **named)
-    with _setting("on_linear", None):  # an adapter's layer holds another
+    with _with_linears(None):  # an adapter's layer holds another
         return on_linear(call, *args)
 
 
@@ -157,7 +164,7 @@ def _recurrent(call: Callable[..., Any], *args: Any, **named: Any) -> Any:
         state: Any = caches.ArraysCache(len(before))
         state.cache = [x if x is None else x[...] for x in before]  # it may assign into those
         mine = [x if arg is whole else state if arg is stand_in else arg for arg in given]
-        with _setting("on_linear", on_linear):
+        with _with_linears(on_linear):
             output = call(*mine[: len(args)], **dict(zip(named, mine[len(args) :], strict=True)))
         return output, state.cache
 

@@ -17,10 +17,11 @@ import mlx.core as mx
 import numpy as np
 
 from prompt_lookup.model import Mistral
+from prompt_lookup.runners.caches import PortableKVCache
 from prompt_lookup.runners.ranks.link import Link
 from prompt_lookup.runners.shared_cache import SharedCache, parts_of
 
-_Change = tuple[str, int, Any]  # what was done, to the cache of which number, and with what
+_Change = tuple[str, int, object]  # what was done, to the cache of which number, and with what
 
 
 class _TimedShare:
@@ -45,7 +46,9 @@ class MirroredCache:
 
     _numbers = count()
 
-    def __init__(self, own: Any, changes: deque[_Change], copy_of: Any = None) -> None:
+    def __init__(
+        self, own: PortableKVCache, changes: deque[_Change], copy_of: object = None
+    ) -> None:
         self._own = own
         self._changes = changes
         self.number = next(self._numbers)
@@ -54,7 +57,7 @@ class MirroredCache:
         changes.append(("make", self.number, copy_of))
         weakref.finalize(self, changes.append, ("drop", self.number, None))
 
-    def __deepcopy__(self, _: Any) -> "MirroredCache":
+    def __deepcopy__(self, _: object) -> "MirroredCache":
         return self.prefix(self.offset, self.offset)
 
     def prefix(self, length: int, room: int) -> "MirroredCache":
@@ -79,7 +82,7 @@ class MirroredCache:
     def truncate(self, length: int) -> None:
         self._change("truncate", length)
 
-    def _change(self, method: str, argument: Any) -> None:
+    def _change(self, method: str, argument: object) -> None:
         methodcaller(method, argument)(self._own)
         self._changes.append((method, self.number, argument))
 
@@ -89,7 +92,7 @@ class Leader:
 
     takes_drafts = takes_trees = shares_passes = True
 
-    def __init__(self, share: Any, link: Link) -> None:
+    def __init__(self, share: Mistral, link: Link) -> None:
         self.args = share.args
         self.eos_ids = share.eos_ids
         self.prefill_step = share.prefill_step
@@ -99,7 +102,7 @@ class Leader:
         self._changes: deque[_Change] = deque()
 
     def make_cache(self) -> MirroredCache:
-        return MirroredCache(self._share.make_cache(), self._changes)
+        return MirroredCache(PortableKVCache(len(self._share.layers)), self._changes)
 
     def __call__(
         self,
