@@ -1,3 +1,4 @@
+import gc
 import io
 import json
 import os
@@ -7,6 +8,7 @@ import sys
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
+from uuid import uuid4
 
 import pytest
 
@@ -15,15 +17,18 @@ os.environ["MLX_ENABLE_TF32"] = "0"  # on GPUs that would round float32 matmuls
 _usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 os.environ.setdefault("HF_HOME", str(_usual / "huggingface"))
 os.environ["XDG_CACHE_HOME"] = str(Path(__file__).parent.parent / ".pytest_cache" / "user")
-os.environ["XDG_STATE_HOME"] = os.environ["XDG_CACHE_HOME"]
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # each of pytest's workers has one core
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each command would compile the package again
+gc.set_threshold(100_000)  # as the commands do
 
 
 def pytest_sessionstart(session):
     import mlx.core as mx
 
     if mx.default_device() == mx.cpu:
-        mx.disable_compile()  # it would call a C++ compiler for each new model; commands still do
+        # It would call a C++ compiler for each new model. One test of the install leaves it on.
+        mx.disable_compile()
+        os.environ["MLX_DISABLE_COMPILE"] = "1"
         if sys.platform == "linux" and not hasattr(session.config, "workerinput"):
             import_module("prompt_lookup.runners.cpu.leaves")  # compile once, for all the workers
 
@@ -33,6 +38,15 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "smol" in item.fixturenames:
             item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # torch and the others are then never searched for cycles
+
+
+@pytest.fixture(autouse=True)
+def own_backups(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.getbasetemp() / uuid4().hex))
 
 
 @pytest.fixture(scope="session")
@@ -74,7 +88,7 @@ def copy(mistral, tmp_path):
 
 @pytest.fixture(scope="session")
 def smol():
-    """The real SmolLM2-360M-Instruct."""
+    """The real SmolLM2-135M-Instruct."""
     from folders import SMOL
     from prompt_lookup.loading.hub import locate
 
@@ -127,8 +141,14 @@ def refused(command):
 
 
 @pytest.fixture
-def ask(command, mistral):
+def ask(command, mistral, tokenizer, monkeypatch):
     """What main.py --json prints for the tiny Mistral."""
+    from prompt_lookup import Tokenizer
+
+    def read(folder):  # reading it again would take most of a run's time
+        return tokenizer if folder == mistral else Tokenizer(folder)
+
+    monkeypatch.setattr("prompt_lookup.runners.load.Tokenizer", read)
 
     def run(*arguments, **options):
         result = command("main", "--model", mistral, "-m", 12, "--json", *arguments, **options)

@@ -10,12 +10,13 @@ import pytest
 
 import prompt_lookup as pl
 from dialects import BORROWED, DIALECTS, Actor, tokenizer_for
+from fakes import Guessing
 from prompt_lookup.chat.formats import nearest_effort
 from prompt_lookup.chat.prompts import chat_prompt
 from prompt_lookup.chat.replies.events import Arguments, Call, End, Text, Thought
 from prompt_lookup.chat.replies.reply_format import ReplyFormat
 from prompt_lookup.chat.replies.splitter import Splitter
-from servers import HELLO, chat, serving
+from servers import HELLO, chat, quickly_made, serving
 
 TEXT, NUMBER = {"type": "string"}, {"type": "integer"}
 POINT = {"type": "object", "properties": {"x": NUMBER, "y": NUMBER}, "required": ["x", "y"]}
@@ -55,7 +56,12 @@ every_dialect = pytest.mark.parametrize("name", DIALECTS)
 @contextmanager
 def stage(dialect, folder):
     tokenizer = tokenizer_for(dialect, folder)
-    with serving(actor := Actor(tokenizer), tokenizer, max_tokens=900) as client:
+    actor = Actor(tokenizer)
+
+    def knowing():  # the actor spells letter by letter, and so this saves most of the passes
+        return Guessing(lambda seen: actor.ids[len(seen) - actor.start :][:20])
+
+    with serving(actor, tokenizer, drafter=knowing, max_tokens=900) as client:
         yield actor, client
 
 
@@ -77,7 +83,9 @@ def by_messages(client, history, result):
     if result:
         block = {"type": "tool_result", "tool_use_id": history[-1]["content"][-1]["id"]}
         history.append({"role": "user", "content": [block | {"content": result}]})
-    theirs = anthropic.Anthropic(base_url=str(client.base_url)[: -len("v1/")], api_key="-")
+    theirs = anthropic.Anthropic(
+        base_url=str(client.base_url)[: -len("v1/")], api_key="-", **quickly_made(anthropic)
+    )
     tools = [{"name": "read", "input_schema": SCHEMA}]
     asked = {"model": "any", "max_tokens": 900, "messages": history, "tools": tools}
     with theirs, theirs.messages.stream(**asked) as stream:
@@ -104,6 +112,7 @@ def by_responses(client, history, result):
     return items[0]["content"][0]["text"], reply.output_text, calls
 
 
+@pytest.mark.slow
 @every_dialect
 def test_a_thought_a_call_its_result_and_another_turn_go_round(name, tmp_path):
     dialect = DIALECTS[name]
@@ -121,6 +130,7 @@ def test_a_thought_a_call_its_result_and_another_turn_go_round(name, tmp_path):
             assert "It is empty." in actor.prompt and "Understood" not in actor.prompt
 
 
+@pytest.mark.slow
 @every_dialect
 @pytest.mark.parametrize("choice", ["auto", "required"])
 def test_arguments_come_in_any_order_with_their_types_or_not_at_all(name, choice, tmp_path):
@@ -134,6 +144,7 @@ def test_arguments_come_in_any_order_with_their_types_or_not_at_all(name, choice
             assert reply.choices[0].message.reasoning_content == "Hm."
 
 
+@pytest.mark.slow
 @every_dialect
 def test_a_call_that_breaks_its_schema_is_not_let_through(name, tmp_path):
     dialect = DIALECTS[name]
@@ -144,6 +155,7 @@ def test_a_call_that_breaks_its_schema_is_not_let_through(name, tmp_path):
             assert ("read", wrong) not in calls_of(client.chat.completions.create(**asked))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["qwen-json", "qwen-xml", "glm", "lfm", "gemma4", "mistral"])
 def test_a_call_in_a_thought_counts_only_if_the_thought_is_never_closed(name, tmp_path):
     dialect = DIALECTS[name]
@@ -184,13 +196,15 @@ def test_a_schema_begins_in_the_answer_and_a_thought_may_come_first(name, tmp_pa
     tokenizer = tokenizer_for(dialect, tmp_path)
     actor = Actor(tokenizer, dialect.thought.format("Hm.") + dialect.answer.format('"yes"'))
     line = {"prompt": "Well?", "json_schema": {"enum": ["yes", "no"]}}
-    (result,) = pl.generate_many(actor, tokenizer, [line])
+    (result,) = pl.generate_many(actor, tokenizer, [line], new_drafter=pl.AutoDrafter)
     assert (result["thought"], result["answer"], result["text"]) == ("Hm.", '"yes"', '"yes"')
     actor.line = dialect.thought.format("Hm. " * 99)
-    (result,) = pl.generate_many(actor, tokenizer, [line | {"max_tokens": 120}])
+    (result,) = pl.generate_many(
+        actor, tokenizer, [line | {"max_tokens": 120}], new_drafter=pl.AutoDrafter
+    )
     assert len(result["thought"]) < 65 and json.loads(result["answer"]) in ("yes", "no")
     line["chat_template_kwargs"] = {"enable_thinking": False}
-    (result,) = pl.generate_many(actor, tokenizer, [line])
+    (result,) = pl.generate_many(actor, tokenizer, [line], new_drafter=pl.AutoDrafter)
     assert not result["thought"] and json.loads(result["answer"]) in ("yes", "no")
 
 
@@ -220,6 +234,7 @@ def test_a_family_that_only_mlx_lm_can_read_makes_calls_too(tmp_path):
         assert calls_of(chat(client, tools=TOOLS, tool_choice="required")) == [("ring", {})]
 
 
+@pytest.mark.slow
 @every_dialect
 def test_no_history_that_a_client_builds_is_refused_or_loses_words(name, tmp_path):
     picture = {"type": "image", "source": {"type": "base64", "data": "A" * 5_000_000}}

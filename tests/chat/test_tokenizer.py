@@ -1,6 +1,5 @@
 """Prompt ids equal mistral-common's and transformers', and the user's text stays text."""
 
-import json
 import shutil
 
 import pytest
@@ -13,7 +12,17 @@ from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 from transformers.integrations.mistral import convert_tekken_tokenizer
 
 from fakes import reciting
-from folders import CHATML, CHATML_MARKS, TEKKEN, V1, V2, V3, V7, edit_json, write_tekken
+from folders import (
+    CHATML,
+    CHATML_MARKS,
+    TEKKEN,
+    V1,
+    V2,
+    V3,
+    V7,
+    edit_json,
+    write_tekken,
+)
 from prompt_lookup import InputError, PromptLookupDecoder, Tokenizer, stream_text
 
 AWKWARD = "  def f():\n\treturn 'I'LL camelCase 12345'  # 私 🙂 𠮷 \n\n"
@@ -63,11 +72,8 @@ def test_chat_ids_equal_mistral_common_s(made, name, path):
         assert made[name].encode_chat(messages(turns, system)) == expected
 
 
-@pytest.mark.slow
 def test_a_newer_tekken_gives_the_system_prompt_a_block_of_its_own(tmp_path):
-    tekken = json.loads(TEKKEN.read_bytes())
-    tekken["config"]["version"] = "v7"
-    (path := tmp_path / "tekken.json").write_text(json.dumps(tekken))
+    path = write_tekken(tmp_path, "v7")
     convert_tekken_tokenizer(str(path)).save_pretrained(tmp_path)
     request = ChatCompletionRequest(messages=messages(["Hello"], "Be brief."))
     expected = MistralTokenizer.from_file(str(path)).encode_chat_completion(request).tokens
@@ -77,16 +83,16 @@ def test_a_newer_tekken_gives_the_system_prompt_a_block_of_its_own(tmp_path):
 
 @pytest.mark.slow
 def test_a_folder_with_only_tekken_json_is_read(tmp_path):
-    shutil.copy(TEKKEN, tmp_path / "tekken.json")
-    ours, reference = Tokenizer(tmp_path), MistralTokenizer.from_file(str(TEKKEN))
+    path = write_tekken(tmp_path, "v3")
+    ours, reference = Tokenizer(tmp_path), MistralTokenizer.from_file(str(path))
     for turns, system in CONVERSATIONS:
         request = ChatCompletionRequest(messages=messages(turns, system))
         assert ours.encode_chat(turns, system) == reference.encode_chat_completion(request).tokens
     assert ours.decode(ours.encode(AWKWARD)) == AWKWARD
 
 
-@pytest.mark.parametrize("version", ["v2", "v3", "v7", "tekken v3", "tekken v11", "tekken v13"])
 @pytest.mark.slow
+@pytest.mark.parametrize("version", ["v2", "v3", "v7", "tekken v3", "tekken v11", "tekken v13"])
 def test_tools_calls_and_results_have_mistral_common_s_ids(tmp_path, version):
     if version.startswith("tekken"):
         path = write_tekken(tmp_path, version.split()[1])
@@ -116,7 +122,6 @@ def test_a_bare_string_is_one_turn_and_a_bad_message_is_refused(tokenizer):
             tokenizer.encode_chat(turns)
 
 
-@pytest.mark.slow
 def test_a_mistral_template_s_own_system_prompt_is_kept(tmp_path):
     template = (
         "{{ bos_token }}{% if messages[0].role != 'system' %}[SYSTEM_PROMPT]Think first."
@@ -131,11 +136,17 @@ def test_a_mistral_template_s_own_system_prompt_is_kept(tmp_path):
     assert ours.decode(ours.encode_chat("Hi")) == "Think first.Hi"
 
 
-@pytest.mark.parametrize(
-    "settings", [{}, {"legacy": True, "add_bos_token": True}, {"add_prefix_space": False}], ids=str
-)
-@pytest.mark.parametrize("family", ["mistral", "llama"])
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "family, settings",
+    [
+        ("mistral", {"add_prefix_space": False}),
+        ("llama", {}),
+        ("llama", {"legacy": True, "add_bos_token": True}),
+        ("llama", {"add_prefix_space": False}),
+    ],
+    ids=str,
+)
 def test_chatml_with_no_tokenizer_json_matches_transformers(tmp_path, family, settings):
     shutil.copy(V1, tmp_path / "tokenizer.model")
     edit_json(tmp_path / "config.json", model_type=family)

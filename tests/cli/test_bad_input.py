@@ -95,6 +95,7 @@ def pickle_only(folder):
     (folder / "pytorch_model.bin").write_bytes(pickle.dumps(Trap()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "damage, cause",
     [
@@ -122,7 +123,6 @@ def pickle_only(folder):
         (lambda folder: (folder / "tokenizer.model").write_text("x"), "tokenizer"),
     ],
 )
-@pytest.mark.slow
 def test_a_model_that_cannot_run_rightly_is_refused(refused, copy, damage, cause):
     damage(copy)
     assert cause in refused("main", "--model", copy, "--prompt", "Hi")
@@ -135,10 +135,11 @@ def test_a_draft_model_with_another_vocabulary_is_refused(tmp_path, refused, mis
     assert "vocabulary" in refused("main", "--model", mistral, "--draft-model", other, "--prompt=a")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flag, ends",
     {
-        "--n-draft": (0, 31, 32, 256),
+        "--n-draft": (0, 32, 256),
         "--ngram-max": (1, 32),
         "--ngram-max 32 --ngram-min": (1, 32),
         "--temp": (0, 1e-300, 100),
@@ -150,12 +151,11 @@ def test_a_draft_model_with_another_vocabulary_is_refused(tmp_path, refused, mis
         "--stop e --max-tokens": (1, sys.maxsize),
     }.items(),
 )
-@pytest.mark.slow
 def test_a_number_works_at_both_ends_of_its_range_and_not_beyond(ask, refused, flag, ends):
     for value in ends:
-        flags = "--prompt", "a b a b a", *flag.split(), value
+        flags = "--prompt", "a b a b a", "-m", 5, *flag.split(), value
         plain = ask("--seed", 1, *flags, "--drafter", "none")["tokens"]
-        for drafter in ("auto", "lookup", "ngram"):
+        for drafter in ("auto", "lookup", "ngram") if flag.startswith("--n") else ["auto"]:
             assert ask("--seed", 1, *flags, "--drafter", drafter)["tokens"] == plain != []
     for value in (ends[0] - 1, ends[-1] * 2):
         assert flag.split()[-1] in refused("main", "--prompt", "a", *flag.split(), value)

@@ -1,6 +1,7 @@
 """Every way in gives the same reply for the same settings, with every kind of model."""
 
 import json
+from functools import cache
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,6 +13,7 @@ from prompt_lookup import Drafter, PromptLookupDecoder, Sampler, generate_many, 
 from servers import serving
 
 TEXT, LIMIT = "one two one two one", 10
+WAYS = "command", "chat", "edit", "batch", "batch_flags", "many", "server"
 SETTINGS = {
     "greedy": {},
     "sampled": {"temp": 1.5, "top_k": 40, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.3},
@@ -24,11 +26,20 @@ SETTINGS = {
 }
 
 
-@pytest.fixture(scope="module", params=["ours", *KINDS])
-def loaded(request, mistral, tmp_path_factory):
-    if request.param == "ours":
-        return load(mistral)
-    return load(write_folder(tmp_path_factory.mktemp("family"), KINDS[request.param]))
+@pytest.fixture(scope="module")
+def load_once(mistral, tmp_path_factory):
+    @cache
+    def load_kind(kind):
+        if kind == "ours":
+            return load(mistral)
+        return load(write_folder(tmp_path_factory.mktemp("family"), KINDS[kind]))
+
+    return load_kind
+
+
+@pytest.fixture
+def loaded(load_once, kind):
+    return load_once(kind)
 
 
 @pytest.fixture
@@ -86,9 +97,14 @@ def plain_decoding(model, tokenizer, ids, settings, **options):
     return list(stream_text(decoder, tokenizer, ids, LIMIT, **options))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SETTINGS)
 @pytest.mark.parametrize(
-    "way", ["command", "chat", "edit", "batch", "batch_flags", "many", "server"]
+    "kind, way",
+    [
+        *(("ours", way) for way in WAYS),
+        *zip(KINDS, ["command", "chat", "server"], strict=True),
+    ],
 )
 def test_a_front_end_gives_plain_decoding_s_reply(loaded, ways, way, name):
     (model, tokenizer), settings = loaded, SETTINGS[name]
@@ -111,7 +127,10 @@ def test_a_front_end_gives_plain_decoding_s_reply(loaded, ways, way, name):
         assert said["passes"] + said["accepted"] == LIMIT - 1
 
 
-@pytest.mark.parametrize("way", ["batch", "many", "server"])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "kind, way", [("ours", "batch"), ("ours", "server"), *((kind, "many") for kind in KINDS)]
+)
 def test_a_front_end_with_several_requests_shares_their_passes(loaded, ways, command, way):
     model, tokenizer = ways.model, loaded[1]
     prompts = [f"{word} {i}" for i, word in enumerate(["Hi", "Why", "Count to", "Name"])]

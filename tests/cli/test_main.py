@@ -19,7 +19,7 @@ GREEN = re.compile("\x1b\\[32m(.*?)\x1b\\[0m", re.S)
 
 @pytest.fixture
 def recite(command, say):
-    """Run main.py on a model that continues the raw prompt with `reply`, and then stops."""
+    """Run main.py on a model that continues the raw prompt with a space and `reply`."""
 
     def run(prompt, reply, *flags):
         say(reply)
@@ -67,29 +67,31 @@ def test_the_prompt_is_put_together_from_files_stdin_and_system(tmp_path, ask, m
     assert ask("--raw", "--prompt", "Hello")["prompt_ids"] == [1, 23325]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flag",
     ["--seed 2", "--temp 3", "--top-p 0.01", "--top-k 2", "--min-p 0.9", "--repetition-penalty .1"],
 )
-@pytest.mark.slow
-def test_each_sampling_flag_changes_the_reply_and_no_drafter_does(ask, mistral, flag):
+def test_each_sampling_flag_changes_the_reply_and_no_drafter_does(ask, flag):
     base = "--prompt", TEXT, "--temp", 1, "--seed", 1
     plain = ask(*base, *flag.split(), "--drafter", "none")["tokens"]
     assert plain != ask(*base)["tokens"]
-    for drafting in (
-        ["--n-draft=9"],
-        ["--drafter=ngram"],
-        ["--pure-mlx"],
-        ["--draft-model", mistral],
-    ):
-        assert ask(*base, *flag.split(), *drafting)["tokens"] == plain
-    with_itself = ask(*base, *flag.split(), "--drafter", "model", "--draft-model", mistral)
+    assert ask(*base, *flag.split(), "--n-draft=9")["tokens"] == plain
+
+
+@pytest.mark.slow
+def test_no_way_of_drafting_changes_a_sampled_reply(ask, mistral):
+    base = "--prompt", TEXT, "--temp", 3, "--top-p", 0.9, "--repetition-penalty", 0.5, "--seed", 1
+    plain = ask(*base, "--drafter", "none")["tokens"]
+    for drafting in (["--drafter=ngram"], ["--pure-mlx"], ["--draft-model", mistral]):
+        assert ask(*base, *drafting)["tokens"] == plain
+    with_itself = ask(*base, "--drafter", "model", "--draft-model", mistral)
     assert (with_itself["tokens"], with_itself["passes"]) == (plain, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("drafter", ["lookup", "ngram", "auto"])
 @pytest.mark.parametrize("flag", ["--n-draft 1", "--ngram-max 1", "--ngram-min 3"])
-@pytest.mark.slow
 def test_each_drafting_flag_changes_the_counts(recite, drafter, flag):
     words = random.Random(0).choices("abcdefg", k=200)
 
@@ -108,16 +110,16 @@ def test_counts_are_exact_and_only_accepted_guesses_are_green(recite):
     assert reply["finish_reason"] == "stop"
     shown = recite(*arguments, "--color").out
     assert "".join(GREEN.findall(shown)) == " two three eight"
-    assert GREEN.sub(r"\1", shown) == recite(*arguments).out == "one two three seven eight\n"
+    assert GREEN.sub(r"\1", shown) == recite(*arguments).out == " one two three seven eight\n"
 
 
 @pytest.mark.parametrize(
     "stop, limit, text, reason",
     [
-        (" two", 20, "one", "stop"),  # at the start of an accepted draft
-        ("six seven", 20, "one two three four five ", "stop"),  # across two passes
-        ("three", 5, "one two ", "stop"),
-        ("six", 5, "one two three four five", "length"),
+        (" two", 20, " one", "stop"),  # at the start of an accepted draft
+        ("six seven", 20, " one two three four five ", "stop"),  # across two passes
+        ("three", 5, " one two ", "stop"),
+        ("six", 5, " one two three four five", "length"),
     ],
 )
 def test_a_stop_string_cuts_a_draft_where_it_cuts_plain_decoding(recite, stop, limit, text, reason):
@@ -134,13 +136,13 @@ def test_draft_from_saves_passes_and_the_model_never_sees_it(tmp_path, recite, d
     flags = "--json", "--drafter", drafter, "--n-draft", 5
     without = recite("Count", TEXT, *flags)
     with_it = recite("Count", TEXT, *flags, "--draft-from", tmp_path / "old")
-    assert (with_it["prompt_ids"], with_it["text"]) == (without["prompt_ids"], TEXT)
+    assert (with_it["prompt_ids"], with_it["text"]) == (without["prompt_ids"], f" {TEXT}")
     assert with_it["passes"] <= 3 < without["passes"]
 
 
 def test_explain_shows_the_match_the_draft_and_the_verdict_on_stderr(recite):
     result = recite(TEXT, "one two three seven", "--explain", "--drafter=lookup", "--n-draft=3")
-    assert result.out == "one two three seven\n"
+    assert result.out == " one two three seven\n"
     assert (
         "pass 1: a match of length 1, ending in ' one'\n"
         "  └ ✓' two'  ✓' three'  ' four'\n"
@@ -173,7 +175,6 @@ def test_compare_reports_sameness_and_the_speed_up(recite):
         (16.0002, 16.0001, "near-tie"),
     ],
 )
-@pytest.mark.slow
 def test_compare_tells_a_near_tie_from_a_bug(
     command, monkeypatch, tokenizer, best, second, verdict
 ):
@@ -205,15 +206,15 @@ def test_a_control_token_is_shown_stops_a_reply_and_returns_as_itself(command, s
 
 def test_quiet_leaves_only_the_reply_and_version_names_the_package(command, recite):
     result = recite(TEXT, TEXT, "--quiet", "-m", 2)
-    assert (result.out, result.err) == ("one two\n", "")
+    assert (result.out, result.err) == (" one two\n", "")
     assert command("main", "--version").out == f"mlx-prompt-lookup {__version__}\n"
 
 
 def test_escape_codes_in_a_reply_are_data_in_a_pipe_and_spelt_out_for_a_terminal(recite):
     text = "a \x1b]0;title\x07\x9b2J\r b"
-    assert recite(text, text).out == text + "\n"
+    assert recite(text, text).out == f" {text}\n"
     result = recite(text, text, "--color", "--explain")
-    assert GREEN.sub(r"\1", result.out) == "a \\x1b]0;title\\x07\\x9b2J\\x0d b\n"
+    assert GREEN.sub(r"\1", result.out) == " a \\x1b]0;title\\x07\\x9b2J\\x0d b\n"
     assert not re.search("[\x1b\x07\x9b\r]", result.err)
 
 
@@ -237,7 +238,6 @@ def test_the_default_model_is_the_local_folder_and_is_named(command, copy, monke
     assert result.code == 0 and "Using ./mlx_model" in result.err
 
 
-@pytest.mark.slow
 def test_help_does_not_import_mlx():
     for script in ("main.py", "convert.py", "bench.py"):
         command = [sys.executable, "-Ximporttime", ROOT / script, "--help"]
@@ -245,8 +245,8 @@ def test_help_does_not_import_mlx():
         assert b"usage:" in result.stdout and not re.search(b"mlx|numpy", result.stderr)
 
 
-@pytest.mark.parametrize("drafter", ["auto", "lookup", "ngram"])
 @pytest.mark.slow
+@pytest.mark.parametrize("drafter", ["auto", "lookup", "ngram"])
 def test_each_chat_reply_is_that_of_a_fresh_run_on_the_same_history(command, mistral, drafter):
     flags = "--model", mistral, "--chat", "--json", "--system", "S", "-m", 9, "--drafter", drafter
     result = command("main", *flags, stdin=b"one\r\n\ntwo\nthree")

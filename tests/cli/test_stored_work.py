@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from dataclasses import replace
+from dataclasses import dataclass
 
 import pytest
 
@@ -33,12 +33,18 @@ def test_a_new_setting_counts_unless_it_opts_out():
     args = flags.parse(["--prompt", "a", "--seed", "1", "--dtype", "float32", "--quiet"])
     assert args.deciding() == {"seed": 1, "dtype": "float32"}
     assert args.deciding(only_the_cache=True) == {"dtype": "float32"}
-    newer = replace(args, defaults={**args.defaults, "mode": None})  # as if `mode` were a new flag
-    assert "mode" in newer.deciding() and "mode" in newer.deciding(only_the_cache=True)
+
+    @dataclass(frozen=True)
+    class Newer(settings.Settings):
+        new_flag: int = 0
+
+    assert Newer().deciding() == {}
+    assert Newer(new_flag=1).deciding() == Newer(new_flag=1).deciding(True) == {"new_flag": 1}
     exempt = settings._CHANGE_NO_REPLY, settings._COUNT_BY_THEIR_CONTENT
-    assert {*" ".join([*exempt, settings._COME_AFTER_THE_CACHE]).split()} <= {*args.defaults}
+    assert {*" ".join([*exempt, settings._COME_AFTER_THE_CACHE]).split()} <= {*vars(args)}
 
 
+@pytest.mark.slow
 def test_a_batch_is_not_resumed_under_other_settings_or_another_model(batch, copy):
     first = batch().output
     changes = "-m 9", "--temp 1", "--stop e", "--logprobs", "--dtype float16", "--seed 1", "-p More"
@@ -73,6 +79,7 @@ def test_an_output_of_format_version_1_resumes_and_becomes_private(batch, copy, 
     assert path.stat().st_mode & 0o777 == 0o600 and batch("-p", "Other").code == 1
 
 
+@pytest.mark.slow
 def test_a_last_result_is_kept_if_it_is_whole_and_made_again_if_not(batch, tmp_path):
     first = batch().output.splitlines()[0]
     compact = json.dumps(json.loads(first), separators=(",", ":")).encode()
@@ -110,6 +117,7 @@ def test_every_file_with_the_user_s_text_is_private(batch, ask, tmp_path, reques
     assert modes == {0o600}
 
 
+@pytest.mark.slow
 def test_a_prompt_cache_serves_another_sampler_but_no_other_config(ask, tmp_path):
     folder = write_folder(tmp_path / "model", "phi3")
     given = "--model", folder, "-p", "word " * 300, "-m", 1, "--prompt-cache", tmp_path / "kept"

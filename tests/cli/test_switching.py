@@ -37,6 +37,7 @@ def write_adapter(folder, model, layer="model.layers.1.self_attn.v_proj", seed=0
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["kernels", "pure-mlx", "dora", "mlx-lm"])
 def test_an_adapter_gives_mlx_lm_s_logits(way, mistral, tmp_path):
     folder = write_folder(tmp_path / "model", "gemma2") if way == "mlx-lm" else mistral
@@ -115,6 +116,7 @@ def test_a_batch_takes_an_instruction_labels_and_openai_s_lines(thinker, command
     assert b["response"]["body"]["choices"][0]["message"]["content"] == "Four."
 
 
+@pytest.mark.slow
 def test_a_batch_goes_on_from_wherever_its_output_was_cut(command, refused, mistral, tmp_path):
     data = b'{"prompt": "a"}\n\nnot JSON\n{"prompt": "b"}\n{"prompt": "c"}\n'
     (requests := tmp_path / "in.jsonl").write_bytes(data)
@@ -138,7 +140,7 @@ def test_a_batch_goes_on_from_wherever_its_output_was_cut(command, refused, mist
 
 
 def post(client, path, **options):
-    return httpx.post(str(client.base_url.join(path)), trust_env=False, **options)
+    return httpx.post(str(client.base_url.join(path)), trust_env=False, verify=False, **options)
 
 
 def test_editors_get_their_completions(tmp_path):
@@ -194,7 +196,7 @@ def test_only_named_pages_and_containers_with_the_key_get_in(is_open, tmp_path):
 
         def ask(method, **headers):
             url = str(client.base_url.join("models"))
-            return httpx.request(method, url, headers=headers, trust_env=False)
+            return httpx.request(method, url, headers=headers, trust_env=False, verify=False)
 
         for origin in (page, "http://localhost:3001"):
             reply = ask("OPTIONS", **{"Origin": origin, "Access-Control-Request-Method": "POST"})

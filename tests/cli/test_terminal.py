@@ -11,7 +11,7 @@ import pytest
 
 from folders import ROOT, edit_json, random_model, save
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("signals")]
+pytestmark = pytest.mark.usefixtures("signals")
 MAIN = [sys.executable, str(ROOT / "main.py")]
 PIPES = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
 
@@ -24,6 +24,7 @@ def endless(tmp_path_factory, mistral):
     return ["--model", str(folder), "-m", "100000", "--temp", "1", "--top-k", "9", "--seed", "0"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", [130, 141])
 def test_ctrl_c_and_a_closed_pipe_end_quietly(endless, code):
     with subprocess.Popen([*MAIN, *endless, "--prompt", "Hi"], **PIPES) as process:
@@ -35,6 +36,7 @@ def test_ctrl_c_and_a_closed_pipe_end_quietly(endless, code):
         assert (process.wait(60), process.stderr.read()) == (code, b"")
 
 
+@pytest.mark.slow
 def test_ctrl_c_keeps_the_partial_reply_under_json(endless, tokenizer):
     command = [*MAIN, *endless, "--prompt", "Hi", "--json", "--explain"]
     with subprocess.Popen(command, **PIPES) as process:
@@ -45,6 +47,7 @@ def test_ctrl_c_keeps_the_partial_reply_under_json(endless, tokenizer):
     assert len(reply["tokens"]) > 5 and reply["text"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "line, code, lines_out, error",
     [
@@ -66,6 +69,7 @@ def test_closed_and_full_streams(mistral, line, code, lines_out, error):
     assert [error in said for said in done.stderr.splitlines()] == [True] * bool(error)
 
 
+@pytest.mark.slow
 def test_unread_stdin_gets_a_note_and_stays_unread(mistral):
     main = shlex.join([*MAIN, "--model", str(mistral), "-m", "1", "--prompt", "a"])
     done = subprocess.run(f"echo notes | ({main} >&2; cat)", shell=True, text=True, **PIPES)
@@ -82,6 +86,7 @@ def terminal(monkeypatch):
     monkeypatch.setenv("PROMPT_TOOLKIT_NO_CPR", "1")  # nothing here answers where the cursor is
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("no_color", ["", "1"])
 def test_colour_is_on_for_a_terminal_unless_no_color_is_set(mistral, monkeypatch, no_color):
     monkeypatch.setenv("NO_COLOR", no_color)
@@ -89,6 +94,7 @@ def test_colour_is_on_for_a_terminal_unless_no_color_is_set(mistral, monkeypatch
     assert (b"\x1b[32m" in spawn("--model", mistral, *flags).read()) == (not no_color)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_extra", [True, False])
 def test_in_a_chat_ctrl_c_stops_the_reply_and_keeps_the_conversation(endless, has_extra):
     without = f"import sys; sys.path[0] = {str(ROOT)!r}; sys.modules['prompt_toolkit'] = None"
@@ -110,6 +116,7 @@ def test_in_a_chat_ctrl_c_stops_the_reply_and_keeps_the_conversation(endless, ha
     assert chat.wait() == 0 and prompts[0] == 4 and prompts[1] > 20
 
 
+@pytest.mark.slow
 def test_a_chat_has_commands_history_and_pasting(tmp_path, mistral, tokenizer):
     chat = spawn("--model", mistral, "--chat", "--json", "-m", 2)
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import prompt_lookup
-from fakes import BACKENDS, Guessing, counting, generate, saying, tiny
+from fakes import BACKENDS, Guessing, counting, generate, needs_kernels, saying, tiny
 from folders import ROOT, V2
 from prompt_lookup import (
     AutoDrafter,
@@ -68,12 +68,18 @@ def test_a_later_generation_ends_the_earlier_one(taken):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("make", [PromptLookup, NgramDrafter, lambda: AutoDrafter(5)])
-def test_an_interrupt_at_any_line_leaves_the_decoder_usable(backend, make):
+@pytest.mark.parametrize(
+    "backend, make, stride",
+    [
+        ("pure-mlx", PromptLookup, 23),
+        ("pure-mlx", NgramDrafter, 61),
+        pytest.param("kernels", lambda: AutoDrafter(5), 61, marks=needs_kernels),
+    ],
+)
+def test_an_interrupt_at_any_line_leaves_the_decoder_usable(backend, make, stride):
     model, other = tiny(backend), PROMPT[:12] + [7, 1, 2]
     decoder, expected = PromptLookupDecoder(model, make()), generate(model, other, 6)
-    for at in range(1, 10**5, 23):
+    for at in range(1, 10**5, stride):
         lines = iter(range(10**9))
 
         def interrupt(frame, event, _, lines=lines, at=at):
@@ -94,8 +100,8 @@ def test_an_interrupt_at_any_line_leaves_the_decoder_usable(backend, make):
     assert at > 500
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.slow
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_numpy_ids_work_and_decoders_share_a_model_across_threads(tmp_path, mistral, backend):
     model, _ = load(mistral, pure_mlx=backend == "pure-mlx")
     prompts = [np.array(PROMPT, np.uint16) + i for i in range(4)] + [list(np.array(PROMPT))]
@@ -105,7 +111,6 @@ def test_numpy_ids_work_and_decoders_share_a_model_across_threads(tmp_path, mist
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.slow
 def test_a_copy_of_a_cache_goes_its_own_way(backend):
     model = tiny(backend)
     model(PROMPT, cache := model.make_cache())
@@ -182,7 +187,6 @@ def write_version_1(folder):
         ),
     ],
 )
-@pytest.mark.slow
 def test_a_folder_of_format_version_1_gives_the_tokens_that_it_gave(tmp_path, ask, flags, tokens):
     write_version_1(tmp_path)
     for path in ([], ["--pure-mlx"]):

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
@@ -54,15 +55,14 @@ def changed(tmp_path, mistral):
             shutil.copy(ROOT / part, tmp_path)
         skip = shutil.ignore_patterns("__pycache__")
         shutil.copytree(ROOT / "prompt_lookup", tmp_path / "prompt_lookup", True, skip)
-        # Numba's cache knows a kernel by its path, so a copy would compile them all again.
-        shutil.rmtree(tmp_path / "prompt_lookup/runners/cpu")
-        (tmp_path / "prompt_lookup/runners/cpu").symlink_to(ROOT / "prompt_lookup/runners/cpu")
         source = (tmp_path / name).read_text("utf-8")
         for old, new in changes:
             assert source.count(old) == 1, old
             source = source.replace(old, new)
         (tmp_path / name).write_text(source, "utf-8")
-        return run
+        return (
+            run if name == "model.py" else partial(run, "--pure-mlx")
+        )  # a copy has no kernels yet
 
     def run(*flags, stdin=""):
         command = [sys.executable, "main.py", "--model", mistral, "-m", "8", *flags]
@@ -136,8 +136,8 @@ CHANGES = {
 }
 
 
-@needs_kernels
 @pytest.mark.slow
+@needs_kernels
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_change_to_model_py_shows_with_one_note(changed, ask, name):
     flags = *PROMPT, "--json", "--logprobs"
@@ -147,7 +147,6 @@ def test_a_change_to_model_py_shows_with_one_note(changed, ask, name):
     assert abs(theirs["logprob"] - usual["logprob"]) > 1e-3
 
 
-@pytest.mark.slow
 def test_an_error_in_a_changed_cache_has_its_traceback(changed):
     line = "        start = self.offset\n        end = start + len(rows)"
     done = changed("model.py", (line, f"        raise KeyError('MINE')\n{line}"))(*PROMPT)

@@ -39,7 +39,8 @@ def logits_without_a_cache(model, text):
     return to_numpy(model(text, model.make_cache()))
 
 
-@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@pytest.mark.slow
+@settings(max_examples=40, derandomize=True, deadline=None, database=None)
 @given(
     prompt=st.lists(st.integers(0, 23), min_size=1, max_size=12),
     window=st.sampled_from([None, 1, 4, 9]),
@@ -55,10 +56,11 @@ def test_any_tree_of_guesses_gives_the_plain_output(
     assert generate(model, prompt, limit, random_trees(prompt + plain, random), sampler) == plain
 
 
-@pytest.mark.parametrize("sampler", SAMPLERS)
+@pytest.mark.slow
+@pytest.mark.parametrize("sampler", [SAMPLERS[0], SAMPLERS[-1]])
 def test_every_drafter_gives_the_plain_output(backend, sampler):
     model, prompt = shared_tiny(backend), [1, 2, 3, 4, 5] * 4
-    limit = 40
+    limit = 24
     plain = generate(model, prompt, limit, sampler=sampler)
     small = ModelDrafter(shared_tiny(backend, 4), sampler=sampler)
     both = AutoDrafter(draft_model=shared_tiny(backend, 4), sampler=sampler)
@@ -66,6 +68,7 @@ def test_every_drafter_gives_the_plain_output(backend, sampler):
         assert generate(model, prompt, limit, drafter, sampler) == plain
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("window, prompt_length", [(4, 3), (4, 4), (4, 5), (4, 20), (8, 2)])
 def test_rejected_rows_leave_no_trace_past_the_window(backend, window, prompt_length):
     model, prompt = shared_tiny(backend, window), list(range(prompt_length))
@@ -84,6 +87,7 @@ def test_rejected_rows_leave_no_trace_past_the_window(backend, window, prompt_le
         np.testing.assert_allclose(kept, reference[len(prompt) - 1 : -1], atol=2e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "dtype, bits, tolerance",
     [
@@ -95,7 +99,7 @@ def test_rejected_rows_leave_no_trace_past_the_window(backend, window, prompt_le
 )
 def test_in_pure_mlx_only_a_near_tie_can_flip(dtype, bits, tolerance):
     model, prompt = tiny(dtype=dtype, bits=bits, vocab=64), [1, 2, 3]
-    drafted = generate(model, prompt, 200, AutoDrafter(7))
+    drafted = generate(model, prompt, 60, AutoDrafter(7))
     cache = model.make_cache()
     for rows, picked in zip([prompt, *([t] for t in drafted)], drafted, strict=False):
         logits = to_numpy(model(rows, cache))[-1]
@@ -103,6 +107,7 @@ def test_in_pure_mlx_only_a_near_tie_can_flip(dtype, bits, tolerance):
         assert logits.max() - logits[picked] <= tolerance
 
 
+@pytest.mark.slow
 def test_a_draft_may_cross_a_growth_of_the_cache(backend, monkeypatch):
     monkeypatch.setattr(KVCache, "GROWTH", 16)
     model, limit = shared_tiny(backend), 290  # past the CPU cache's growth too

@@ -49,6 +49,7 @@ def test_the_prompt_is_read_in_chunks_with_logits_for_its_last_token_only(backen
     assert [token for step in steps for token in step.tokens] == whole
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [PromptLookup, NgramDrafter])
 def test_a_decoder_left_in_mid_draft_starts_its_next_prompt_afresh(make):
     model = tiny()

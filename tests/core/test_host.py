@@ -39,6 +39,7 @@ def test_a_seed_gives_the_token_that_sorting_the_whole_vocabulary_would(vocab):
         assert sampler(logits, [0] * position) == by_sorting(sampler, logits, position)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [

@@ -11,6 +11,7 @@ from prompt_lookup import Drafter, ModelDrafter, PromptLookupDecoder, Sampler
 from prompt_lookup.core.logits import Logits, to_numpy
 
 
+@pytest.mark.slow
 def test_sampling_keeps_the_model_s_probabilities_whatever_is_drafted():
     model = Scripted(lambda seen: np.log([0.5, 0.3, 0.2]), vocab=3)
     n = 8000

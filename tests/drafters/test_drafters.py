@@ -22,7 +22,7 @@ from prompt_lookup import (
 )
 from prompt_lookup.core.drafter import Limits
 from prompt_lookup.core.proposals import report_step, usable_guesses
-from prompt_lookup.drafters import small_model
+from prompt_lookup.drafters import asking
 from prompt_lookup.drafters.stored.budget import RememberedBudget
 
 CURVES = read_curves()
@@ -121,11 +121,11 @@ def speedup(replies, make, curve):
     return score.tokens / score.cost
 
 
-@pytest.mark.parametrize("curve", CURVES)
 @pytest.mark.slow
+@pytest.mark.parametrize("curve", CURVES)
 def test_auto_beats_or_nears_plain_decoding_and_the_fixed_draft_on_every_curve(curve):
     rng = random.Random(0)
-    replies = [Recording(prompt := prose(rng, 400), copying(rng, prompt)) for _ in range(10)]
+    replies = [Recording(prompt := prose(rng, 400), copying(rng, prompt)) for _ in range(5)]
     floor = max(speedup(replies, PromptLookup, curve), 0.96 if curve == "linear" else 1.2)
     assert speedup(replies, AutoDrafter, curve) > floor
 
@@ -216,7 +216,6 @@ def test_a_remembered_curve_saves_exploring_at_any_load_and_still_adapts(
     assert again.efficiency(lambda rows: busy * CURVES["flat"](rows), chain, 600) > 0.85
 
 
-@pytest.mark.slow
 def test_auto_drafts_chains_for_a_model_that_takes_no_trees():
     def drafts(trees):
         model = Scripted(lambda seen: hash(tuple(seen)) % 4)
@@ -243,7 +242,7 @@ def test_the_small_model_is_asked_for_new_text_if_it_is_cheap_and_never_for_a_co
 
         return Timed(lambda seen: text[len(seen) % 300], vocab=200)
 
-    for module in (small_model, sys.modules[PromptLookupDecoder.__module__]):
+    for module in (asking, sys.modules[PromptLookupDecoder.__module__]):
         monkeypatch.setattr(module, "perf_counter", lambda: now[0])
     drafter = AutoDrafter(draft_model=model(seconds, asked))
     assert list(PromptLookupDecoder(model(1, []), drafter).generate(text[:100], 200)) == text[100:]

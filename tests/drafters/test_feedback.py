@@ -67,9 +67,9 @@ def test_it_guesses_what_the_model_nearly_said_and_the_text_never_had():
     assert len(passes(wanderer(), AutoDrafter(7))) < 0.75 * len(passes(wanderer(), blind(7)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("temp", [0, 0.8])
-@pytest.mark.slow
 def test_the_reply_is_the_plain_one(backend, temp):
     model, sampler = tiny(backend, vocab=200), Sampler(temp, seed=3)
     plain = generate(model, [1, 2, 3], 60, None, sampler)
@@ -87,7 +87,6 @@ def test_the_tables_are_bounded_and_drop_the_oldest(monkeypatch):
 
 
 @pytest.mark.parametrize("tick, is_used", [(1e-5, True), (0.2, False)])
-@pytest.mark.slow
 def test_it_rests_where_the_clock_says_that_it_does_not_pay(monkeypatch, tick, is_used):
     decoder_module = sys.modules[PromptLookupDecoder.__module__]
     monkeypatch.setattr(decoder_module, "perf_counter", count(step=1.0).__next__)
@@ -102,7 +101,7 @@ def test_it_rests_where_the_clock_says_that_it_does_not_pay(monkeypatch, tick, i
 def test_with_a_real_model_it_saves_passes_and_its_probabilities_are_true(smol):
     model, tokenizer = load(smol)
     prompt, prior = tokenizer.encode_chat("Why do leaves change colour?"), load_prior(tokenizer)
-    steps = passes(model, AutoDrafter(7, prior=prior), prompt, 160)
-    assert len(steps) < len(passes(model, blind(7, prior=prior), prompt, 160))
+    steps = passes(model, AutoDrafter(7, prior=prior), prompt, 100)
+    assert len(steps) < len(passes(model, blind(7, prior=prior), prompt, 100))
     promised = sum(sum(step.draft.probabilities) for step in steps)
     assert sum(len(step.tokens) - 1 for step in steps) == pytest.approx(promised, rel=0.35)

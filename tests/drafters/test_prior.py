@@ -34,13 +34,13 @@ def score(tokenizer, prompt, reply, curve, use_prior):
     return last.figures()["modelled_speedup"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("curve", ["m5-max-4bit", "flat"])
 @pytest.mark.parametrize(
     "prompt, reply, least",
     [("Tides?", TIDES, 1.02), (EXAMPLES, EXAMPLES, 0.97), ("Kerro.", FINNISH, 0.99)],
     ids=["new text", "a copy", "another language"],
 )
-@pytest.mark.slow
 def test_the_prior_helps_new_text_and_harms_no_other(tokenizer, curve, prompt, reply, least):
     with_it, without = (score(tokenizer, prompt, reply, curve, use) for use in (True, False))
     assert with_it > least * without

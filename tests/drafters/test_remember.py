@@ -20,7 +20,6 @@ from prompt_lookup.drafters.memory import Memory
 from prompt_lookup.drafters.stored import memory as remembered
 from prompt_lookup.engine.request import Request
 
-pytestmark = pytest.mark.slow
 REPLY = list(range(10, 70))
 
 
@@ -180,6 +179,7 @@ def test_the_flag_is_refused_where_it_cannot_work(refused, mistral, tmp_path):
     assert "auto" in refused(*flags, tmp_path / "memory", "--drafter", "lookup")
 
 
+@pytest.mark.slow
 def test_a_chat_that_is_terminated_saves_its_last_reply(mistral, tokenizer, tmp_path):
     flags = "--model", mistral, "--chat", "--json", "-m", "9", "--remember", tmp_path / "memory"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -220,7 +220,7 @@ def test_replay_gives_a_conversation_s_turns_one_drafter():
 
 def test_conversations_are_rebuilt_from_their_sources(command, tmp_path):
     def rebuilt(kind, path):
-        lines = command("benchmarks.conversations", kind, path).out.splitlines()
+        lines = command("bench", "conversations", kind, path).out.splitlines()
         decode = Tokenizer(V1).decode
         return [(decode(x["prompt_ids"]), decode(x["tokens"])) for x in map(json.loads, lines)]
 

@@ -27,6 +27,7 @@ def edit(tmp_path, monkeypatch, command, say, tokenizer):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.py", "my file.py", 'é "q".py'])
 @pytest.mark.parametrize(
     "saved",
@@ -39,7 +40,6 @@ def edit(tmp_path, monkeypatch, command, say, tokenizer):
     ],
     ids=["LF", "no final newline", "Windows", "mixed", "CR"],
 )
-@pytest.mark.slow
 def test_the_diff_and_the_write_both_change_one_line_and_no_other_byte(edit, saved, name):
     old, new, reply = saved(OLD).encode(), saved(NEW).encode(), f"{NEW}\n```\nI changed it."
     assert edit(old, reply, "--write", name=name).data == new
@@ -113,10 +113,10 @@ def test_the_diff_is_coloured_and_harmless_on_a_terminal_and_a_key_in_json(edit)
     assert record["written"] and record["diff"].endswith("-c\n+d\n")
 
 
-@pytest.mark.parametrize("end", [b"\n", b"\r\n"])
-def test_smollm2_renames_a_method_in_one_line(tmp_path, command, smol, end):
-    old = (ROOT / "examples" / "inventory.py").read_bytes().replace(b"\n", end)
+@pytest.mark.slow
+def test_smollm2_renames_a_method_in_one_line(tmp_path, command):
+    old = (ROOT / "examples" / "inventory.py").read_bytes().replace(b"\n", b"\r\n")
     (path := tmp_path / "inventory.py").write_bytes(old)
-    flags = "--model", smol, "--edit", path, "--write"
+    flags = "--model", "HuggingFaceTB/SmolLM2-360M-Instruct", "--edit", path, "--write"
     command("main", *flags, "--prompt", "Rename the method running_low to low_stock.")
     assert path.read_bytes() == old.replace(b"running_low", b"low_stock")

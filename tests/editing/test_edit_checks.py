@@ -168,6 +168,7 @@ NOISY += "    kept = [x for x in xs if x]\n    return sum(kept)\n"
 QUIET = NOISY.replace("    print(1)\n    print(2)\n", "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prompt", ["Do not remove anything.", "Quita lo que sobra.", "dropdown"])
 def test_no_word_of_the_instruction_sways_a_verdict(edit, prompt):
     assert edit("a.py", NOISY, [QUIET], prompt=prompt).text == NOISY
@@ -222,7 +223,6 @@ def backups():
     return sorted(x.read_text() for x in Path().glob("state/*/edits/*/0.py"))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("edited_since", [False, True])
 def test_a_live_run_keeps_others_away_and_a_killed_one_s_edit_and_check_end(edit, edited_since):
     Path("a.py").write_text("x = 1\n")
@@ -338,6 +338,7 @@ def test_a_retry_samples_with_a_new_seed(edit):
     assert re.findall(r"seed (\d+)", ran.err) == ["6", "7"]
 
 
+@pytest.mark.slow
 def test_a_file_far_past_the_context_is_refused_before_it_is_parsed(edit, monkeypatch):
     monkeypatch.setattr("prompt_lookup.editing.document.outline", None)
     text = "".join(f"function f{i}() {{ return {i} }}\n" for i in range(30_000))

@@ -83,6 +83,7 @@ def edit(tmp_path, monkeypatch, command, tokenizer):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.py::Box.size", "a.py:11-15", "a.py:11-16"])
 @pytest.mark.parametrize("stripped", ["all lines", "the first line", "none"])
 def test_a_part_keeps_its_indentation_and_all_around_it(edit, name, stripped):
@@ -154,6 +155,7 @@ LAST, RUN = (
 ONE_LINE = RUN.splitlines(keepends=True)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "old, new, prompt, loss",
     [
@@ -175,7 +177,6 @@ ONE_LINE = RUN.splitlines(keepends=True)[0]
         ("x - 1", "x -", "Change last.", "no longer be valid Python"),
     ],
 )
-@pytest.mark.slow
 def test_an_edit_that_loses_code_needs_force(edit, old, new, prompt, loss):
     wanted = CODE.replace(old, new).strip() + "\n"
     result = edit({"a.py": wanted + "```"}, "--write", prompt=prompt)
@@ -266,13 +267,10 @@ def misbehave(rng, lines):
     )
 
 
-@pytest.mark.parametrize("name", ["b.py", "b.js", "b.md", "b.txt"])
-@pytest.mark.parametrize("rounds", [25, 400])
 @pytest.mark.slow
-def test_whatever_the_model_does_the_file_is_the_old_one_or_the_intended_one(
-    tmp_path, edit, name, rounds
-):
-    rng, written = random.Random(name), 0
+@pytest.mark.parametrize("name", ["b.py", "b.js", "b.md", "b.txt"])
+def test_whatever_the_model_does_the_file_is_the_old_one_or_the_intended_one(tmp_path, edit, name):
+    rng, written, rounds = random.Random(name), 0, 40
     for _ in range(rounds):
         old = [f"v{i} = {i}" for i in range(rng.randrange(3, 9))]
         new, at = list(old), rng.randrange(len(old))

@@ -82,6 +82,7 @@ def test_other_servers_fields_are_honoured_or_refused(tokenizer):
         post(client, xtc_probability=0, adapters=None)
 
 
+@pytest.mark.slow
 def test_json_that_was_cut_is_a_failure_from_every_front_end(
     command, tokenizer, monkeypatch, tmp_path
 ):

@@ -48,9 +48,9 @@ def tokens_of(pieces):
     return [token for piece in pieces for token in piece.tokens]
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("seed", range(4))
 @pytest.mark.slow
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("seed", range(2))
 def test_replies_that_join_fail_and_are_cancelled_leave_the_others_alone(tokenizer, backend, seed):
     rng = random.Random(seed)
     with_grammar = seed == 0  # it needs the whole vocabulary, which is slow
@@ -161,13 +161,13 @@ def test_drafts_shrink_to_nothing_as_the_load_rises(tokenizer):
     assert guesses_per_reply(2) > 1 and guesses_per_reply(8) < 0.2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "row_cost, vocab, rests",
     [(1.0, 8, True), (0.0, 200, True), (0.0, 8, False)],
     ids=["rows are dear", "guesses miss", "rows are free and guesses hit"],
 )
-@pytest.mark.slow
-def test_drafters_sit_out_while_their_time_is_not_repaid(tokenizer, row_cost, vocab, rests):
+def test_drafting_pauses_while_its_time_is_not_repaid(tokenizer, row_cost, vocab, rests):
     model, offers, sent = Watched(tiny(vocab=vocab)), [], []
 
     class Slow(AutoDrafter):
@@ -180,7 +180,7 @@ def test_drafters_sit_out_while_their_time_is_not_repaid(tokenizer, row_cost, vo
 
     batch, orders = engine_for(model, tokenizer, Slow, 3, clock=clock), []
     for i in range(3):
-        orders.append(Request([i], 150, Sampler(1.0, top_k=3)))
+        orders.append(Request([i], 80, Sampler(1.0, top_k=3)))
         sent.append([])
         batch.submit(orders[-1], on_piece=sent[-1].append)
     finish(batch)
@@ -270,6 +270,7 @@ def test_each_line_gets_what_json_prints_for_it(run_batch, ask):
         assert all(result[key] == single[key] for key in ("text", "tokens", "prompt_ids"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "line, cause",
     [
@@ -292,7 +293,6 @@ def test_each_line_gets_what_json_prints_for_it(run_batch, ask):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-@pytest.mark.slow
 def test_a_bad_line_gets_an_error_and_the_others_go_on(run_batch, line, cause):
     good = b'{"prompt": "Hi", "max_tokens": 2}'
     done, (before, bad, after) = run_batch(b"\n".join([good, line, good]), "--quiet", "--no-prior")

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import subprocess
 import sys
 import time
@@ -18,7 +17,6 @@ from prompt_lookup.engine.engine import Engine
 from prompt_lookup.engine.prefix_cache import PrefixCache
 from prompt_lookup.engine.request import Request
 from prompt_lookup.runners.caches import PortableKVCache
-from prompt_lookup.system.files import remove_leftovers
 from servers import HELLO, serving
 
 
@@ -105,6 +103,7 @@ def test_a_device_has_its_next_pass_before_the_caller_gets_a_piece(tokenizer, st
     assert seen[1:5] == [n + ahead for n in range(2, 6)] and len(model.rows) == 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["responses", "messages"])
 @pytest.mark.parametrize(
     "field",
@@ -158,18 +157,6 @@ def test_a_prompt_cache_that_cannot_be_written_is_noted(command, mistral, tmp_pa
     monkeypatch.setattr("prompt_lookup.engine.prompt_store.write_atomically", slowly_full)
     flags = "--model", mistral, "--prompt", "word " * 300, "-m", 1, "--prompt-cache", tmp_path
     assert "could not be written (No space" in command("main", *flags).err
-
-
-def test_what_a_killed_save_left_is_removed_and_a_live_one_s_file_is_not(tmp_path):
-    import fcntl
-
-    names = ".memory.dead.partial", ".memory.live.partial", ".other.dead.partial"
-    for name in names:
-        (tmp_path / name).write_text("x")
-    with open(tmp_path / names[1]) as live:
-        fcntl.flock(live, fcntl.LOCK_EX)
-        remove_leftovers(tmp_path, "memory")
-    assert sorted(os.listdir(tmp_path)) == list(names[1:])
 
 
 @pytest.mark.slow

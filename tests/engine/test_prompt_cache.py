@@ -14,7 +14,6 @@ from prompt_lookup.engine.prompt_store import BLOCK, PromptStore
 from prompt_lookup.engine.request import Request
 from servers import serving
 
-pytestmark = pytest.mark.slow
 TEXT = np.random.default_rng(0).integers(5, 3000, 5 * BLOCK + 9).tolist()
 
 
@@ -31,6 +30,7 @@ def run(model, folder, prompt, limit=10**9):
     return len(prompt) - reply.cached_tokens, np.concatenate(logits)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_longest_stored_prefix_is_not_read_again(tmp_path, mistral, backend, dtype):

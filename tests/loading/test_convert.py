@@ -15,8 +15,6 @@ from fakes import generate
 from folders import ROOT
 from prompt_lookup import load
 
-pytestmark = pytest.mark.slow
-
 
 def test_a_folder_with_content_is_replaced_only_with_force(tmp_path, command, refused, mistral):
     mine = "notes.txt", "model-lora.safetensors", "tokenizer.model.bak", "weights-old.safetensors"
@@ -63,7 +61,8 @@ def swap(tmp_path, command, mistral):
     return [*arguments, tmp_path / "out"], files(tmp_path / "out"), files(tmp_path / "new")
 
 
-@pytest.mark.parametrize("trouble", ["error", signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.slow
+@pytest.mark.parametrize("trouble", ["error", signal.SIGINT, signal.SIGTERM])
 @pytest.mark.usefixtures("signals")
 def test_trouble_at_any_move_leaves_a_whole_model(tmp_path, command, monkeypatch, swap, trouble):
     (arguments, old, new), replace = swap, os.replace

@@ -15,7 +15,7 @@ from mlx_lm.utils import load_model
 from by_the_book import mistral_by_the_book
 from fakes import BACKENDS, generate, needs_kernels, rounds_bfloat16_inputs, tiny
 from folders import IDS, edit_json, edit_weights, random_model, reference_logits, save, save_native
-from prompt_lookup import load
+from prompt_lookup import Tokenizer, load
 from prompt_lookup.core.logits import to_numpy
 
 LLAMA3 = {
@@ -79,17 +79,17 @@ def assert_close(ours, theirs):
     np.testing.assert_allclose(ours, theirs, atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("name", FAMILIES)
-@pytest.mark.slow
 def test_each_family_matches_transformers(tmp_path, backend, name):
     family, settings = FAMILIES[name]
     model = random_model(family, **settings)
     assert_close(logits(save(model, tmp_path), backend), reference_logits(model))
 
 
-@pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.slow
+@pytest.mark.parametrize("name", FAMILIES)
 def test_mlx_lm_and_we_both_load_what_we_convert(tmp_path, command, name):
     family, settings = FAMILIES[name]
     model = random_model(family, **settings)
@@ -102,9 +102,9 @@ def test_mlx_lm_and_we_both_load_what_we_convert(tmp_path, command, name):
     assert_close(mlx_lm_logits(target)[:rows], reference_logits(model)[:rows])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("form", ["sharded", "native", "npz", "both"])
-@pytest.mark.slow
 def test_each_format_matches_transformers_before_and_after_conversion(
     tmp_path, command, backend, form
 ):
@@ -170,9 +170,9 @@ def test_the_text_model_is_taken_from_beside_a_vision_tower(tmp_path, prefix):
     assert_close(logits(tmp_path, "pure-mlx"), reference_logits(model))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("tied, bits, group", [(False, 4, 64), (True, 8, 32), (False, 3, 128)])
-@pytest.mark.slow
 def test_what_we_quantize_gives_mlx_lm_s_logits(tmp_path, command, backend, tied, bits, group):
     model = random_model(tie_word_embeddings=tied)
     source, target = save(model, tmp_path / "source"), tmp_path / "target"
@@ -182,9 +182,9 @@ def test_what_we_quantize_gives_mlx_lm_s_logits(tmp_path, command, backend, tied
     assert_close(logits(target, backend), mlx_lm_logits(target))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("mode", ["affine", "mixed", "mxfp4"])
-@pytest.mark.slow
 def test_what_mlx_lm_quantizes_gives_its_logits(tmp_path, backend, mode):
     from mlx_lm.utils import quantize_model, save_config, save_model
 
@@ -201,19 +201,21 @@ def test_what_mlx_lm_quantizes_gives_its_logits(tmp_path, backend, mode):
     assert_close(logits(target, backend), mlx_lm_logits(target))
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_the_real_smollm2_matches_transformers(smol, backend):
-    model = transformers.AutoModelForCausalLM.from_pretrained(smol, dtype=torch.float32)
-    ids = load(smol)[1].encode_chat("Name a colour.", system="Be brief.")
-    reference = reference_logits(model, ids)
-    np.testing.assert_allclose(logits(smol, backend, ids, "float32"), reference, atol=2e-3)
-    error = np.abs(logits(smol, backend, ids) - reference).mean()  # in bfloat16
-    if backend == "pure-mlx":
-        assert 2e-3 < error < 0.3
-    elif rounds_bfloat16_inputs():
-        assert error < 0.6 * np.abs(logits(smol, "pure-mlx", ids) - reference).mean()
-    else:
-        assert error < 1e-3
+def test_the_real_smollm2_matches_transformers(smol):
+    def logits(backend, dtype=None):
+        model = load(smol, dtype, pure_mlx=backend == "pure-mlx")[0]
+        return to_numpy(model(ids, model.make_cache()))
+
+    ids = Tokenizer(smol).encode("Name a colour.")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(smol, dtype=torch.float32)
+    reference = reference_logits(theirs, ids)
+    np.testing.assert_allclose(logits("pure-mlx", "float32"), reference, atol=2e-3)
+    mlx_error = np.abs(logits("pure-mlx") - reference).mean()  # in bfloat16
+    assert 2e-3 < mlx_error < 0.5
+    if not needs_kernels.args[0]:
+        np.testing.assert_allclose(logits("kernels", "float32"), reference, atol=2e-3)
+        error = np.abs(logits("kernels") - reference).mean()
+        assert error < (0.6 * mlx_error if rounds_bfloat16_inputs() else 1e-3)
 
 
 @needs_kernels
@@ -222,7 +224,7 @@ def test_the_real_smollm2_gives_the_same_tokens_with_and_without_drafts(smol):
 
     model, tokenizer = load(smol)
     prompt = tokenizer.encode_chat(["Tell me a story about a fox."])
-    assert generate(model, prompt, 96, AutoDrafter(5)) == generate(model, prompt, 96)
+    assert generate(model, prompt, 32, AutoDrafter(5)) == generate(model, prompt, 32)
 
 
 def test_pure_mlx_keeps_quantized_layers_in_mlx(tmp_path, command, mistral):

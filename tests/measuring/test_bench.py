@@ -2,14 +2,12 @@
 
 import json
 import re
-import subprocess
-import sys
 
 import pytest
 
 from benchmarks.run import Trial, summarise
 from benchmarks.workload import read_workload
-from folders import ROOT, V1
+from folders import V1
 from prompt_lookup import Tokenizer
 from prompt_lookup.measuring.timing import Run
 
@@ -25,9 +23,9 @@ def test_replay_scores_a_reply_as_worked_out_by_hand(tmp_path, command):
     assert "| 1.600 " in command(*arguments, *curve).out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("drafter", ["lookup", "ngram", "auto"])
 @pytest.mark.parametrize("ending", [[], ["-m", 17], ["--stop", "five one"]], ids=str)
-@pytest.mark.slow
 def test_replay_counts_what_the_decoder_did(
     tmp_path, command, say, mistral, monkeypatch, drafter, ending
 ):
@@ -68,7 +66,7 @@ def test_a_bad_line_is_reported_by_its_own_number(tmp_path, refused, bad):
         assert re.findall(r"line \d", line) == ["line 3"]
 
 
-def test_the_recordings_are_rebuilt_from_a_clone(tmp_path):
+def test_the_recordings_are_rebuilt_from_a_clone(tmp_path, command):
     def row(prompt, *replies):
         said = [{"gen_func": f, "response_text": r} for r in replies for f in ("other", "greedy")]
         return {"prompt": prompt, "response_mistral7b": said}
@@ -80,8 +78,9 @@ def test_the_recordings_are_rebuilt_from_a_clone(tmp_path):
         "mt_bench_output": [row(["a", "b"], " c", " d"), row(["Q", "R"], " one", " two")],
     }.items():
         (tmp_path / "data" / f"{name}.json").write_text(json.dumps(rows))
-    command = [sys.executable, "-m", "benchmarks.replies", tmp_path, "--half", "odd"]
-    records = map(json.loads, subprocess.check_output(command, cwd=ROOT).splitlines())
+    records = map(
+        json.loads, command("bench", "replies", tmp_path, "--half", "odd").out.splitlines()
+    )
     decode = Tokenizer(V1).decode
     assert [(r["category"], decode(r["prompt_ids"]), decode(r["tokens"])) for r in records] == [
         ("summarize", "A", "cat"),
@@ -118,7 +117,7 @@ def test_run_times_every_drafter_and_peer_on_a_spec_bench_file(tmp_path, command
     lines = [json.dumps({"category": c, "turns": ["Hello", "Unused"]}) for c in "aab"]
     (tmp_path / "d").write_text("\n".join(lines))
     flags = "--model", mistral, "--data", tmp_path / "d", "--per-category", 1, "-m", 6, "--json"
-    peers = "--peers", "mlx-lm", "transformers"
+    peers = "--no-prior", "--peers", "mlx-lm", "transformers"
     rows = json.loads(command("bench", "run", *flags, *peers, "--draft-model", mistral).out)
     rows = {(row["engine"], row["setting"]): row for row in rows["results"]}
     assert {("mlx-lm", "plain"), ("transformers", "lookup 10")} < rows.keys()

@@ -62,6 +62,7 @@ def failures(model, is_bit_exact=False):
     return [check["shape"] for check in checks if not check["passed"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=str)
 @pytest.mark.parametrize(
@@ -73,13 +74,11 @@ def failures(model, is_bit_exact=False):
         (not_finite, ["chain", "tree"]),
     ],
 )
-@pytest.mark.slow
 def test_the_rows_check_fails_for_the_shapes_that_are_wrong(backend, dtype, spoil, shapes):
     model = tiny(backend, dtype=dtype)
     assert failures(Sabotaged(model, spoil) if spoil else model, backend == "kernels") == shapes
 
 
-@pytest.mark.slow
 def test_the_rows_check_finds_a_row_that_sees_ahead_and_a_cache_that_keeps_wrong_rows(monkeypatch):
     assert failures(Sabotaged(tiny(), seeing_ahead)) == ["chain", "tree"]
     keep = KVCache.keep
@@ -105,7 +104,6 @@ def quick(monkeypatch):
     return "--report", "-m", 12, "--context", 700
 
 
-@pytest.mark.slow
 def test_the_page_has_its_parts_and_nothing_private(command, mistral, quick, tmp_path):
     done = command("main", "--model", mistral, *quick)
     assert done.code == 0 and "Is it right here? Yes" in done.out and "Timing" in done.err
@@ -142,7 +140,7 @@ def test_mlx_lm_is_timed_where_there_is_a_gpu(command, mistral, quick, monkeypat
     loaded = load(mistral, pure_mlx=True)
     monkeypatch.setattr("prompt_lookup.runners.load.load", lambda *_: loaded)
     monkeypatch.setattr("prompt_lookup.system.machine.has_gpu", lambda: True)
-    found = json.loads(command("main", "--model", mistral, *quick, "--json").out)
+    found = json.loads(command("main", "--model", mistral, *quick, "-m", 3, "--json").out)
     assert found["passed"] and [gain["engine"] for gain in found["gains"]].count("mlx-lm") == 3
 
 

@@ -102,7 +102,6 @@ def test_the_first_exercise_s_answer_passes_its_check_and_wrong_ones_are_told_wh
     assert "no function" in told("def accept", "def except_")
 
 
-@pytest.mark.slow
 def test_the_check_takes_a_file_with_all_the_answers_and_names_one_that_does_not_run(tmp_path):
     def check(text):
         (tmp_path / "mine.py").write_text(text)

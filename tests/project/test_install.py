@@ -11,14 +11,15 @@ import pytest
 
 from folders import ROOT
 
-pytestmark = pytest.mark.slow
 PIP = sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation"
 GIT = "git", "-c", "user.name=test", "-c", "user.email=test@localhost"
 
 
 @pytest.fixture
 def clone(tmp_path):
-    ignored = shutil.ignore_patterns(".*", "__pycache__", "mlx_model", "build", "*.egg-info")
+    ignored = shutil.ignore_patterns(
+        ".*", "tests", "docs", "__pycache__", "mlx_model", "build", "*.egg-info"
+    )
     return shutil.copytree(ROOT, tmp_path / "clone", symlinks=True, ignore=ignored)
 
 
@@ -27,14 +28,15 @@ def run(*arguments, cwd, path=""):
     return subprocess.check_output(arguments, cwd=cwd, env=environment, stdin=subprocess.DEVNULL)
 
 
-@pytest.mark.parametrize("way", ["wheel", "sdist", "git", "zip"])
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["sdist", "git", "zip"])  # pip makes a wheel of each
 def test_only_the_package_is_installed_and_byte_for_byte(tmp_path, clone, way):
     if way in ("git", "zip"):
         for step in ("init -q", "add -A", "commit -qm all", "archive -o all.zip HEAD"):
             run(*GIT, *step.split(), cwd=clone)
         source = f"git+file://{clone}" if way == "git" else clone / "all.zip"
     else:
-        run(sys.executable, "-m", "build", "--no-isolation", f"--{way}", cwd=clone)
+        run(sys.executable, "-m", "build", "--no-isolation", "--sdist", cwd=clone)
         (source,) = (clone / "dist").iterdir()
     run(*PIP, "--target", site := tmp_path / "site", source, cwd=tmp_path)
     assert {p.name for p in site.iterdir() if p.suffix != ".dist-info"} == {"prompt_lookup", "bin"}
@@ -46,29 +48,33 @@ def test_only_the_package_is_installed_and_byte_for_byte(tmp_path, clone, way):
     assert len(needed) == len((ROOT / "requirements.txt").read_text().splitlines())
 
 
+@pytest.mark.slow
 def test_the_commands_and_the_import_work_beside_files_of_the_same_names(
-    tmp_path, clone, mistral, ask
+    tmp_path, clone, mistral, ask, monkeypatch
 ):
     run(*PIP, "--target", site := tmp_path / "site", clone, cwd=tmp_path)
     for path in ROOT.glob("*.py"):
         (tmp_path / path.name).write_text("raise SystemExit('the user\\'s own file was run')")
     there = {"cwd": tmp_path, "path": site}
     run(site / "bin" / "prompt-lookup-convert", "--hf-path", mistral, **there)
-    reply = run(site / "bin" / "prompt-lookup", "--prompt", "Hi", "-m", "12", "--json", **there)
+    monkeypatch.delenv("MLX_DISABLE_COMPILE", raising=False)  # so this runs just as on a Mac
+    flags = "--prompt", "Hi", "-m", "12", "--json", "--pure-mlx"
+    reply = run(site / "bin" / "prompt-lookup", *flags, **there)
     assert json.loads(reply)["tokens"] == ask("--prompt", "Hi")["tokens"]
-    code = "import prompt_lookup as p; print(type(p.load()[0].target).__module__)"
+    code = "import prompt_lookup as p; print(type(p.load(pure_mlx=True)[0].target).__module__)"
     assert run(sys.executable, "-c", code, **there) == b"prompt_lookup.model\n"
     code = "import prompt_lookup.main, sys; print('mlx' in sys.modules)"
     assert run(sys.executable, "-c", code, **there) == b"False\n"
 
 
+@pytest.mark.slow
 def test_an_edit_to_decoder_py_shows_in_a_checkout_and_in_an_editable_install(
     tmp_path, clone, mistral
 ):
     run(*PIP, "--prefix", tmp_path / "prefix", "--editable", clone, cwd=tmp_path)
     with open(clone / "decoder.py", "a") as file:
         file.write("print('edited')\n")
-    flags = "--model", mistral, "--prompt", "Hi", "-m", "1"
+    flags = "--model", mistral, "--prompt", "Hi", "-m", "1", "--pure-mlx"
     assert run(sys.executable, "main.py", *flags, cwd=clone).startswith(b"edited\n")
     (site,) = {path.parent for path in (tmp_path / "prefix").rglob("*.pth")}
     code = (

@@ -18,12 +18,7 @@ from prompt_lookup.engine.request import Request
 from prompt_lookup.runners.caches import PortableKVCache
 
 OTHERS = [name for name in FAMILIES if name not in (*KINDS.values(), "gpt2")]
-MODELS = [
-    "ours",
-    pytest.param("our kernels", marks=needs_kernels),
-    *KINDS.values(),
-    *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS),
-]
+MODELS = ["ours", pytest.param("our kernels", marks=needs_kernels), *KINDS.values()]
 PROMPT = [5, 9, 2, 7, 7, 1, 30, 4, 11, 8, 3]
 LONG = np.random.default_rng(0).integers(64, size=300).tolist()
 
@@ -50,6 +45,7 @@ def plainly(model, prompt, n):
     return generate(model.model, prompt, n)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("right", [0, 2, 5], ids=["wrong", "half right", "right"])
 def test_a_pass_feeds_the_last_token_and_the_guesses_and_nothing_else(model, right):
     text = PROMPT + plainly(model, PROMPT, 31)
@@ -84,6 +80,7 @@ def test_a_pass_that_is_never_kept_leaves_no_trace(model):
     np.testing.assert_array_equal(model([6], cache), before)
 
 
+@pytest.mark.slow
 def test_a_decoder_or_its_copy_goes_on_or_back_to_any_later_prompt(model):
     model.prefill_step = 4
     decoder = PromptLookupDecoder(model, AutoDrafter(4))
@@ -104,6 +101,7 @@ def test_a_copy_of_a_prefix_is_small_and_leaves_the_original_alone(model):
     assert twin.nbytes < 0.5 * cache.nbytes
 
 
+@pytest.mark.slow
 def test_a_next_turn_a_repeat_and_a_new_chat_prefill_only_what_is_new(model, tokenizer):
     engine, system = engine_for(model, tokenizer, lambda: AutoDrafter(3)), LONG[:200]
     first = system + LONG[200:290] + [7, 7]  # the next turn lacks the two that open the reply
@@ -116,6 +114,7 @@ def test_a_next_turn_a_repeat_and_a_new_chat_prefill_only_what_is_new(model, tok
         assert reply.tokens == plainly(model, prompt, 20)
 
 
+@pytest.mark.slow
 def test_four_replies_share_their_passes(model, tokenizer):
     rng = random.Random(0)
     prompts = [rng.choices(range(64), k=n) for n in (3, 20, 9, 14)]
@@ -133,6 +132,7 @@ def test_four_replies_share_their_passes(model, tokenizer):
     assert len(model.rows) <= 1.5 * (1 + max(reply.passes for reply in replies))
 
 
+@pytest.mark.slow
 def test_a_later_process_starts_from_the_disk(model, tokenizer, tmp_path):
     stored = Runner(model, Traits(files=frozenset([Path(__file__)])))
     for prompt, most in [(LONG, 300), (LONG, 64), (LONG[:-5] + [1, 2], 64 + 2)]:
@@ -143,6 +143,7 @@ def test_a_later_process_starts_from_the_disk(model, tokenizer, tmp_path):
         assert sum(model.rows[:-9]) <= most and reply.tokens == plainly(model, prompt, 10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [ModelDrafter, lambda small: AutoDrafter(4, draft_model=small)])
 def test_as_a_draft_model_it_reads_no_text_twice(model, make):
     class Noting(Watched):
@@ -157,3 +158,10 @@ def test_as_a_draft_model_it_reads_no_text_twice(model, make):
         assert certain == 100 or min(starts, default=certain) >= certain - 5
         starts.clear()
     assert 100 < sum(model.rows) < 100 + 25 * 6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", OTHERS)
+def test_every_other_family_rewinds_shares_passes_and_goes_back(family, tokenizer):
+    test_four_replies_share_their_passes(Watched(model_called(family)), tokenizer)
+    test_a_decoder_or_its_copy_goes_on_or_back_to_any_later_prompt(Watched(model_called(family)))

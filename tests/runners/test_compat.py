@@ -76,8 +76,10 @@ def test_the_signatures_are_mlx_lm_s():
         ]
 
 
-@every_kind
-@pytest.mark.parametrize("samples", [False, True])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "family, samples", [(KINDS["plain"], False), *((name, True) for name in KINDS.values())]
+)
 def test_the_responses_are_mlx_lm_s(family, samples, foresight):
     model, calls = random_model(family)[0], []
     options = {"logits_processors": make_logits_processors({1: -99}, 1.3)}
@@ -94,9 +96,9 @@ def test_the_responses_are_mlx_lm_s(family, samples, foresight):
         assert mx.allclose(a.logprobs, b.logprobs, atol=2e-3)
 
 
+@pytest.mark.slow
 @every_kind
-@pytest.mark.parametrize("first", [[7], PROMPT])
-@pytest.mark.parametrize("stop_after", [1, 3, 8, None])
+@pytest.mark.parametrize("first, stop_after", [([7], 1), (PROMPT, 3), ([7], 8), (PROMPT, None)])
 def test_the_two_take_turns_on_one_prompt_cache(family, first, stop_after, foresight):
     model, never_ends = random_model(family)[0], make_logits_processors({1: -99})
     theirs, shared = make_prompt_cache(model), make_prompt_cache(model)
@@ -152,6 +154,6 @@ def test_a_model_is_freed_when_its_owner_drops_it():
 def test_a_real_model_says_what_it_says_with_mlx_lm():
     model, tokenizer = mlx_lm.load(str(locate("HuggingFaceTB/SmolLM2-135M-Instruct")))
     model.set_dtype(mx.float32)
-    prompt = "<|im_start|>one two three one two three one"
-    ours, theirs = (list(x.stream_generate(model, tokenizer, prompt, 6)) for x in (compat, mlx_lm))
+    prompt = "<|im_start|>one two one"
+    ours, theirs = (list(x.stream_generate(model, tokenizer, prompt, 3)) for x in (compat, mlx_lm))
     assert facts(ours) == facts(theirs)

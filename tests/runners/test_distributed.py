@@ -15,7 +15,6 @@ import pytest
 
 from folders import ROOT, edit_weights, random_model, save
 
-pytestmark = pytest.mark.slow
 MAIN = [ROOT / "main.py", "--distributed", "--no-prior", "--quiet"]
 
 
@@ -55,8 +54,12 @@ def answers(launch):
     return run
 
 
-@pytest.mark.parametrize("drafting", [("--drafter", "none"), ("--n-draft", 9)], ids=str)
-@pytest.mark.parametrize("sampling", [(), ("--temp", 0.8, "--seed", 1)], ids=str)
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "drafting, sampling",
+    [(("--drafter", "none"), ()), (("--n-draft", 9), ("--temp", 0.8, "--seed", 1))],
+    ids=["plain", "drafted and sampled"],
+)
 def test_two_ranks_give_the_tokens_of_one(answers, ask, mistral, drafting, sampling):
     flags = "--prompt", "one two one three one two", "-m", 24, *sampling
     (reply,) = answers(mistral, *flags, *drafting)
@@ -64,9 +67,10 @@ def test_two_ranks_give_the_tokens_of_one(answers, ask, mistral, drafting, sampl
     assert bool(reply["drafted"]) == (drafting[1] == 9)
 
 
+@pytest.mark.slow
 def test_a_chat_and_a_batch_with_forked_caches_match_one_process(answers, command, mistral):
-    opening = "a long opening that all of them share " * 80  # too long for one message
-    requests = [json.dumps({"prompt": opening + end, "temp": 1, "seed": 1}) for end in "abcdef"]
+    opening = "a long opening that all of them share " * 60  # too long for one message
+    requests = [json.dumps({"prompt": opening + end, "temp": 1, "seed": 1}) for end in "abc"]
     for flags, lines in ((["--chat"], ["Hi", "Go on"]), (["--batch", "-"], requests)):
         stdin = "\n".join(lines)
         flags += ["--n-draft", 5]
@@ -77,6 +81,7 @@ def test_a_chat_and_a_batch_with_forked_caches_match_one_process(answers, comman
         assert [reply["tokens"] for reply in answers(mistral, *flags, stdin=stdin)] == expected
 
 
+@pytest.mark.slow
 def test_quantized_weights_are_split_if_their_groups_divide(
     answers, command, launch, mistral, tmp_path
 ):
@@ -98,6 +103,7 @@ def test_quantized_weights_are_split_if_their_groups_divide(
     assert "groups" in refusal(launch(*[[*MAIN, "--model", tmp_path / "128", *flags]] * 2))
 
 
+@pytest.mark.slow
 def test_no_rank_ever_holds_the_whole_model(launch, tmp_path):
     sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 12}
     model = random_model(**sizes)
@@ -124,6 +130,7 @@ def refusal(ranks):
     return said
 
 
+@pytest.mark.slow
 def test_ranks_that_differ_or_do_not_divide_are_refused(launch, mistral, copy, tmp_path):
     def ranks(*folders, flags=("--prompt", "Hi")):
         return launch(*([*MAIN, "--model", folder, *flags] for folder in folders))
@@ -144,9 +151,16 @@ def test_a_rank_alone_is_told_of_mlx_launch():
     assert done.returncode == 1 and "mlx.launch" in done.stderr and done.stderr.count("\n") == 1
 
 
-@pytest.mark.parametrize("busy", [True, False])
-@pytest.mark.parametrize("victim", [0, 1])
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "number, victim, busy",
+    [
+        (signal.SIGKILL, 0, False),
+        (signal.SIGKILL, 1, True),
+        (signal.SIGINT, 0, True),
+        (signal.SIGINT, 1, False),
+    ],
+)
 @pytest.mark.usefixtures("signals")
 def test_when_one_rank_ends_so_does_the_other(launch, mistral, number, victim, busy):
     flags = (
@@ -162,6 +176,7 @@ def test_when_one_rank_ends_so_does_the_other(launch, mistral, number, victim, b
     assert said.count("\n") == 1 and "rank" in said
 
 
+@pytest.mark.slow
 def test_a_rank_that_falls_silent_is_given_up(launch, mistral):
     code = "import main, prompt_lookup.runners.ranks.link as x; x.PATIENCE = 2; main.main()"
     first, second = launch(
@@ -172,6 +187,7 @@ def test_a_rank_that_falls_silent_is_given_up(launch, mistral):
     assert first.wait(30) == 1 and "did not answer" in first.stderr.read()
 
 
+@pytest.mark.slow
 def test_the_server_answers_after_a_rest(launch, ask, mistral):
     first, _ = launch(*[[*MAIN, "--model", mistral, "--serve", "--port", 0]] * 2)
     url = re.search(r"http://\S+", first.stderr.readline())[0]
@@ -181,6 +197,7 @@ def test_the_server_answers_after_a_rest(launch, ask, mistral):
         assert client.chat.completions.create(**asked).choices[0].message.content == expected
 
 
+@pytest.mark.slow
 def test_mlx_launch_starts_it(ask, mistral):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

@@ -7,6 +7,7 @@ import pickle
 import platform
 import subprocess
 import sys
+from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
@@ -14,11 +15,11 @@ import pytest
 
 from benchmarks.random_mistral import NARROW, write_mistral
 from fakes import generate, needs_kernels, rounds_bfloat16_inputs, tiny
-from folders import ROOT
 from prompt_lookup import AutoDrafter, Drafter, PromptLookupDecoder, Sampler, load
 from prompt_lookup.core.logits import to_numpy
 
-pytestmark = [needs_kernels, pytest.mark.slow]
+pytestmark = needs_kernels
+ROOT = Path(__file__).parents[2]
 IDS = np.random.default_rng(0).integers(24, size=45).tolist()
 ODD, WHOLE = (70, 101, 3, 1, 18), (128, 256, 4, 2, 32)
 FORMATS = {
@@ -50,13 +51,19 @@ def test_logits_are_those_of_the_same_weights_in_float32(name):
         assert error < 1e-4
 
 
-@pytest.mark.parametrize("name", FORMATS)
-@pytest.mark.parametrize("window", [None, 21])
-def test_logits_are_the_same_to_the_bit_for_any_draft_chunk_and_threads(name, window):
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name, window, limit",
+    [
+        ("float32", None, 270),  # past a growth of the cache
+        *zip(FORMATS, [21, None, 21, None, 21, None, 21], [60] * 7, strict=True),
+    ],
+)
+def test_logits_are_the_same_to_the_bit_for_any_draft_chunk_and_threads(name, window, limit):
     def kept_logits(drafter, chunk, threads):
         model = tiny("kernels", window, threads=threads, **FORMATS[name])
         model.prefill_step = chunk
-        steps = PromptLookupDecoder(model, drafter, Sampler(temp=2.0)).steps(IDS, 270)
+        steps = PromptLookupDecoder(model, drafter, Sampler(temp=2.0)).steps(IDS, limit)
         return np.concatenate([step.logits[step.rows] for step in steps])
 
     plain = kept_logits(Drafter(), 1, 1)
@@ -70,38 +77,60 @@ def test_quantized_weights_stay_packed(bits):
     assert weight_memory(packed).nbytes == weight_memory(whole).nbytes * (bits + 0.5) / 16
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86's narrower widths")
 @pytest.mark.parametrize("lanes, cpu", [(8, "haswell"), (4, "nehalem")])
 def test_a_narrower_vector_passes_the_same_tests(lanes, cpu):
+    """Each width is compiled once, and then kept with the tests' other kernels."""
     from prompt_lookup.runners.cpu.tiles import LANES
 
     if lanes >= LANES:
         pytest.skip("this CPU has nothing wider")
     features = "+sse4.2" + ",+avx,+avx2,+fma,+f16c" * (lanes == 8)
     environment = os.environ | {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
     code = f"""
-import pytest
-status = pytest.main(["-q", "-k", "logits_are and not by_32 and not by_128", {__file__!r}])
+from test_kernels import *
+for name in ("float32", "float16", "bfloat16", "4 bits", "8 bits"):
+    test_logits_are_those_of_the_same_weights_in_float32(name)
+    test_logits_are_the_same_to_the_bit_for_any_draft_chunk_and_threads(name, 21, 30)
 from prompt_lookup.runners.cpu.tiles import LANES
-raise SystemExit(status or LANES != {lanes})"""
-    assert subprocess.run([sys.executable, "-c", code], env=environment, cwd=ROOT).returncode == 0
+assert LANES == {lanes}"""
+    assert subprocess.run([sys.executable, "-c", code], env=environment).returncode == 0
 
 
-def test_kernels_are_compiled_with_a_note_once_and_again_if_they_are_damaged(tmp_path, mistral):
-    def run():
-        flags = "--model", mistral, "--prompt", "Hi", "-m", "9", "--no-prior"
-        environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
-        command = [sys.executable, ROOT / "main.py", *flags]
+ONE_KERNEL = """
+import logging
+from prompt_lookup.runners.cpu.compiled import kernel
+
+logging.basicConfig(level=logging.INFO)
+
+
+@kernel("int64(int64)")
+def twice(x):
+    return 2 * x
+
+
+print(twice(21))
+"""
+
+
+@pytest.mark.slow
+def test_a_kernel_is_compiled_with_a_note_once_and_again_if_it_is_damaged(tmp_path):
+    def compiles():
+        environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "PYTHONPATH": str(ROOT)}
+        command = [sys.executable, tmp_path / "one.py"]
         done = subprocess.run(command, env=environment, capture_output=True, check=True)
-        return done.stdout, b"Compiling" in done.stderr
+        assert done.stdout == b"42\n"
+        return b"Compiling" in done.stderr
 
-    (good, compiled), kernels = run(), list(tmp_path.rglob("*.nbc"))
-    assert compiled and run() == (good, False)
-    assert kernels and not list((ROOT / "prompt_lookup").rglob("*.nbc"))
-    for path in kernels:
-        data = path.read_bytes()
-        path.write_bytes(data[:4096] + bytes(4096) + data[8192:])
-    assert run() == (good, True)
+    (tmp_path / "one.py").write_text(ONE_KERNEL)
+    assert compiles() and not compiles()
+    (path,) = tmp_path.glob("*/kernels/**/*.nbc")
+    data = path.read_bytes()
+    path.write_bytes(data[:400] + bytes(400) + data[800:])
+    assert compiles()
+    assert not list((ROOT / "prompt_lookup").rglob("*.nbc"))
 
 
 def test_nothing_is_compiled_once_the_model_is_loaded():

@@ -28,18 +28,17 @@ from prompt_lookup.runners.mlx_lm import hooks, layers
 from prompt_lookup.runners.mlx_lm.context import context_of
 
 PROMPT = [5, 9, 2, 7, 7, 1, 30, 4, 11, 8, 3]
-pytestmark = pytest.mark.slow
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", [name for name in FAMILIES if name != "gpt2"])
-@pytest.mark.parametrize("form", ["float32", "bfloat16", "float16", "4 bits"])
+@pytest.mark.parametrize("form", ["bfloat16", "float16", "4 bits"])  # the others have float32
 def test_the_check_at_load_raises_no_false_alarm(family, form, caplog):
     model, _ = new_model(family)
-    if form != "float32":
-        set_dtype(model, "bfloat16" if form == "4 bits" else form)
-        # On the CPU, MLX runs experts in 16 bits only if they are quantized.
-        wanted = "" if form == "4 bits" else "Switch"
-        nn.quantize(model, 32, 4, class_predicate=lambda _, x: can_quantize(x, wanted))
+    set_dtype(model, "bfloat16" if form == "4 bits" else form)
+    # On the CPU, MLX runs experts in 16 bits only if they are quantized.
+    wanted = "" if form == "4 bits" else "Switch"
+    nn.quantize(model, 32, 4, class_predicate=lambda _, x: can_quantize(x, wanted))
     features = wrapped(model).features
     assert features["drafts"] and features["shared_passes"] and not caplog.records
 
@@ -113,6 +112,7 @@ def test_the_hooked_model_still_serves_mlx_lm_itself_on_another_thread(family):
         assert generate(ours, PROMPT, 15, AutoDrafter(5)) == theirs.result() == expected
 
 
+@pytest.mark.slow
 def test_a_sliding_layer_stores_and_attends_to_little_more_than_its_window(monkeypatch):
     model, _ = random_model("gemma3_text", sliding_window=128)
     ours, prompt = (
@@ -147,6 +147,7 @@ def test_a_dtype_leaves_the_tensors_that_must_stay_exact():
     assert exact == {"model.layers.0.linear_attn.A_log"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change", [{"attention_bias": True}, {"rope_scaling": {"type": "linear", "factor": 4.0}}]
 )
@@ -164,6 +165,7 @@ def phi(tmp_path):
     return write_folder(tmp_path, "phi3")
 
 
+@pytest.mark.slow
 def test_load_and_the_command_line_turn_to_mlx_lm(phi, ask, refused, monkeypatch):
     reply = ask("--model", phi, "--raw", "--prompt", "Hello")
     assert reply["tokens"] == its_own_tokens(mlx_lm.load(str(phi))[0], reply["prompt_ids"], 12)
@@ -171,6 +173,7 @@ def test_load_and_the_command_line_turn_to_mlx_lm(phi, ask, refused, monkeypatch
     assert "pip install mlx-lm" in refused("main", "--model", phi, "--prompt", "Hello")
 
 
+@pytest.mark.slow
 def test_a_loaded_pair_is_wrapped_with_its_adapter(phi):
     from mlx_lm.tuner.utils import linear_to_lora_layers
 

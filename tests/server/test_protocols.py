@@ -24,9 +24,8 @@ from prompt_lookup.chat.infill import encode_infill
 from prompt_lookup.server import answer as answers
 from prompt_lookup.server.bodies import ChatBody, read_body
 from prompt_lookup.server.planner import Planner
-from servers import HELLO, chat, replying, serving
+from servers import HELLO, chat, quickly_made, replying, serving
 
-pytestmark = pytest.mark.slow
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 TOOL = {"name": "weather", "description": "Today's."}
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Köln"}}\n</tool_call>'
@@ -61,7 +60,9 @@ def clients(model, tokenizer, **options):
     model.rule = lambda seen: (len(seen) == model.start and prompts.append(seen)) or rule(seen)
     with serving(model, tokenizer, **options) as client:
         url = str(client.base_url).removesuffix("/v1/")
-        with anthropic.Anthropic(base_url=url, api_key=client.api_key, max_retries=0) as other:
+        with anthropic.Anthropic(
+            base_url=url, api_key=client.api_key, **quickly_made(anthropic)
+        ) as other:
             yield client, other, prompts
 
 
@@ -74,6 +75,7 @@ def post(client, path, body, **headers):
         return response.status, response.read().decode()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("streamed", [False, True])
 def test_a_loop_of_call_result_and_answer_gives_the_same_prompts_on_every_route(chatml, streamed):
     model = replying(chatml, f"<think>Look.</think>One moment.\n{CALL}")
@@ -244,6 +246,7 @@ def test_penalties_bias_logprobs_and_n_are_as_openai_defines_them(tokenizer):
         assert [x.logprob for x in new[2].top_logprobs] == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_a_suffix_is_laid_out_as_the_model_s_family_does_or_refused(tmp_path):
     (tmp_path / "qwen").mkdir()
     marks = [f"<|fim_{part}|>" for part in ("prefix", "suffix", "middle")]
@@ -262,6 +265,7 @@ def test_a_suffix_is_laid_out_as_the_model_s_family_does_or_refused(tmp_path):
         client.completions.create(model="", prompt="a", suffix="b")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["v1", "v3", "v7", "v13", "lenient", "strict", "no tools"])
 def test_messages_in_any_order_keep_their_words_and_their_prefix(tmp_path, layout):
     if layout == "v13":
@@ -277,7 +281,7 @@ def test_messages_in_any_order_keep_their_words_and_their_prefix(tmp_path, layou
     rng = random.Random(layout)
 
     def prompt(messages):
-        ids = planner.chat(
+        ids = planner.plan(
             read_body(ChatBody, json.dumps({"messages": messages}))
         ).request.prompt_ids
         return b"".join(map(tokenizer.spelling, ids)).decode()

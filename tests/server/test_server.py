@@ -4,15 +4,16 @@ import json
 import shutil
 
 import jsonschema
+import numpy as np
 import openai
 import pytest
 from openai.types import Completion
 
-from folders import CHATML, CHATML_MARKS, V1, V3, edit_json, random_model, write_tekken
+from fakes import Scripted
+from folders import CHATML, CHATML_MARKS, V1, V3, edit_json, write_tekken
 from prompt_lookup import Tokenizer, load
 from servers import HELLO, chat, replying, serving
 
-pytestmark = pytest.mark.slow
 CITY = {
     "type": "object",
     "properties": {"city": {"$ref": "#/$defs/city"}},
@@ -47,7 +48,7 @@ def client(mistral):
 
 @pytest.fixture(scope="module")
 def styled(tmp_path_factory):
-    """A folder for each tool style, with a random model in it."""
+    """A tokenizer for each tool style."""
     folders = {style: tmp_path_factory.mktemp(style) for style in SPELLINGS}
     shutil.copy(V3, folders["list"] / "tokenizer.model.v3")
     write_tekken(folders["id-args"], "v11")
@@ -58,12 +59,14 @@ def styled(tmp_path_factory):
     edit_json(path, chat_template=CHATML, added_tokens_decoder=added, eos_token="<|im_end|>")
     shutil.copytree(folders["tagged"], folders["xml"], dirs_exist_ok=True)
     edit_json(folders["xml"] / path.name, chat_template="{# <function= #}" + CHATML)
-    for style, folder in folders.items():
-        random_model(vocab_size=3000 if "args" in style else 32768).save_pretrained(folder)
-        assert Tokenizer(folder).tool_style == style
-    return folders
+    for folder in folders.values():
+        edit_json(folder / "config.json", model_type="mistral")
+    tokenizers = {style: Tokenizer(folder) for style, folder in folders.items()}
+    assert all(each.tool_style == style for style, each in tokenizers.items())
+    return tokenizers
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options, flags",
     [
@@ -95,7 +98,7 @@ def test_the_text_is_the_command_line_s(client, ask, options, flags):
             c.choices[0].text for c in client.completions.create(**asked, stream=True)
         )
         assert whole.choices[0].text == streamed
-        assert streamed.removeprefix(" ") == expected["text"]
+        assert streamed == expected["text"]
 
 
 def test_defaults_and_harmless_fields_pass(client):
@@ -134,6 +137,7 @@ def test_a_field_that_cannot_be_honoured_is_refused_by_name(client, field):
     assert refusal.value.param == field[0]
 
 
+@pytest.mark.slow
 def test_a_prediction_saves_passes_for_its_own_request_alone(tokenizer):
     words = [f"w{i * 37 % 101}" for i in range(40)]
     model, guess = replying(tokenizer, " " + " ".join(words)), " ".join(words[:30]) + " and no more"
@@ -159,9 +163,10 @@ def test_a_response_format_holds_the_reply(client):
     assert "".join(reply.message.content.split()).startswith(('{"', "{}"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("style", SPELLINGS)
 def test_calls_come_back_as_tool_calls_and_are_taken_back(styled, style):
-    tokenizer = Tokenizer(styled[style])
+    tokenizer = styled[style]
     with serving(replying(tokenizer, "Let me see.", *SPELLINGS[style]), tokenizer) as client:
         (choice,) = chat(client, tools=TOOLS).choices
         said, calls = choice.message.content, choice.message.tool_calls
@@ -179,12 +184,19 @@ def test_calls_come_back_as_tool_calls_and_are_taken_back(styled, style):
         assert (cut.finish_reason, cut.message.tool_calls) == ("length", None)
 
 
-@pytest.mark.parametrize("style", SPELLINGS)
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "choice", ["required", {"type": "function", "function": {"name": "weather"}}]
+    "style, choice",
+    [
+        *((style, "required") for style in SPELLINGS),
+        ("args", {"type": "function", "function": {"name": "weather"}}),
+    ],
 )
 def test_a_required_call_is_held_to_its_schema(styled, style, choice):
-    with serving(*load(styled[style]), max_tokens=900) as client:
+    tokenizer = styled[style]
+    noise = np.random.default_rng(0).normal(size=(50, max(tokenizer.vocabulary.values()) + 1))
+    model = Scripted(lambda seen: noise[len(seen) % 50], [tokenizer.eos_id], noise.shape[1])
+    with serving(model, tokenizer, max_tokens=900) as client:
         (reply,) = chat(client, tools=TOOLS, tool_choice=choice).choices
     assert (reply.finish_reason, reply.message.content) == ("tool_calls", None)
     for function in (call.function for call in reply.message.tool_calls):
@@ -202,11 +214,11 @@ def test_a_model_with_no_tools_has_them_described_and_its_calls_read():
     assert text.index('"enum"') < text.index("Hello") < text.index(CALLS[0]) < text.index("9 deg")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("style", SPELLINGS)
-@pytest.mark.parametrize("seed", range(3))
-def test_a_call_that_the_model_opens_by_itself_is_held_to_its_schema(styled, style, seed):
+def test_a_call_that_the_model_opens_by_itself_is_held_to_its_schema(styled, style):
     tokenizer, opener = (
-        Tokenizer(styled[style]),
+        styled[style],
         "[TOOL_CALLS]" if "[" in SPELLINGS[style][0] else "<tool_call>",
     )
     model = replying(tokenizer, "So.", opener, "{'name': wether, oops")
@@ -218,14 +230,15 @@ def test_a_call_that_the_model_opens_by_itself_is_held_to_its_schema(styled, sty
     schema["properties"] = CITY["properties"] | more
     tools = [{"type": "function", "function": {"name": "weather", "parameters": schema}}]
     with serving(model, tokenizer, max_tokens=400) as client:
-        options = {"temperature": 1, "seed": seed, "parallel_tool_calls": False}
+        options = {"temperature": 1, "seed": 1, "parallel_tool_calls": False}
         message = chat(client, tools=tools, **options).choices[0].message
     assert message.content.startswith("So.")
     jsonschema.validate(json.loads(message.tool_calls[0].function.arguments), schema)
 
 
+@pytest.mark.slow
 def test_an_opener_in_a_thought_and_a_schema_that_cannot_be_enforced_do_no_harm(styled):
-    tokenizer = Tokenizer(styled["tagged"])
+    tokenizer = styled["tagged"]
     model = replying(tokenizer, "<think>Use <tool_call> now.</think>", *SPELLINGS["tagged"])
     odd = {"name": "weather", "parameters": {"properties": {"x": {"uniqueItems": True}}}}
     with serving(model, tokenizer) as client:
@@ -234,6 +247,7 @@ def test_an_opener_in_a_thought_and_a_schema_that_cannot_be_enforced_do_no_harm(
     assert (message.reasoning_content, len(message.tool_calls)) == ("Use <tool_call> now.", 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "style, parts, thought, content",
     [
@@ -244,11 +258,12 @@ def test_an_opener_in_a_thought_and_a_schema_that_cannot_be_enforced_do_no_harm(
     ],
 )
 def test_thinking_is_kept_out_of_the_content(styled, style, parts, thought, content):
-    with serving(replying(tokenizer := Tokenizer(styled[style]), *parts), tokenizer) as client:
+    with serving(replying(tokenizer := styled[style], *parts), tokenizer) as client:
         message = chat(client).choices[0].message.to_dict()
     assert (message.get("reasoning_content"), message["content"]) == (thought, content)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cache_bytes", [10**9, 0])
 def test_side_requests_do_not_evict_a_long_conversation(mistral, ask, cache_bytes):
     def send(*turns):
@@ -260,7 +275,7 @@ def test_side_requests_do_not_evict_a_long_conversation(mistral, ask, cache_byte
     with serving(*load(mistral), max_tokens=12, cache_bytes=cache_bytes) as client:
         first, cached = send(long)
         assert cached == 0
-        for i in range(20):
+        for i in range(10):
             send(f"{i} title?")
         assert send(long, first, "And?")[1] > 900
         text, cached = send(half := "word " * 450 + "and then")

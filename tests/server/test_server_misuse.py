@@ -134,7 +134,6 @@ def test_a_full_queue_says_to_retry_and_a_client_that_leaves_makes_room(gated):
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("passes", [0, 5], ids=["in its prompt", "in its reply"])
-@pytest.mark.slow
 def test_a_client_that_leaves_frees_the_worker_within_a_pass(gated, stream, passes):
     client, model, gate, jobs = gated
     connection = send(client, json.dumps({"messages": HELLO, "stream": stream}))

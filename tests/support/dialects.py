@@ -204,18 +204,18 @@ class Actor(Scripted):
 
     def __init__(self, tokenizer, line=""):
         super().__init__(self._next, [tokenizer.eos_id], len(tokenizer.vocabulary))
-        self.tokenizer, self.line, self.prompt, self._start = tokenizer, line, "", 0
+        self.tokenizer, self.line, self.prompt, self.start = tokenizer, line, "", 0
 
     def __call__(self, tokens, cache, positions=None, mask=None, last_only=False):
         if last_only:
-            self._start = cache.offset + len(tokens)
-            self._ids = []
+            self.start = cache.offset + len(tokens)
+            self.ids = []
             for part in re.split(r"(<[^<>]+>|\[/?[A-Z_]+\])", self.line):
                 known = self.tokenizer.vocabulary.get(part)
-                self._ids += self.tokenizer.encode(part, bos=False) if known is None else [known]
+                self.ids += self.tokenizer.encode(part, bos=False) if known is None else [known]
         return super().__call__(tokens, cache, positions, mask, last_only)
 
     def _next(self, seen):
-        if (n := len(seen) - self._start) == 0:
+        if (n := len(seen) - self.start) == 0:
             self.prompt = b"".join(map(self.tokenizer.spelling, seen)).decode()
-        return self._ids[n] if 0 <= n < len(self._ids) else self.tokenizer.eos_id
+        return self.ids[n] if 0 <= n < len(self.ids) else self.tokenizer.eos_id

@@ -15,15 +15,21 @@ from prompt_lookup.server.app import Options, serve
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
+def quickly_made(sdk):
+    """Options for a client. Loopback has no TLS, and reading the certificates takes long."""
+    return {"max_retries": 0, "http_client": sdk.DefaultHttpxClient(verify=False)}
+
+
 @contextmanager
-def serving(model, tokenizer, parallel=1, cache_bytes=10**9, prompts=None, **changes):
+def serving(model, tokenizer, parallel=1, cache_bytes=10**9, prompts=None, drafter=None, **changes):
     closing = threading.Event()
 
     def stop_if_closing():
         if closing.is_set():
             raise KeyboardInterrupt
 
-    engine = engine_for(model, tokenizer, lambda: AutoDrafter(7), parallel, cache_bytes, prompts)
+    drafter = drafter or (lambda: AutoDrafter(7))
+    engine = engine_for(model, tokenizer, drafter, parallel, cache_bytes, prompts)
 
     def run():
         with suppress(KeyboardInterrupt):
@@ -38,7 +44,8 @@ def serving(model, tokenizer, parallel=1, cache_bytes=10**9, prompts=None, **cha
     listener = socket.create_server(("127.0.0.1", 0))
     url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
     (thread := threading.Thread(target=run, daemon=True)).start()
-    with openai.OpenAI(base_url=url, api_key=settings.api_key or "-", max_retries=0) as client:
+    key = settings.api_key or "-"
+    with openai.OpenAI(base_url=url, api_key=key, **quickly_made(openai)) as client:
         try:
             yield client
         finally:

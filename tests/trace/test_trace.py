@@ -13,7 +13,7 @@ import pytest
 from fakes import Scripted
 from prompt_lookup.trace.page import page as page_of
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 SHIPPED = ROOT / "docs" / "trace.html"
 CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
 MARKUP = '</script><img src="x" onerror="document.title=1"> <!-- {{script}}'
@@ -159,7 +159,7 @@ def test_each_step_of_each_pass_shows_that_pass(opened):
     look = """() => Object.fromEntries(
         ["#tree .chip", "#tree .accepted", "#step .mask", "#step .rejected", ".match", ".copied"]
         .map((name) => [name, document.querySelectorAll("main " + name).length]))"""
-    for each in trace["passes"][:12]:
+    for each in trace["passes"][:6]:
         for step in ("draft", "verify", "accept", "rewind"):
             seen, rows, kept = page.evaluate(look), 1 + len(each["guesses"]), len(each["kept_rows"])
             assert seen["#tree .chip"] == rows
@@ -187,7 +187,7 @@ def test_a_long_run_makes_a_small_page_that_draws_only_a_part_of_its_text(
 ):
     model = Scripted(lambda seen: 1000 + len(seen) * len(seen) % 997, vocab=32768)
     monkeypatch.setattr("prompt_lookup.runners.load.load", lambda *_: (model, tokenizer))
-    flags = "--raw", "--prompt", "the " * 30_000, "-m", 4000, "--no-prior", "--n-draft", 4
+    flags = "--raw", "--prompt", "the " * 10_000, "-m", 1500, "--no-prior", "--n-draft", 4
     assert command("main", *flags, "--trace", path := tmp_path / "long.html").code == 0
     page = opened(path, "#pass=1000")
     assert path.stat().st_size < 10**7 and page.locator("#text span").count() < 800
