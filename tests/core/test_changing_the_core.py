@@ -60,9 +60,8 @@ def changed(tmp_path, mistral):
             assert source.count(old) == 1, old
             source = source.replace(old, new)
         (tmp_path / name).write_text(source, "utf-8")
-        return (
-            run if name == "model.py" else partial(run, "--pure-mlx")
-        )  # a copy has no kernels yet
+        # A copy would have to compile its kernels again.
+        return run if name == "model.py" else partial(run, "--pure-mlx")
 
     def run(*flags, stdin=""):
         command = [sys.executable, "main.py", "--model", mistral, "-m", "8", *flags]

@@ -110,3 +110,17 @@ def test_the_host_reads_the_very_numbers_that_the_device_has(dtype):
     assert np.asarray(logits).dtype == logits.row(1).dtype == np.float32
     assert np.array_equal(logits, to_numpy(values[1:]))
     assert np.array_equal(logits.row(1), to_numpy(values[2]))
+
+
+@pytest.mark.parametrize(
+    "penalties, pick",
+    [
+        ({}, 0),
+        ({"presence_penalty": 1.5}, 2),
+        ({"presence_penalty": 0.4}, 0),
+        ({"frequency_penalty": 0.4}, 1),
+    ],
+)
+def test_openai_s_penalties_count_the_reply_s_tokens_and_not_the_prompt_s(penalties, pick):
+    logits, prompt, reply = np.array([3.0, 2.9, 2.0]), [2, 2], [0, 0, 1]
+    assert Sampler(prompt_length=2, **penalties)(logits, prompt + reply) == pick

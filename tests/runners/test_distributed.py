@@ -57,8 +57,8 @@ def answers(launch):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "drafting, sampling",
-    [(("--drafter", "none"), ()), (("--n-draft", 9), ("--temp", 0.8, "--seed", 1))],
-    ids=["plain", "drafted and sampled"],
+    [(("--drafter", "none"), ("--temp", 0.8, "--seed", 1)), (("--n-draft", 9), ())],
+    ids=["plain and sampled", "drafted"],
 )
 def test_two_ranks_give_the_tokens_of_one(answers, ask, mistral, drafting, sampling):
     flags = "--prompt", "one two one three one two", "-m", 24, *sampling
