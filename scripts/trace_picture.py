@@ -19,7 +19,7 @@ _CHOICE = """() => {
 def draw(page_file: Path, picture: Path) -> None:
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page(viewport={"width": 1100, "height": 760})
+        page = browser.new_page(viewport={"width": 1100, "height": 860})
         page.goto(page_file.resolve().as_uri())
         page.evaluate(_CHOICE)
         page.screenshot(path=picture)

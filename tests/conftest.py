@@ -156,3 +156,19 @@ def ask(command, mistral, tokenizer, monkeypatch):
         return json.loads(result.out)
 
     return run
+
+
+@pytest.fixture
+def traced(command, say, tmp_path):
+    """The page of --trace for a scripted reply, and what --json printed."""
+    from traces import PROMPT, REPLY
+
+    def run(*flags, prompt=PROMPT, reply=REPLY):
+        say(reply)
+        path = tmp_path / "trace.html"
+        done = command("main", "--prompt", prompt, "--json", "--trace", path, *flags)
+        assert done.code == 0 and "holds your prompt" in done.err, done.err
+        run.stderr = done.err
+        return path, json.loads(done.out)
+
+    return run

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,7 +12,16 @@ from prompt_lookup.core.logits import Logits
 from prompt_lookup.core.sampling import GrammarState, Sampler
 from prompt_lookup.core.target import Target
 
-Origin = int | str | None  # a place in the text; a name such as "prior"; or None if unknown
+
+class Found(NamedTuple):
+    """A guess stood at `place` in the text, after the same `matched` tokens as it follows now."""
+
+    place: int | None  # none if that was in a source
+    matched: int
+    times: int = 0  # how often it has followed those, for a drafter that counts
+
+
+Origin = Found | int | str | None  # or only the place; a name such as "prior"; None if unknown
 
 
 @dataclass

@@ -72,6 +72,12 @@ class Logits:
         self.wait()
         return self._widened(np.asarray(self._readable)[i])
 
+    def logprobs(self, i: int) -> np.ndarray:
+        """The logarithm of each token's probability after that row, at a temperature of 1."""
+        row = self.row(i).astype(np.float64)
+        row -= row.max()
+        return row - np.log(np.exp(row).sum())
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         self.wait()
         return np.array(self._widened(np.asarray(self._readable)), dtype, copy=copy)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from prompt_lookup.core.drafter import Draft
+from prompt_lookup.core.drafter import Draft, Found
 from prompt_lookup.core.ngrams import BOUNDARY, IndexedDrafter
 
 
@@ -12,6 +12,7 @@ from prompt_lookup.core.ngrams import BOUNDARY, IndexedDrafter
 class _Counts:
     counts: Counter[int] = field(default_factory=Counter)
     best: int = BOUNDARY  # the commonest follower; in a tie, the one that got there first
+    place: int | None = None  # where `best` was last counted, unless that was in a source
     done: list[int] = field(default_factory=lambda: [0, 0])  # places counted in each index
 
 
@@ -31,31 +32,34 @@ class NgramDrafter(IndexedDrafter):
     def propose(self) -> Draft:
         text = self.tokens[-self.ngram_sizes[0] :]
         start = len(text)
-        matched = 0
+        origins = []
         for _ in range(self._n_draft):
             for n in self.ngram_sizes:
-                if (token := self._commonest(tuple(text[-n:]))) != BOUNDARY:
-                    matched = matched or min(n, len(text))
-                    text.append(token)
+                context = tuple(text[-n:])
+                tally = self._tally(context)
+                if tally.counts:
+                    text.append(tally.best)
+                    origins.append(Found(tally.place, len(context), tally.counts[tally.best]))
                     break
             else:
                 break
-        return Draft(text[start:], matched=matched)
+        return Draft(text[start:], matched=origins[0].matched if origins else 0, origins=origins)
 
-    def _commonest(self, context: tuple[int, ...]) -> int:
-        """The commonest follower. Only the places added since the last call are counted."""
+    def _tally(self, context: tuple[int, ...]) -> _Counts:
+        """What has followed the context. Only the places added since the last call are counted."""
         tally = self._tallies.get(context) or _Counts()
         for i, text in enumerate((self.sources, self.text_index)):
             places = text.after(context)
             for at in places[tally.done[i] :]:
                 if (token := text.tokens[at]) != BOUNDARY:
                     tally.counts[token] += 1
-                    if tally.counts[token] > tally.counts[tally.best]:
+                    if token == tally.best or tally.counts[token] > tally.counts[tally.best]:
                         tally.best = token
+                        tally.place = at if text is self.text_index else None
             tally.done[i] = len(places)
         if tally.counts:
             self._tallies[context] = tally
-        return tally.best
+        return tally
 
     def on_start(self, history: Sequence[int]) -> None:
         self._tallies.clear()  # the text may have been rewritten

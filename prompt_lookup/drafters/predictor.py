@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from prompt_lookup.core.drafter import Limits, Origin
+from prompt_lookup.core.drafter import Found, Limits, Origin
 from prompt_lookup.core.ngrams import BOUNDARY
 from prompt_lookup.drafters.feedback import Feedback, Question
 from prompt_lookup.drafters.followers import Context, Probs
@@ -99,7 +99,7 @@ class Predictor:
         """Where a guess after the branch came from."""
         if child := (branch.node.children or {}).get(token):
             if child.place >= 0:
-                return child.place
+                return Found(child.place, child.longest - 1)
             return "source" if child.place >= SOURCES_START else "earlier reply"
         if self.scorer.uses_prior and token in (branch.node.expected or ()):
             return "prior"

@@ -50,7 +50,7 @@ class ModelDrafter(Drafter):
         steps = self._decoder.continued(
             self.tokens, min(self._n_draft, limits.depth), limits.sampler
         )
-        return Draft([step.tokens[0] for step in steps])
+        return Draft([step.tokens[0] for step in steps], origins=["draft model"] * len(steps))
 
     def on_start(self, history: Sequence[int]) -> None:
         self._decoder.continued(history, 1)  # so that reading the prompt counts as prompt time

@@ -30,10 +30,10 @@ class Scored(NamedTuple):
 
 def score(step: Step, tokens: list[int], n_rivals: int, tokenizer: Tokenizer) -> list[Scored]:
     """`tokens` are the first of the step's picks."""
+    assert step.output
     found = []
-    for token, row in zip(tokens, step.logits[step.rows], strict=False):
-        row = row.astype(np.float64) - row.max()
-        row = np.maximum(row - np.log(np.exp(row).sum()), _LEAST)
+    for token, kept in zip(tokens, step.rows, strict=False):
+        row = np.maximum(step.output.logprobs(kept), _LEAST)
         top = np.argpartition(-row, min(n_rivals, len(row) - 1))[:n_rivals].tolist()
         top.sort(key=lambda i: (-row[i], i))
         rivals = tuple(Scored(tokenizer.spelling(i), float(row[i])) for i in top)

@@ -10,7 +10,7 @@ from typing import Any
 from prompt_lookup.core.errors import InputError, reading
 
 _TITLE = b"<title>A reply being guessed</title>"  # every release has had this one
-_SCRIPTS = "trace.js", "text.js", "tree.js", "steps.js", "overview.js", "controls.js"
+_SCRIPTS = "trace.js", "words.js", "text.js", "tree.js", "steps.js", "overview.js", "controls.js"
 
 
 def refuse_another_kind(path: Path) -> None:

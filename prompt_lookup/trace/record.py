@@ -1,11 +1,11 @@
-"""One reply as plain data, which is all that the page knows of it."""
+"""One reply as plain data. Every fact on the page is found here, and the page only draws it."""
 
 import codecs
-from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 from prompt_lookup.chat.tokenizer import Tokenizer
-from prompt_lookup.core.ngrams import NgramIndex
+from prompt_lookup.core.drafter import Found
 from prompt_lookup.engine.reply import Reply
 from prompt_lookup.engine.text import Piece
 
@@ -14,75 +14,133 @@ Json = dict[str, Any]
 
 def pass_record(piece: Piece) -> Json:
     """What the page needs of a piece's pass. It keeps none of the logits."""
-    assert piece.step and piece.step.output
     step = piece.step
-    draft = piece.step.draft
+    assert step and step.output
+    draft = step.draft
+    picks = list(step.output.best)  # only the rows that were kept have a real pick
+    for row, token in zip(step.rows, step.tokens, strict=True):
+        picks[row] = token
     n_used = len(piece.tokens) + piece.ends_in_eos  # a stop string may have cut the pass short
     record = {
         "guesses": draft.tokens,
         "parents": draft.parents,
         "probabilities": [round(float(p), 3) if 0 <= p <= 1 else None for p in draft.probabilities],
+        "matched": int(draft.matched),
         "origins": draft.origins,
         "reason": str(draft.reason),
-        "likeliest": piece.step.output.best,  # after each row
-        "kept_rows": step.rows[:n_used],
+        "likeliest": step.output.best,
+        "picks": picks,
+        "verdicts": _verdicts(piece, n_used),
+        "kept_rows": step.rows,
         "tokens": step.tokens[:n_used],
         "seconds": round(step.seconds, 5),
     }
     if len(draft.sizing) > 1:
-        rates = [tokens / cost for tokens, cost in draft.sizing]
-        record["sized"] = rates.index(max(rates))
-        record["sizing"] = [[round(tokens, 2), round(cost, 2)] for tokens, cost in draft.sizing]
+        ratios = [tokens / cost for tokens, cost in draft.sizing]
+        record["sized"] = ratios.index(max(ratios))
+        record["sizing"] = [[round(x, 3) for x in (*xs, xs[0] / xs[1])] for xs in draft.sizing]
     return record
+
+
+def _verdicts(piece: Piece, n_used: int) -> list[str]:
+    """Of each guess. Only one that follows the accepted path is ever compared with a pick."""
+    step = piece.step
+    assert step
+    path = step.rows[:n_used]
+    last = step.draft.child(path[-1], step.tokens[n_used - 1]) if piece.finish_reason else None
+    verdicts = ["kept"]
+    for row, parent in enumerate(step.draft.parents, 1):
+        if row in path:
+            verdicts.append("kept")
+        elif row == last:
+            verdicts.append("right, and the end")
+        elif verdicts[parent] == "kept":
+            verdicts.append("wrong")
+        else:
+            verdicts.append("past the end" if "end" in verdicts[parent] else "after a wrong guess")
+    return verdicts[1:]
 
 
 def reply_record(reply: Reply, passes: list[Json], tokenizer: Tokenizer, **about: object) -> Json:
     """`about` names the model and the drafter, and may give `plain_seconds` for a token."""
-    ids = reply.prompt_ids + [token for each in passes for token in each["tokens"]]
-    _find_missing_origins(reply.prompt_ids, passes)
-    used = {*ids, *(token for each in passes for token in each["guesses"] + each["likeliest"])}
-    spellings = {i: tokenizer.spelling(i).decode(errors="backslashreplace") for i in sorted(used)}
+    ids = reply.prompt_ids
+    for each in passes:
+        each["origins"] = _origins(each, ids)
+        ids += each["tokens"]
+    used = {
+        *ids,
+        *(x for each in passes for x in each["guesses"] + each["likeliest"] + each["picks"]),
+    }
+    spellings = {token: tokenizer.spelling(token) or b"<%d>" % token for token in sorted(used)}
     # A character may be spread over several tokens. In the running text, it goes with the last.
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    sampler = reply.request.sampler
     return about | {
-        "is_sampled": reply.request.sampler.temp > 0,
+        "temp": sampler.temp,
+        "seed": str(sampler.seed),  # JavaScript would round a large number
+        "has_penalties": sampler.penalises,
         "has_grammar": reply.request.grammar is not None,
-        "finish_reason": reply.finish_reason,
-        "prompt_length": len(reply.prompt_ids),
+        "ending": _ending(reply),
+        "stop_string": reply.stop_string,
+        "drafted": reply.drafted,
+        "accepted": reply.accepted,
+        "prompt_length": len(reply.request.prompt_ids),
         "cached_tokens": reply.cached_tokens,
         "ids": ids,
-        "text": [decoder.decode(tokenizer.spelling(token)) for token in ids],
-        "spellings": {token: text or f"<{token}>" for token, text in spellings.items()},
+        "text": [decoder.decode(spellings[token]) for token in ids],
+        "bytes": {token: list(spelling) for token, spelling in spellings.items()},
+        "parts": [x for x, own in spellings.items() if own.decode(errors="ignore").encode() != own],
         "controls": [token for token in spellings if tokenizer.control_name(token)],
         "passes": passes,
     }
 
 
-def _find_missing_origins(prompt: Sequence[int], passes: list[Json]) -> None:
-    """For a drafter that does not say where its guesses came from, look for them in the text."""
-    if all(None not in each["origins"] for each in passes):
-        return
-    index = NgramIndex(range(2, 5))
-    index.extend(prompt)
-    for each in passes:
-        origins = each["origins"] = list(each["origins"])
-        paths = [index.tokens[-3:]]
-        for i, (token, parent) in enumerate(zip(each["guesses"], each["parents"], strict=True)):
-            paths.append([*paths[parent][-3:], token])
-            if origins[i] is None:
-                origins[i] = _place_of(paths[-1], origins[parent - 1] if parent else None, index)
-                each["origins_are_inferred"] = True
-        index.extend(each["tokens"])
+def _ending(reply: Reply) -> str:
+    if reply.stop_string:
+        return "stop string"
+    return "end token" if reply.finish_reason == "stop" else reply.finish_reason
 
 
-def _place_of(path: list[int], before: object, index: NgramIndex) -> int | str:
-    """Just after the guess before it, if that fits; else at the latest of the longest matches."""
-    text = index.tokens
-    if isinstance(before, int) and text[before + 1 : before + 2] == path[-1:]:
-        return before + 1
-    for n in range(len(path), 1, -1):
-        if text[-n:] == path[-n:]:  # the index lists an n-gram only once it has a follower
-            return len(text) - 1
-        if places := index.after(path[-n:]):
-            return places[-1] - 1
-    return "own rule"
+def _origins(record: Json, text: list[int]) -> list[Json]:
+    """Where the drafter says that each guess came from. What the text belies is left out."""
+    paths: list[list[int]] = [[]]  # for each row, the guesses that lead to it
+    found: list[Json] = [{}]
+    for token, parent, origin in zip(
+        record["guesses"], record["parents"], record["origins"], strict=True
+    ):
+        paths.append([*paths[parent], token])
+        before = found[parent]
+        if isinstance(origin, Integral):  # then the draft's one match is that of its first guess
+            goes_on = before.get("place") == int(origin) - 1
+            first = 0 if parent else record["matched"]
+            origin = Found(int(origin), before["matched"] + 1 if goes_on else first)
+        if isinstance(origin, Found):
+            found.append(_copy(origin, text, paths[-1]))
+        else:
+            found.append({"kind": origin if isinstance(origin, str) else "not stated"})
+
+    for row in range(len(found) - 1, 0, -1):  # how many guesses each copy goes on for
+        own = found[row]
+        before = found[record["parents"][row - 1]]
+        if own["kind"] == before.get("kind") == "copy" and own["place"] == before["place"] + 1:
+            before["length"] = own["length"] + 1
+    return found[1:]
+
+
+def _copy(found: Found, text: list[int], path: list[int]) -> Json:
+    """`path` is the guesses that follow the text, up to and with this one."""
+
+    def at(place: int) -> int:
+        return text[place] if place < len(text) else path[place - len(text)]
+
+    if found.place is None:
+        return {"kind": "source"}
+    here = len(text) + len(path) - 1
+    if not (0 <= found.place < here and at(found.place) == path[-1]):
+        return {"kind": "not stated"}
+    if found.place >= len(text):
+        return {"kind": "repeat"}
+    most = min(found.matched, found.place)
+    matched = next((n for n in range(most) if at(found.place - 1 - n) != at(here - 1 - n)), most)
+    copy = {"kind": "copy", "place": found.place, "matched": matched, "length": 1}
+    return copy | ({"kind": "count", "times": found.times} if found.times else {})

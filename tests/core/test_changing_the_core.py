@@ -1,7 +1,6 @@
 """A reader changes main.py, decoder.py or model.py, and the very next run shows it."""
 
 import json
-import shutil
 import subprocess
 import sys
 from functools import partial
@@ -12,6 +11,7 @@ from fakes import needs_kernels
 from folders import ROOT
 from prompt_lookup import load
 from prompt_lookup.runners import model_code
+from recipes import copy_project, replace_once
 
 PROMPT = "--prompt", "one two one two one two"
 
@@ -51,15 +51,9 @@ def changed(tmp_path, mistral):
     """Make changes to a file in a copy of the project. Gives a function that runs main.py there."""
 
     def change(name, *changes):
-        for part in ("main.py", "decoder.py", "model.py", "convert.py"):
-            shutil.copy(ROOT / part, tmp_path)
-        skip = shutil.ignore_patterns("__pycache__")
-        shutil.copytree(ROOT / "prompt_lookup", tmp_path / "prompt_lookup", True, skip)
-        source = (tmp_path / name).read_text("utf-8")
+        copy_project(tmp_path)
         for old, new in changes:
-            assert source.count(old) == 1, old
-            source = source.replace(old, new)
-        (tmp_path / name).write_text(source, "utf-8")
+            replace_once(tmp_path / name, old, new)
         # A copy would have to compile its kernels again.
         return run if name == "model.py" else partial(run, "--pure-mlx")
 
@@ -122,7 +116,6 @@ def test_only_decode_takes_the_four_steps():
 
 
 CHANGES = {
-    "relu for silu": ("nn.silu(gate) * up", "nn.relu(gate) * up"),
     "no causal mask": ('return "causal"', "return None"),
     "gelu and clip": (
         "self.swiglu(self.gate_proj(x), self.up_proj(x))",

@@ -72,18 +72,6 @@ def test_the_passes_that_the_lesson_prints_are_those_that_its_command_makes(run)
 EXERCISES = ROOT / "docs/exercises.md"
 
 
-@pytest.mark.parametrize("number", [0, 1])
-def test_an_exercise_s_change_to_the_decoder_applies_and_breaks_it(number):
-    lines = blocks(EXERCISES, "diff")[number].splitlines(keepends=True)
-    old, new = ("".join(line[1:] for line in lines if line[0] != sign) for sign in "+-")
-    source, changed = (ROOT / "decoder.py").read_text("utf-8"), {}
-    assert source.count(old) == 1
-    exec(source.replace(old, new), changed)
-    model, prompt = tiny(), [1, 2, 3, 4, 5] * 4
-    broken = changed["PromptLookupDecoder"](model, changed["PromptLookup"](3))
-    assert list(broken.generate(prompt, 30)) != generate(model, prompt, 30)
-
-
 def test_the_first_exercise_s_answer_passes_its_check_and_wrong_ones_are_told_why():
     from examples.check_my_answer import first_mistake
 

@@ -12,7 +12,9 @@ function buildOverview(goTo) {
     made.style.height = `${(100 * pass.tokens.length) / pass.fed.length}%`;
     pass.bar = element("div", "bar", fed);
     pass.bar.title = `Pass ${number}: ${count(pass.tokens.length, "token")} from ${count(pass.fed.length, "row")}`;
-    pass.spans = pass.tokens.map((_, i) => tokenOfText(pass.start + i));
+    pass.spans = pass.tokens.map((_, i) =>
+      element("span", classesOfText(pass.start + i), trace.text[pass.start + i]),
+    );
     for (const node of [pass.bar, ...pass.spans]) node.onclick = () => goTo(number);
     byId("bars").append(pass.bar);
     byId("reply").append(...pass.spans);
@@ -27,6 +29,7 @@ function markInOverview(pass) {
 
 // When each token arrives, from the first on: in seconds if plain decoding was timed, else in passes.
 function buildRace() {
+  if (!trace.drafted) return byId("race").remove();
   const isTimed = Boolean(trace.plain_seconds);
   let clock = 0;
   const ours = passes.flatMap((pass, number) => {

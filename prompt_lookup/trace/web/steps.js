@@ -1,7 +1,6 @@
 // The four steps of decoder.py. Each gives one sentence, and a picture of what it did.
 
 const note = (text) => element("p", "note", text);
-const code = (token) => element("code", "", label(token));
 
 function table(heading, rows) {
   const line = (tag, cells, className) =>
@@ -11,43 +10,53 @@ function table(heading, rows) {
 }
 
 function draftStep(pass) {
-  const copy = copyOf(pass);
-  const n = pass.guesses.length;
-  let sentence;
   if (pass === passes[0]) {
-    sentence = "The first pass only reads the prompt (the prefill), so nothing is guessed yet.";
-  } else if (!n) {
-    sentence =
-      `Nothing is guessed after ${quote([pass.fed[0]])}` +
-      (pass.reason ? `: ${pass.reason}.` : ".");
-  } else if (copy && copy.matched) {
-    const match = quote(trace.ids.slice(pass.start - copy.matched, pass.start));
-    const others = n - copy.rows.length;
-    sentence = `The text ends in ${match}, which it has had before, so we guess what followed there: `;
-    sentence += quote(copy.rows.map((row) => pass.fed[row]));
-    sentence += others ? `, and ${count(others, "other token")} too.` : ".";
-  } else {
-    sentence = `We guess ${count(n, "token")} after ${quote([pass.fed[0]])}. The first is ${quote([pass.fed[1]])}: `;
-    sentence += `${ORIGINS[originOf(pass, 1)] ?? "the drafter's own choice"}.`;
+    return [
+      "The first pass only reads the prompt (the prefill), so nothing is guessed yet.",
+      note("A drafter starts once the model has picked its first token."),
+    ];
   }
-  if (pass.sizing) return [sentence, ...sizing(pass)];
-  const why =
-    pass === passes[0]
-      ? "A drafter starts once the model has picked its first token."
-      : "A drafter guesses from the text so far. A wrong guess costs time, and never changes the reply.";
-  return [sentence, note(why)];
+  const n = pass.guesses.length;
+  let sentence = `Nothing is guessed after ${quoteRow(pass, 0)}`;
+  if (n) {
+    const size = `The draft has ${count(n, "guess", "guesses")}.`;
+    sentence = `${size} ${sourceOf(pass, firstChoice(pass))}`;
+  } else if (trace.drafter === "none") {
+    sentence += ", because this run has no drafter.";
+  } else {
+    sentence += pass.reason ? `: ${pass.reason}.` : ".";
+  }
+  const harmless = "A wrong guess costs time, and never changes the reply.";
+  return [sentence, note(`${ruleOf(trace.drafter)} ${harmless}`), ...(pass.sizing ? sizing(pass) : [])];
+}
+
+function ruleOf(drafter) {
+  const rules = {
+    auto:
+      "weighs every earlier match of the text's end, with what usually follows and what the model " +
+      "has found likely. It grows a tree of guesses, the likeliest first",
+    lookup:
+      "looks for the text's last few tokens earlier in the text, and copies what followed them. " +
+      "By default it tries three tokens, and takes the first match that has a whole draft after it",
+    ngram:
+      "counts what has followed the text's last few tokens, and guesses the commonest. " +
+      "It then does the same again, with that guess as part of the text",
+    model: "has a smaller model write the next few tokens",
+    none: "guesses nothing, so this run is plain decoding",
+  };
+  return `The drafter, ${drafter}, ${rules[drafter] ?? "is one of your own"}.`;
 }
 
 // Why that many guesses: each size's expected tokens, over what its rows cost.
 function sizing(pass) {
-  const rates = pass.sizing.map(([tokens, cost]) => tokens / cost);
-  const rows = pass.sizing.map(([tokens, cost], n) => {
+  const highest = pass.sizing[pass.sized][2];
+  const rows = pass.sizing.map(([tokens, cost, ratio], n) => {
     const meter = element("span", "meter");
-    meter.style.width = `${(4 * rates[n]) / Math.max(...rates)}rem`;
+    meter.style.width = `${(3 * ratio) / highest}rem`;
     const isChosen = n === pass.sized;
-    const rate = element("span", "", rates[n].toFixed(2), meter);
+    const rate = element("span", "", ratio.toFixed(3), meter);
     return {
-      cells: [isChosen ? `${n} ✓` : `${n}`, tokens.toFixed(2), cost.toFixed(2), rate],
+      cells: [isChosen ? `${n} ✓` : `${n}`, tokens.toFixed(3), cost.toFixed(3), rate],
       className: isChosen ? "chosen" : "",
     };
   });
@@ -62,8 +71,28 @@ function sizing(pass) {
   ];
 }
 
-// With sampling or a schema, a pick is made only for the rows on the accepted path.
-const pickAfter = (pass, row) => pass.tokens[pass.kept_rows.indexOf(row)] ?? pass.likeliest[row];
+// As in "0–3, 5".
+function ranges(rows) {
+  const runs = [];
+  for (const row of rows) {
+    if (runs.at(-1)?.at(-1) === row - 1) runs.at(-1).push(row);
+    else runs.push([row]);
+  }
+  return runs.map((run) => (run.length > 1 ? `${run[0]}–${run.at(-1)}` : run[0])).join(", ");
+}
+
+// Why a pick may not be the model's likeliest token. It is empty if every pick is.
+function howPicked() {
+  const causes = [];
+  if (trace.temp) {
+    causes.push(
+      `it is sampled: drawn at random by its probability, at temperature ${trace.temp} and with seed ${trace.seed}`,
+    );
+  }
+  if (trace.has_penalties) causes.push("penalties or a bias apply");
+  if (trace.has_grammar) causes.push("a schema forbids some tokens");
+  return causes.length ? `A pick may not be the likeliest token, since ${causes.join(", and ")}.` : "";
+}
 
 function verifyStep(pass) {
   if (pass === passes[0]) {
@@ -71,7 +100,7 @@ function verifyStep(pass) {
       ? ` The cache already held ${count(trace.cached_tokens, "token")}.`
       : "";
     return [
-      `The prompt's ${count(pass.start, "token")} go through the model, which picks ${quote(pass.tokens)} after the last.`,
+      `The prompt's ${count(pass.start, "token")} ${pass.start > 1 ? "go" : "goes"} through the model, which picks ${quotePick(pass, 0)} after the last.`,
       note("Each token of the prompt is one row, and sees the rows before it." + reused),
     ];
   }
@@ -82,95 +111,94 @@ function verifyStep(pass) {
       "mask",
       pass.fed.map((_, other) => (path.includes(other) ? "■" : "□")).join(""),
     );
-    return {
-      cells: [
-        `${row}`,
-        `${pass.start - 2 + path.length}`,
-        code(token),
-        code(pickAfter(pass, row)),
-        mask,
-      ],
-    };
+    const sees = element("span", "", mask, element("span", "ranges", ranges(path)));
+    const position = pass.start - 2 + path.length;
+    return { cells: [`${row}`, `${position}`, codeOfRow(pass, row), codeOfPick(pass, row), sees] };
   });
   const guesses = pass.guesses.length
     ? `and ${count(pass.guesses.length, "guess", "guesses")} go`
     : "goes alone";
-  const unpicked =
-    trace.is_sampled || trace.has_grammar
-      ? " Off the accepted path no pick is needed, so the likeliest token is shown."
-      : "";
+  const unpicked = howPicked()
+    ? " Only the rows that will be kept get a real pick, so the others show their likeliest token."
+    : "";
   return [
-    `The last token, ${quote([pass.fed[0]])}, ${guesses} through the model in one pass, and it picks a token after each row.`,
-    table(["Row", "Position", "Fed", "Model's pick", "Mask"], rows),
+    `The last token, ${quoteRow(pass, 0)}, ${guesses} through the model in one pass, and it picks a token after each row.`,
+    table(["Row", "Position", "Fed", "Model's pick", "Sees rows"], rows),
     note(
-      "Every row sees the earlier text. In the mask, ■ marks the rows of this pass that it also sees: itself, and " +
-        "those that lead to it. So rival guesses share a position, and neither knows of the other." +
+      "Every row sees the earlier text. Of this pass, it sees only itself and the rows that lead to it; " +
+        "that is the mask. So rival guesses share a position, and neither knows of the other." +
         unpicked,
     ),
   ];
 }
 
-function acceptStep(pass) {
-  const kept = pass.tokens.slice(0, -1);
-  const own = pass.tokens.slice(-1);
-  const rivals = childrenOf(pass, pass.kept_rows.at(-1)).map((row) => pass.fed[row]);
-  const isWrong = rivals.length && !rivals.includes(own[0]);
-  const ending = isWrong
-    ? `picks ${quote(own)} and not ${rivals
-        .slice(0, 3)
-        .map((token) => quote([token]))
-        .join(" or ")}`
-    : `adds ${quote(own)}`;
-  const sentence = kept.length
-    ? `The model agrees with ${quote(kept)}, and then ${ending}`
-    : `The model ${ending}`;
+function endingOf(pass) {
+  if (pass !== passes.at(-1)) return "";
+  return {
+    "end token": " That is the end token, so the reply ends.",
+    "stop string": ` That completes the stop string ${quote(trace.stop_string ?? "")}, so the reply ends before it.`,
+    length: " The reply has reached its limit, so it ends.",
+    interrupted: " The run was stopped here.",
+  }[trace.ending];
+}
 
-  const rows = pass.kept_rows.map((row, i) => {
-    const next = pass.kept_rows[i + 1];
-    const verdict =
-      next !== undefined
-        ? `✓ guessed: on to row ${next}`
-        : isWrong
-          ? "✗ not guessed: stop"
-          : "the end: stop";
-    return { cells: [`${row}`, code(pass.fed[row]), code(pass.tokens[i]), verdict] };
+function acceptStep(pass) {
+  const path = pass.kept_rows.slice(0, pass.tokens.length);
+  const last = path.at(-1);
+  const rivals = childrenOf(pass, last);
+  const isRight = rivals.some((row) => verdictOf(pass, row) !== "wrong");
+  let ending = `adds ${quotePick(pass, last)}`;
+  let stop = "no guess here: stop";
+  if (isRight) {
+    ending = `picks ${quotePick(pass, last)}, which was guessed too`;
+    stop = "✓ guessed, and the reply ends";
+  } else if (rivals.length) {
+    const wrong = rivals.slice(0, 3).map((row) => quoteRow(pass, row));
+    ending = `picks ${quotePick(pass, last)} and not ${wrong.join(" or ")}`;
+    stop = "✗ not guessed: stop";
+  }
+  const kept = quote(wordsAt(pass.start, pass.start + path.length - 1));
+  const sentence = path.length > 1 ? `agrees with ${kept}, and then ${ending}` : ending;
+
+  const rows = path.map((row, i) => {
+    const verdict = row === last ? stop : `✓ guessed: on to row ${path[i + 1]}`;
+    return { cells: [`${row}`, codeOfRow(pass, row), codeOfPick(pass, row), verdict] };
   });
+  const drawn = path
+    .filter((row) => pass.picks[row] !== pass.likeliest[row])
+    .map((row) => `After row ${row}, the likeliest was ${quotePick(pass, row, pass.likeliest[row])}.`);
   return [
-    `${sentence}, so this pass makes ${count(pass.tokens.length, "token")}.`,
+    `The model ${sentence}.${endingOf(pass)} This pass makes ${count(path.length, "token")}.`,
     table(["Row", "Fed", "Model's pick", "Was it guessed?"], rows),
     note(
       "We walk down the tree from row 0, for as long as the model's pick is one of the guesses. " +
         "Every token that comes out is the model's own pick, so the reply is that of plain decoding.",
     ),
+    note([howPicked(), ...drawn].join(" ")),
   ];
 }
 
 function rewindStep(pass) {
   const dropped = pass.fed.length - pass.kept_rows.length;
-  const earlier = () =>
-    element(
-      "span",
-      "chip cache",
-      element("code", "", "…"),
-      element("small", "", count(pass.start - 1, "earlier row")),
-    );
+  const earlier = () => chip("span", "cache", "…", count(pass.start - 1, "earlier row"));
   const rowChip = (row) =>
     pass.kept_rows.includes(row)
-      ? chip(pass.fed[row], "accepted", `✓ row ${row}`)
-      : chip(pass.fed[row], "rejected", `✗ row ${row}`);
-  const last = quote(pass.tokens.slice(-1));
+      ? chip("span", "accepted", codeOfRow(pass, row), `row ${row} stays`)
+      : chip("span", "unused", codeOfRow(pass, row), `row ${row} goes`);
+  const last = quotePick(pass, pass.kept_rows.at(-1));
   const sentence = dropped
-    ? `The cache keeps ${count(pass.kept_rows.length, "row")} of this pass, and drops the ${dropped} that the reply did not take`
-    : "No row was wrong, so the cache keeps them all";
+    ? `The cache keeps ${count(pass.kept_rows.length, "row")} of this pass, and drops the other ${dropped}`
+    : "The cache keeps every row of this pass";
+  const next = pass === passes.at(-1) ? "no pass follows" : `${last} will be row 0 of the next pass`;
   return [
-    `${sentence}; ${last} ${pass === passes.at(-1) ? "is the reply's last token" : "will be row 0 of the next pass"}.`,
+    `${sentence}; ${next}.`,
     element("h3", "", `Before: ${count(pass.start - 1 + pass.fed.length, "row")}`),
     element("p", "run", earlier(), ...pass.fed.map((_, row) => rowChip(row))),
     element("h3", "", `After: ${count(pass.start - 1 + pass.kept_rows.length, "row")}`),
     element("p", "run", earlier(), ...pass.kept_rows.map(rowChip)),
     note(
-      "The cache holds the keys and values of every token that has been fed, so that no pass computes them again. " +
-        `The model's last pick, ${last}, has not been fed yet, so it has no row.`,
+      "The cache holds what the model has computed for every token that has been fed, so that no pass does that again. " +
+        `The model's last pick, ${last}, has no row there, since it was picked only now.`,
     ),
   ];
 }

@@ -1,67 +1,71 @@
-// The text so far, with the match and the copied stretch lit.
+// The text so far, with the chosen guess's match and source lit.
 
 const AROUND = 350; // of a long text, this many tokens are shown at its end and around the match
+let showsAll = false;
 
-// The copy to show: the one that was kept, or else the first. An origin that is a number is the
-// place in the text that a guess was copied from.
-function copyOf(pass) {
-  const isCopied = (row) => typeof pass.origins[row - 1] === "number";
-  const first = [...pass.kept_rows.slice(1, 2), ...childrenOf(pass, 0)].find(isCopied);
-  if (first === undefined) return null;
-
-  const place = pass.origins[first - 1];
-  const rows = [];
-  for (let row = first; row !== undefined;) {
-    rows.push(row);
-    row = childrenOf(pass, row).find((child) => pass.origins[child - 1] === place + rows.length);
-  }
-  let matched = 0;
-  while (
-    matched < place &&
-    trace.ids[place - 1 - matched] === trace.ids[pass.start - 1 - matched]
-  ) {
-    matched += 1;
-  }
-  return { place, rows, matched };
+function classesOfText(i) {
+  const names = [i < trace.prompt_length ? "prompt" : ""];
+  if (wasGuessed[i - trace.prompt_length]) names.push("kept");
+  if (controls.has(trace.ids[i])) names.push("control");
+  return names.join(" ");
 }
 
-function tokenOfText(i) {
-  const span = element("span", i < trace.prompt_length ? "prompt" : "", trace.text[i]);
-  if (wasGuessed[i - trace.prompt_length]) span.classList.add("kept");
-  if (controls.has(trace.ids[i])) span.classList.add("control");
-  return span;
+// The match is lit twice: before the guess's source, and at the text's end.
+function lightOf(pass, row) {
+  const origin = originOf(pass, row);
+  if (!hasPlace(origin)) return () => "";
+  const { place, matched, length } = origin;
+  const inText = matched - (pathTo(pass, row).length - 2); // the rest of it is earlier guesses
+  return (i) => {
+    if (place <= i && i < place + length) return "copied";
+    return (place - matched <= i && i < place) || i >= pass.start - inText ? "match" : "";
+  };
 }
 
-function showText(pass, step) {
-  const copy = copyOf(pass);
+// Neighbours that look alike share an element, so that even a very long text has few.
+function stretch(from, to, classesOf) {
+  const runs = [];
+  let held = ""; // a character is drawn with its last token, and lit if any of its tokens is
+  for (let i = from; i < to; i++) {
+    const className = `${classesOfText(i)} ${classesOf(i) || held}`;
+    held = trace.text[i] ? "" : classesOf(i) || held;
+    const text = trace.text[i] || (i === to - 1 ? UNFINISHED : "");
+    if (className === runs.at(-1)?.className) runs.at(-1).text += text;
+    else if (text) runs.push({ className, text });
+  }
+  return runs.map((run) => element("span", run.className, run.text));
+}
+
+function showText(pass, step, row) {
   const end = pass.start + (step >= ACCEPT ? pass.tokens.length : 0);
-  const within = (i, from, to) => from <= i && i < to;
-  const isShown = (i) => i >= end - AROUND || (copy && Math.abs(i - copy.place) < AROUND / 2);
-
-  const nodes = [];
-  let skipped = 0;
-  for (let i = 0; i < end; i++) {
-    if (!isShown(i)) {
-      skipped += 1;
-      continue;
-    }
-    if (skipped) nodes.push(element("span", "gap", `… ${count(skipped, "token")} not shown …`));
-    skipped = 0;
-    const span = tokenOfText(i);
-    if (i >= pass.start) {
-      span.classList.add("new");
-    } else if (copy && within(i, copy.place, copy.place + copy.rows.length)) {
-      span.classList.add("copied");
-    } else if (copy && [copy.place, pass.start].some((to) => within(i, to - copy.matched, to))) {
-      span.classList.add("match");
-    }
-    nodes.push(span);
+  const light = lightOf(pass, row);
+  const classesOf = (i) => (i >= pass.start ? "new" : light(i));
+  const from = showsAll ? 0 : Math.max(end - AROUND, 0);
+  const text = byId("text");
+  const earlier = byId("earlier");
+  text.replaceChildren(...stretch(from, end, classesOf));
+  if (from) {
+    const opener = element("button", "gap", `Show the ${count(from, "token")} before these`);
+    opener.onclick = () => {
+      showsAll = true;
+      showText(pass, step, row);
+      text.querySelector("span").scrollIntoView({ block: "nearest" });
+      text.focus();
+    };
+    text.prepend(opener);
   }
+  earlier.hidden = true;
+  text.scrollTop = text.scrollHeight;
 
-  // While drafting, look at the earlier place. After that, look at the end.
-  const box = byId("text");
-  box.replaceChildren(...nodes);
-  const copied = step === DRAFT && box.querySelector(".copied");
-  box.scrollTop = box.scrollHeight;
-  if (copied && copied.offsetTop < box.scrollTop) box.scrollTop = copied.offsetTop - 60;
+  // The text's end stays in view. If the source is not, it gets a window of its own.
+  const origin = originOf(pass, row);
+  if (!hasPlace(origin)) return;
+  const source = origin.place >= from && text.querySelector(".copied");
+  if (source && source.offsetTop >= text.scrollTop + source.getClientRects()[0].height) return;
+  if (source && !text.scrollTop) return;
+  const around = [Math.max(origin.place - AROUND / 2, 0), Math.min(origin.place + AROUND / 2, end)];
+  earlier.hidden = false;
+  earlier.replaceChildren(...stretch(...around, classesOf));
+  earlier.scrollTop = earlier.querySelector(".copied").offsetTop - earlier.clientHeight / 2;
+  text.scrollTop = text.scrollHeight;
 }

@@ -4,6 +4,7 @@
 const trace = JSON.parse(document.getElementById("trace").textContent);
 const passes = trace.passes; // pass 0 is the prompt's
 const controls = new Set(trace.controls);
+const parts = new Set(trace.parts); // the tokens that hold only a part of some character
 const STEPS = ["draft", "verify", "accept", "rewind"];
 const [DRAFT, VERIFY, ACCEPT, REWIND] = STEPS.keys();
 
@@ -29,29 +30,6 @@ function element(tag, className, ...children) {
   return node;
 }
 
-// One token by itself, with its white space made visible.
-function label(token) {
-  const marks = { " ": "␣", "\n": "↵", "\t": "⇥" };
-  return trace.spellings[token].replace(/[\x00-\x20]/g, (character) => marks[character] ?? "�");
-}
-
-// Some tokens for use in a sentence.
-function quote(tokens) {
-  const whole = tokens.map((token) => trace.spellings[token]).join("");
-  const text = whole.trim() ? whole.replace(/\n */g, "↵").trim() : tokens.map(label).join("");
-  if (text.length <= 56) return `“${text}”`;
-  return `“${text.slice(0, 30).replace(/ \S*$/, "")} … ${text.slice(-22).replace(/^\S* /, "")}”`;
-}
-
-function chip(token, className, caption) {
-  return element(
-    "span",
-    `chip ${className}`,
-    element("code", "", label(token)),
-    element("small", "", caption),
-  );
-}
-
 function childrenOf(pass, row) {
   return pass.parents.flatMap((parent, i) => (parent === row ? [i + 1] : []));
 }
@@ -60,3 +38,7 @@ function childrenOf(pass, row) {
 function pathTo(pass, row) {
   return row === 0 ? [0] : [...pathTo(pass, pass.parents[row - 1]), row];
 }
+
+const originOf = (pass, row) => pass.origins[row - 1];
+const verdictOf = (pass, row) => pass.verdicts[row - 1];
+const hasPlace = (origin) => origin?.place !== undefined;

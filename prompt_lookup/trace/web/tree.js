@@ -1,62 +1,112 @@
 // The draft as a tree, and where its guesses came from.
 
 const ORIGINS = {
-  copy: "copied from the text above",
-  source: "copied from a file of --draft-from",
+  copy: "copied from the text",
+  count: "the commonest follower of the tokens before it",
+  repeat: "copied from an earlier guess of this draft, since the text repeats itself",
+  source: "taken from a file of --draft-from, which the model never sees",
   "earlier reply": "copied from an earlier reply",
   prior: "what often follows in English and in code, by a table that ships with the package",
   logits: "what the model itself found likely here, or in a place like it, in an earlier pass",
   common: "a token that the text often has",
   grammar: "the only token that the schema allows",
   "draft model": "what the smaller model would write",
-  "own rule": "not in the text; the drafter made it by a rule of its own",
+  "not stated": "of unknown origin, since the drafter gives no origins in its Draft, or wrong ones",
 };
+const MARKS = { kept: "✓", "right, and the end": "✓", wrong: "✗" };
+const RIGHT_TO_LEFT = /[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc]/;
 
-const originOf = (pass, row) => {
-  const origin = pass.origins[row - 1];
-  return typeof origin === "number" ? "copy" : origin;
-};
+// Where one guess came from, as a sentence.
+function sourceOf(pass, row) {
+  const { kind, place, matched, length, times } = originOf(pass, row);
+  const guess = quoteRow(pass, row);
+  if (place === undefined) {
+    return `The guess ${guess} is ${ORIGINS[kind] ?? `what the drafter calls ${quote(kind)}`}.`;
+  }
+  if (!matched) return `The guess ${guess} is copied from the place that is lit.`;
+  const subject = pass.parents[row - 1] ? "With the guesses before it, the text" : "The text";
+  const ends = `${subject} ends in ${quote(wordsAt(place - matched, place))}`;
+  const match = `${ends}, which it has had before: a match of ${count(matched, "token")}.`;
+  if (kind === "count") {
+    const lit = times > 1 ? ", and the latest is lit" : "";
+    return `${match} We guess its commonest follower, ${guess}. That came ${count(times, "time")}${lit}.`;
+  }
+  const copied = length > 1 ? quote(wordsAt(place, place + length)) : guess;
+  return `${match} So we guess what followed there: ${copied}.`;
+}
+
+function chip(tag, className, content, caption) {
+  return element(tag, `chip ${className}`, content, element("small", "", caption));
+}
 
 function guessChip(pass, row, step) {
   const probability = pass.probabilities[row - 1];
   const odds = typeof probability === "number" ? `${Math.round(100 * probability)}% · ` : "";
-  const isKept = pass.kept_rows.includes(row);
-  const [className, mark] =
-    step < ACCEPT ? ["", ""] : isKept ? ["accepted", "✓ "] : ["rejected", "✗ "];
-  const node = chip(pass.fed[row], className, mark + odds + originOf(pass, row));
-  node.title = `row ${row}`;
+  const verdict = verdictOf(pass, row);
+  const mark = MARKS[verdict];
+  let className = "";
+  let caption = odds + originOf(pass, row).kind;
+  if (step >= ACCEPT) {
+    className = { "✓": "accepted", "✗": "rejected" }[mark] ?? "unused";
+    caption = mark ? `${mark} ${verdict}` : "unused";
+  }
+  const node = chip("button", className, codeOfRow(pass, row), caption);
+  node.dataset.row = row;
+  node.title = `row ${row}` + (step >= ACCEPT ? `: ${verdict}` : "");
+  node.onclick = () => choose(pass, step, row);
   return node;
 }
 
-// Guesses that follow one another share a line. A fork begins a list.
+// Guesses that follow one another share a line. The branches of a fork hang from their parent.
 function branches(pass, row, step) {
   const list = element("ul");
   for (let child of childrenOf(pass, row)) {
-    const run = element("div", "run", guessChip(pass, child, step));
+    const run = element("div", "run");
     while (childrenOf(pass, child).length === 1) {
+      run.append(guessChip(pass, child, step), element("span", "arrow"));
       [child] = childrenOf(pass, child);
-      run.append("→", guessChip(pass, child, step));
     }
-    list.append(element("li", "", run, branches(pass, child, step)));
+    run.append(element("div", "fork", guessChip(pass, child, step), branches(pass, child, step)));
+    list.append(element("li", "", run));
   }
   return list;
 }
 
-function showTree(pass, step) {
-  byId("tree").replaceChildren(
-    chip(pass.fed[0], "cache", "the last token"),
-    branches(pass, 0, step),
-  );
+function choose(pass, step, row) {
+  for (const node of byId("tree").querySelectorAll("button")) {
+    node.setAttribute("aria-pressed", Number(node.dataset.row) === row);
+  }
+  byId("source").textContent = row ? sourceOf(pass, row) : "";
+  showText(pass, step, row);
+}
 
-  const used = new Set(pass.guesses.map((_, i) => originOf(pass, i + 1)));
-  const notes = [...used].flatMap((name) => [
-    element("b", "", name),
-    `: ${ORIGINS[name] ?? "as the drafter calls it"}. `,
-  ]);
-  notes.push("␣ is a space, and ↵ a new line. ");
-  if (pass.probabilities.length)
-    notes.push("A percentage is the drafter's estimate that a guess is kept. ");
-  if (pass.origins_are_inferred)
-    notes.push("This drafter does not say where it copies from, so that was looked up afterwards.");
-  byId("origins").replaceChildren(...(used.size ? notes : ["There is no guess in this pass."]));
+// At first we show a copy, if the draft has one. Row 0 stands for no guess.
+const firstChoice = (pass) => pass.origins.findIndex(hasPlace) + 1 || Math.min(pass.guesses.length, 1);
+
+function showTree(pass, step) {
+  const tree = byId("tree");
+  const hadFocus = [tree, byId("text")].some((box) => box.contains(document.activeElement));
+  const root = chip("span", "cache", codeOfRow(pass, 0), "the last token");
+  root.dataset.row = 0;
+  tree.replaceChildren(root, branches(pass, 0, step));
+  const lately = wordsAt(Math.max(pass.start - 4, 0), pass.start);
+  tree.dir = RIGHT_TO_LEFT.test(lately) ? "rtl" : "ltr";
+  choose(pass, step, firstChoice(pass));
+  if (hadFocus && document.activeElement === document.body) tree.focus({ preventScroll: true });
+
+  const notes = [pass.guesses.length ? "Choose a guess to see its source." : "This pass has no guess."];
+  notes.push("␣ is a space, and ↵ a new line.");
+  if (pass.probabilities.length && step < ACCEPT) {
+    notes.push("A percentage is the drafter's estimate that a guess is kept.");
+  }
+  if (step >= ACCEPT && pass.verdicts.some((verdict) => !MARKS[verdict])) {
+    notes.push("An unused guess follows a wrong one, or the reply's end, so it is never judged.");
+  }
+  if ([...pass.fed, ...pass.picks].some((token) => parts.has(token))) {
+    notes.push(
+      "A rare character takes several tokens. Each is drawn as the character with a dotted frame, " +
+        `or as ${UNFINISHED} if the rest of it is not known.`,
+    );
+  }
+  byId("origins").textContent = notes.join(" ");
 }
