@@ -31,7 +31,7 @@ def tab(request, playwright):
         except Error as error:
             if "unknown command" not in str(error):
                 raise
-            pytest.skip("this Playwright is too new for this Firefox; try playwright==1.56")
+            pytest.skip("this Playwright is too new for this Firefox; try playwright==1.60")
         yield page
 
 

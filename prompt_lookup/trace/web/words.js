@@ -56,8 +56,9 @@ function quote(words) {
   const line = words.trim() ? words.replace(/\n */g, "\n").replace(/^ +| +$/g, "") : "";
   const text = line ? line.split(" ").map(visible).join(" ") : visible(words);
   const characters = [...new Intl.Segmenter().segment(text)].map((each) => each.segment);
-  const cut = `${characters.slice(0, 30).join("")} … ${characters.slice(-22).join("")}`;
-  return `“\u2068${characters.length <= 56 ? text : cut}\u2069”`;
+  const start = characters.slice(0, 30).join("").replace(/ \S{0,12}$/u, "");
+  const end = characters.slice(-22).join("").replace(/^\S{0,12} /u, "");
+  return `“\u2068${characters.length <= 56 ? text : `${start} … ${end}`}\u2069”`;
 }
 
 const quoteToken = (token, word) => (parts.has(token) ? "a part of " : "") + quote(word);
