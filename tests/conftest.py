@@ -88,7 +88,7 @@ def copy(mistral, tmp_path):
 
 @pytest.fixture(scope="session")
 def smol():
-    """The real SmolLM2-135M-Instruct."""
+    """The real SmolLM2-360M-Instruct, which is also the default with no GPU."""
     from folders import SMOL
     from prompt_lookup.loading.hub import locate
 

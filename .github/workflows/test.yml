@@ -23,5 +23,5 @@ jobs:
         if: runner.os == 'macOS'
         shell: bash # so that a failed check fails the pipe
         run: >-
-          .venv-dev/bin/python main.py --report --model HuggingFaceTB/SmolLM2-135M-Instruct
+          .venv-dev/bin/python main.py --report --model HuggingFaceTB/SmolLM2-360M-Instruct
           | tee -a "$GITHUB_STEP_SUMMARY"

@@ -19,7 +19,6 @@ from transformers import PreTrainedTokenizerFast
 import prompt_lookup as pl
 from families import KINDS, new_model, random_model
 from prompt_lookup import compat
-from prompt_lookup.loading.hub import locate
 from prompt_lookup.runners.mlx_lm import drop_in as mlx_lm_steps
 
 PROMPT = "<s>abcabcabc<e>abd"
@@ -151,8 +150,8 @@ def test_a_model_is_freed_when_its_owner_drops_it():
 
 
 @pytest.mark.slow
-def test_a_real_model_says_what_it_says_with_mlx_lm():
-    model, tokenizer = mlx_lm.load(str(locate("HuggingFaceTB/SmolLM2-135M-Instruct")))
+def test_a_real_model_says_what_it_says_with_mlx_lm(smol):
+    model, tokenizer = mlx_lm.load(str(smol))
     model.set_dtype(mx.float32)
     prompt = "<|im_start|>one two one"
     ours, theirs = (list(x.stream_generate(model, tokenizer, prompt, 3)) for x in (compat, mlx_lm))

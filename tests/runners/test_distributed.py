@@ -7,7 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import openai
@@ -197,13 +197,22 @@ def test_the_server_answers_after_a_rest(launch, ask, mistral):
         assert client.chat.completions.create(**asked).choices[0].message.content == expected
 
 
+def first_of_two_free_ports():
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as first, socket.socket() as second:
+            port = first.getsockname()[1]
+            with suppress(OSError):
+                second.bind(("127.0.0.1", port + 1))
+                return port
+
+
 @pytest.mark.slow
 def test_mlx_launch_starts_it(ask, mistral):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = first_of_two_free_ports()
     launcher = [Path(sys.executable).with_name("mlx.launch"), "-n", 2, "--backend", "ring"]
     flags = "--model", mistral, "--prompt", "Hi", "-m", 12, "--json"
     command = [*map(str, [*launcher, "--starting-port", port, "--", *MAIN, *flags])]
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     done = subprocess.run(command, input=b"", env=env, capture_output=True, timeout=120)
+    assert done.stdout, done.stderr.decode()
     assert json.loads(done.stdout)["tokens"] == ask("--prompt", "Hi")["tokens"]

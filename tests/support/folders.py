@@ -18,7 +18,7 @@ V2 = TOKENIZERS / "mistral_instruct_tokenizer_240216.model.v2"  # the default Mi
 V3 = TOKENIZERS / "mistral_instruct_tokenizer_240323.model.v3"
 V7 = TOKENIZERS / "mistral_instruct_tokenizer_241114.model.v7"
 TEKKEN = TOKENIZERS / "tekken_240718.json"
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 IDS = np.random.default_rng(0).integers(3, 128, 40).tolist()
 
 CHATML_MARKS = "<|im_start|>", "<|im_end|>"
