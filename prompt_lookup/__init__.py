@@ -29,8 +29,8 @@ if TYPE_CHECKING:
     from prompt_lookup.engine.generate import generate_many as generate_many
     from prompt_lookup.engine.text import Piece as Piece
     from prompt_lookup.engine.text import stream_text as stream_text
+    from prompt_lookup.runners.load import from_mlx_lm as from_mlx_lm
     from prompt_lookup.runners.load import load as load
-    from prompt_lookup.runners.mlx_lm.loading import from_mlx_lm as from_mlx_lm
 
 __version__ = "0.2.0"
 
@@ -52,7 +52,7 @@ _HOMES = {
     "Step": "core.drafter",
     "Target": "core.target",
     "Tokenizer": "chat.tokenizer",
-    "from_mlx_lm": "runners.mlx_lm.loading",
+    "from_mlx_lm": "runners.load",
     "generate": "engine.generate",
     "generate_many": "engine.generate",
     "load": "runners.load",

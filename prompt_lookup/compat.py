@@ -5,7 +5,6 @@ from prompt_lookup.compat import generate, stream_generate
 
 import logging
 from collections.abc import Generator
-from contextlib import closing
 from functools import cache
 from time import perf_counter
 from typing import Any
@@ -13,14 +12,13 @@ from typing import Any
 import mlx.core as mx
 
 from prompt_lookup.core.errors import require
+from prompt_lookup.runners.mlx_lm.version import REMEDY, unsupported_version
 
 require("prompt_lookup.compat", "mlx-lm", "mlx_lm")
 
 import mlx_lm  # noqa: E402
-from mlx_lm.generate import GenerationResponse, generation_stream  # noqa: E402
+from mlx_lm.generate import GenerationResponse, generation_stream, wired_limit  # noqa: E402
 from mlx_lm.tokenizer_utils import TokenizerWrapper  # noqa: E402
-
-from prompt_lookup.runners.mlx_lm.drop_in import obstacle, token_steps  # noqa: E402
 
 __all__ = ["GenerationResponse", "generate", "stream_generate"]
 _log = logging.getLogger(__name__)
@@ -36,24 +34,32 @@ def stream_generate(
     **kwargs: Any,
 ) -> Generator[GenerationResponse, None, None]:
     """Yield a response for each token, as `mlx_lm.stream_generate` does."""
+    theirs = {"max_tokens": max_tokens, "draft_model": draft_model, **kwargs}
+    if stream is not generation_stream:  # an older mlx-lm takes none
+        theirs["stream"] = stream
+    if installed := unsupported_version():
+        _note_once(f"{installed} generates this by itself. For guesses, run: {REMEDY}.")
+        yield from mlx_lm.stream_generate(model, tokenizer, prompt, **theirs)
+        return
+    from prompt_lookup.runners.mlx_lm.drop_in import obstacle, token_steps
+
     if not isinstance(tokenizer, TokenizerWrapper):
         tokenizer = TokenizerWrapper(tokenizer)
     if isinstance(prompt, str):
         has_bos = tokenizer.bos_token is not None and prompt.startswith(tokenizer.bos_token)
         prompt = tokenizer.encode(prompt, add_special_tokens=not has_bos)
-    ids: Any = prompt.tolist() if isinstance(prompt, mx.array) else list(prompt)
-    cause = obstacle(model, tokenizer, kwargs)
+    ids: Any = mx.array(prompt).tolist()
+    cause = obstacle(model, tokenizer, draft_model, kwargs)
     if cause or not (ids and max_tokens):  # the last two are errors, which mlx-lm will raise
         if cause:
             _note_once(f"{cause} cannot go with guesses, so mlx-lm itself generates this.")
-        theirs = model, tokenizer, prompt, max_tokens, draft_model, stream
-        yield from mlx_lm.stream_generate(*theirs, **kwargs)
+        yield from mlx_lm.stream_generate(model, tokenizer, prompt, **theirs)
         return
 
     detokenizer = tokenizer.detokenizer
     steps = token_steps(model, tokenizer, ids, max_tokens, draft_model, stream, kwargs)
     began = perf_counter()
-    with closing(steps):
+    with wired_limit(model, [stream]):
         for n, (token, logprobs, from_draft) in enumerate(steps, 1):
             if n == 1:
                 prompt_speed = len(ids) / (perf_counter() - began)
@@ -64,7 +70,6 @@ def stream_generate(
                 detokenizer.add_token(token)
             if reason:
                 detokenizer.finalize()
-                steps.close()  # the caller's prompt_cache is up to date before the last response
             yield GenerationResponse(
                 text=detokenizer.last_segment,
                 token=token,

@@ -49,6 +49,7 @@ def reading(what: object, remedy: str = "download or convert the model again") -
 def require(purpose: str, extra: str, *modules: str) -> None:
     """Refuse if an optional extra is not installed."""
     if missing := [name.replace("_", "-") for name in modules if not find_spec(name)]:
+        python = " (with Python 3.11 or later)" if extra == "mlx-lm" else ""
         raise InputError(
-            f'{purpose} needs the extra "{extra}"; run: pip install {" ".join(missing)}'
+            f'{purpose} needs the extra "{extra}"{python}; run: pip install {" ".join(missing)}'
         )

@@ -70,8 +70,8 @@ class UnknownArchitectureError(InputError):
     def __str__(self) -> str:
         others = "another model" if self.setting else ", ".join(_FAMILIES)
         return (
-            f"unsupported {self.what}; use {others}, or `pip install mlx-lm` and give the model to "
-            "--model as it is"
+            f"unsupported {self.what}; use {others}, or `pip install mlx-lm` (with Python 3.11 or "
+            "later) and give the model to --model as it is"
         )
 
 

@@ -5,11 +5,12 @@ import sys
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import mlx.core as mx
 
 from prompt_lookup.chat.tokenizer import Tokenizer
-from prompt_lookup.core.errors import InputError, reading, require
+from prompt_lookup.core.errors import InputError, reading
 from prompt_lookup.core.runner import Runner
 from prompt_lookup.loading.checkpoint import eos_ids, read_model
 from prompt_lookup.loading.config import UnknownArchitectureError
@@ -18,6 +19,7 @@ from prompt_lookup.loading.hub import locate
 from prompt_lookup.loading.lora import adapt, read_lora
 from prompt_lookup.runners import model_code
 from prompt_lookup.runners.caches import PortableKVCache
+from prompt_lookup.runners.mlx_lm.version import require_mlx_lm
 from prompt_lookup.runners.weights import describe, keep_in_memory, mlx_device
 from prompt_lookup.system.files import read_json
 from prompt_lookup.system.machine import has_gpu
@@ -33,7 +35,7 @@ def load(
     lora = None if adapter_path is None else read_lora(adapter_path)
     folder = locate_any(name)
     if lora and not lora.is_plain:
-        require("this kind of adapter", "mlx-lm", "mlx_lm")
+        require_mlx_lm("this kind of adapter")
         from prompt_lookup.runners.mlx_lm.loading import load_with_mlx_lm
 
         family = read_json(folder / "config.json").get("model_type")
@@ -72,6 +74,14 @@ def load(
     return Runner(model, traits), tokenizer
 
 
+def from_mlx_lm(model: Any, tokenizer: Any) -> tuple[Runner, Tokenizer]:
+    """Wrap what `mlx_lm.load` returned, as what our `load` returns."""
+    require_mlx_lm("from_mlx_lm")
+    from prompt_lookup.runners.mlx_lm.loading import wrap_pair
+
+    return wrap_pair(model, tokenizer)
+
+
 @cache  # so that it is said once, though a draft model is loaded too
 def _note_slowness(files: str) -> None:
     logging.getLogger(__name__).warning(
@@ -89,6 +99,7 @@ def _leave_to_mlx_lm(folder: Path, error: UnknownArchitectureError) -> None:
     """Refuse, unless mlx-lm is installed and knows the architecture."""
     if not find_spec("mlx_lm"):
         raise error
+    require_mlx_lm(f"the {error.what}")
     from prompt_lookup.runners.mlx_lm.loading import check_architecture
 
     check_architecture(folder, error)

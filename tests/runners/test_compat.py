@@ -2,24 +2,34 @@
 
 import gc
 import inspect
+import pickle
+import random
+import sys
 import weakref
-from copy import deepcopy
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from itertools import islice
+from pathlib import Path
 
 import mlx.core as mx
 import mlx_lm
+import numpy as np
 import pytest
-from mlx_lm.models.cache import make_prompt_cache
+from mlx.utils import tree_map_with_path
+from mlx_lm.models.cache import ArraysCache, RotatingKVCache, make_prompt_cache
 from mlx_lm.sample_utils import make_logits_processors, make_sampler
 from mlx_lm.tokenizer_utils import TokenizerWrapper
+from mlx_lm.tuner.utils import linear_to_lora_layers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 import prompt_lookup as pl
+from fakes import Guessing
 from families import KINDS, new_model, random_model
 from prompt_lookup import compat
 from prompt_lookup.runners.mlx_lm import drop_in as mlx_lm_steps
+from prompt_lookup.runners.mlx_lm.plain import leaves
+from prompt_lookup.runners.mlx_lm.version import SUPPORTED
 
 PROMPT = "<s>abcabcabc<e>abd"
 every_kind = pytest.mark.parametrize("family", KINDS.values(), ids=KINDS)
@@ -89,37 +99,180 @@ def test_the_responses_are_mlx_lm_s(family, samples, foresight):
     foresight(theirs)
     calls.clear()
     ours = stream(compat, model, **options)
-    assert facts(ours) == facts(theirs) and len(calls) == 24 * samples
+    assert facts(ours) == facts(theirs) and len(calls) == 25 * samples
     assert sum(response.from_draft for response in ours) >= 15
     for a, b in zip(ours, theirs, strict=True):
         assert mx.allclose(a.logprobs, b.logprobs, atol=2e-3)
 
 
+def contents(prompt_cache):
+    """What the next token would attend to, and each recurrent state."""
+    for layer in leaves(prompt_cache):
+        if type(layer) is ArraysCache:
+            yield from layer.cache
+        elif layer.offset:
+            yield mx.array(layer.offset)
+            for x in layer.keys_and_values():
+                is_ring = type(layer) is RotatingKVCache
+                yield layer._temporal_order(x)[:, :, 1 - layer.max_size :] if is_ring else x
+
+
+def state_of(model):
+    return pickle.dumps(model), [(type(x), x.training, *vars(x), *x) for x in model.modules()]
+
+
+def random_calls(library, model, seed):
+    """A program's turns on one cache. It yields all that the program can see, after each token."""
+    rng, prompt_cache, streams, seen = random.Random(seed), make_prompt_cache(model), [], []
+    mx.random.seed(seed)
+    processors = make_logits_processors({1: -1.0}, 1.3)
+    processors.append(lambda tokens, logits: seen.append(tokens.tolist()) or logits)
+    for _ in range(7):
+        if streams and rng.random() < 0.3:  # a stream that was left open, other turns ago
+            responses = streams.pop(0)
+        else:
+            options = {
+                "prompt_cache": prompt_cache if rng.random() < 0.8 else None,
+                "sampler": rng.choice([None, make_sampler(0.8), make_sampler(1.0, top_k=5)]),
+                "logits_processors": rng.choice([None, processors]),
+                "prefill_step_size": rng.choice([3, 2048]),
+                "prompt_progress_callback": lambda *progress: seen.append(progress),
+            }
+            prompt = rng.choice([list, mx.array, np.array])(
+                rng.choices(range(2, 64), k=rng.choice([1, 2, 9]))
+            )
+            caller = rng.choice([library, library, mlx_lm])
+            n = rng.choice([1, 7, 14])
+            responses = caller.stream_generate(model, letters(), prompt, n, **options)
+        for response in islice(responses, rng.choice([2, 4, 5, None])):
+            yield (
+                response,
+                list(seen),
+                [mx.array(x) for x in contents(prompt_cache) if x is not None],
+            )
+            seen.clear()
+        if rng.random() < 0.5:
+            streams.append(responses)
+
+
 @pytest.mark.slow
-@every_kind
-@pytest.mark.parametrize("first, stop_after", [([7], 1), (PROMPT, 3), ([7], 8), (PROMPT, None)])
-def test_the_two_take_turns_on_one_prompt_cache(family, first, stop_after, foresight):
-    model, never_ends = random_model(family)[0], make_logits_processors({1: -99})
-    theirs, shared = make_prompt_cache(model), make_prompt_cache(model)
-    for library, prompt in ((compat, first), (mlx_lm, [9]), (compat, "xyz"), (mlx_lm, "pq")):
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    "family", [*KINDS.values(), "gemma4_text", "falcon_h1", "qwen3_next", "gpt2"]
+)
+def test_any_calls_leave_the_text_the_cache_and_the_model_as_mlx_lm_does(family, seed, monkeypatch):
+    model, rng = new_model(family)[0].train(), random.Random(seed)
+    theirs, before = list(random_calls(mlx_lm, model, seed)), state_of(model)
+    ours = []
 
-        def turn(library, cache, n):
-            options = {"prompt_cache": cache, "logits_processors": never_ends}
-            return list(islice(library.stream_generate(model, letters(), prompt, 12, **options), n))  # noqa: B023
+    def guess(text):
+        """The token of row 0 has yet to come out. Then some are right, and the last is wrong."""
+        coming = theirs[len(ours) + 1 :][: rng.choice([0, 1, 4, 4])]
+        return [response.token for response, _, _ in coming] + [5] * rng.randrange(2)
 
-        foresight(turn(mlx_lm, deepcopy(theirs), None))
-        wanted, got = turn(mlx_lm, theirs, stop_after), turn(library, shared, stop_after)
-        assert facts(got) == facts(wanted)
+    monkeypatch.setattr(mlx_lm_steps.DrafterFactory, "new", lambda self: Guessing(guess))
+    for got, wanted in zip(random_calls(compat, model, seed), theirs, strict=True):
+        ours.append(got[0])
+        assert facts(got[:1]) == facts(wanted[:1]) and got[1] == wanted[1]
         assert mx.allclose(got[0].logprobs, wanted[0].logprobs, atol=2e-3)
-        assert [getattr(x, "offset", 0) for x in shared] == [
-            getattr(x, "offset", 0) for x in theirs
-        ]
+        for a, b in zip(got[2], wanted[2], strict=True):
+            assert a.shape == b.shape and mx.allclose(a, b, atol=2e-3, rtol=2e-3)
+        assert state_of(model) == before
+    assert any(response.from_draft for response in ours)
+
+
+@every_kind
+def test_a_guess_that_overflows_leaves_no_trace_in_the_caller_s_cache(family, monkeypatch):
+    model = new_model(family, tie_word_embeddings=False)[0]
+    options = {"logits_processors": make_logits_processors({1: -99, 63: -99})}
+    theirs = stream(mlx_lm, model, prompt_cache=make_prompt_cache(model), **options)
+    embed = type(model.model.embed_tokens).__call__
+    overflow = lambda self, x: mx.where(x[..., None] == 63, mx.nan, embed(self, x))  # noqa: E731
+    monkeypatch.setattr(type(model.model.embed_tokens), "__call__", overflow)
+    monkeypatch.setattr(mlx_lm_steps.DrafterFactory, "new", lambda self: Guessing(lambda _: [63]))
+    ours = stream(compat, model, prompt_cache=make_prompt_cache(model), **options)
+    assert facts(ours) == facts(theirs)
+
+
+@pytest.mark.parametrize("family", ["phi3", "gpt2"])
+def test_a_long_prompt_cache_is_not_copied(family, foresight):
+    model, peaks = random_model(family, num_hidden_layers=8, n_layer=8, n_positions=9000)[0], []
+    for library in (mlx_lm, compat, compat):
+        prompt_cache = make_prompt_cache(model)
+        model(mx.array([[2]]), cache=prompt_cache)
+        for layer in prompt_cache:
+            layer.update_and_fetch(*mx.random.normal((2, 1, layer.keys.shape[1], 8000, 16)))
+        mx.eval([layer.state for layer in prompt_cache])
+        gc.collect()
+        others = mx.get_active_memory() - sum(layer.nbytes for layer in prompt_cache)
+        mx.reset_peak_memory()
+        foresight(stream(library, model, [7], 9, prompt_cache=prompt_cache))
+        peaks.append(mx.get_peak_memory() - others)
+    assert peaks[2] < 1.1 * peaks[0]
+
+
+@every_kind
+def test_logprobs_can_be_read_on_another_thread(family, foresight):
+    model = random_model(family)[0]
+    foresight(theirs := stream(mlx_lm, model))
+    with ThreadPoolExecutor(1) as worker:
+        ours = worker.submit(stream, compat, model).result()
+        for a, b in zip(ours, theirs, strict=True):
+            assert mx.allclose(a.logprobs, b.logprobs, atol=2e-3)
+
+
+def test_the_wired_limit_is_put_back(monkeypatch):
+    limits, generate_py = [7], sys.modules["mlx_lm.generate"]
+
+    def set_limit(limit):
+        limits.append(limit)
+        return limits[-2]
+
+    monkeypatch.setattr(mx, "set_wired_limit", set_limit)
+    monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": 10**9})
+    monkeypatch.setattr(generate_py, "maybe_set_recommended_wired_limit", lambda: set_limit(10**9))
+    monkeypatch.setattr("prompt_lookup.runners.weights.has_gpu", lambda: True)
+    stream(compat, new_model("phi3")[0], n=2)
+    assert limits == [7, 10**9, 7]
+
+
+def test_dropout_in_training_mode_is_left_to_mlx_lm(caplog):
+    model = new_model("phi3")[0]
+    linear_to_lora_layers(model, 2, {"rank": 4, "scale": 20.0, "dropout": 0.5})
+    model.update(tree_map_with_path(lambda k, w: w + 0.1 * ("lora_b" in k), model.parameters()))
+    texts = []
+    for is_training in (False, True):
+        texts.append(facts(stream(compat, model.train(is_training))))
+        assert texts[-1] == facts(stream(mlx_lm, model))
+        assert ("Dropout in training mode" in caplog.text) == is_training
+    assert texts[0] != texts[1]
+
+
+def test_a_sharded_model_is_left_to_mlx_lm_or_refused(caplog):
+    model = new_model("llama")[0]
+    model.shard(mx.distributed.init())
+    assert facts(stream(compat, model)) == facts(stream(mlx_lm, model))
+    assert "A sharded model cannot go with guesses" in caplog.text
+    with pytest.raises(pl.InputError, match="sharded"):
+        pl.from_mlx_lm(model, letters())
+
+
+@pytest.mark.parametrize("version", ["0.31.3", "0.34.0"])
+def test_an_unsupported_mlx_lm_is_named_and_generates_by_itself(version, monkeypatch, caplog):
+    model = random_model("phi3")[0]
+    monkeypatch.setattr(mlx_lm, "__version__", version)
+    monkeypatch.setattr(mlx_lm_steps, "token_steps", None)
+    assert facts(stream(compat, model)) == facts(stream(mlx_lm, model))
+    assert f"mlx-lm {version} generates this by itself" in caplog.text
+    with pytest.raises(pl.InputError, match=f"mlx-lm {version}; run: pip install .mlx-lm>="):
+        pl.from_mlx_lm(model, letters())
+    assert f'"mlx-lm{SUPPORTED}"' in (Path(pl.__file__).parents[1] / "pyproject.toml").read_text()
 
 
 def test_progress_a_draft_model_an_eos_and_no_limit(capsys):
     model, seen = random_model("phi3")[0], []
     stream(compat, model, prefill_step_size=5, prompt_progress_callback=lambda *x: seen.append(x))
-    assert seen == [(0, 14), (5, 14), (10, 14), (14, 14)]
+    assert seen == [(0, 14), (5, 14), (10, 14), (13, 14), (14, 14)]
     assert facts(stream(compat, model, draft_model=model)) == facts(stream(mlx_lm, model))
 
     def ends(tokens, logits):

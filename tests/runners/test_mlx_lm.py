@@ -1,5 +1,6 @@
 """What is particular to mlx-lm's models. test_caches.py holds them to all that our own does."""
 
+import io
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -91,7 +92,7 @@ def test_a_rejection_reads_no_weight_matrix_again(family, monkeypatch):
     for _ in PromptLookupDecoder(model, Guessing(lambda _: [0, 0, 0])).steps(PROMPT, 10):
         counts.append(len(calls))
         calls.clear()
-    assert len(set(counts)) == 1
+    assert len(set(counts[1:])) == 1  # the first is the prompt's
 
 
 @pytest.mark.parametrize("family", ["gemma3_text", "lfm2"])
@@ -133,6 +134,24 @@ def test_a_sliding_layer_stores_and_attends_to_little_more_than_its_window(monke
     assert decoder.last_cache.last.cache.nbytes < 1.3 * sum(layer.nbytes for layer in theirs)
 
 
+def test_layers_that_keep_no_cache_see_only_the_last_token_of_a_prompt():
+    model, _ = new_model("gemma4_text")
+    ours, mlp, rows = wrapped(model), model.layers[-1].mlp, []
+
+    class Noting(type(mlp)):
+        def __call__(self, x):
+            rows.append(super().__call__(x))
+            return rows[-1]
+
+    def was_computed(x):
+        mx.export_to_dot(graph := io.StringIO(), x)
+        return "->" not in graph.getvalue()
+
+    mlp.__class__ = Noting
+    generate(ours, PROMPT, 1)
+    assert sum(x.shape[1] for x in rows if was_computed(x)) == 1
+
+
 def test_a_context_that_is_unstated_is_the_family_s_real_one():
     config = {"model_type": "gemma3", "text_config": {"model_type": "gemma3_text"}}
     assert context_of(random_model("gemma3_text")[0], config) == 131072
@@ -169,6 +188,8 @@ def phi(tmp_path):
 def test_load_and_the_command_line_turn_to_mlx_lm(phi, ask, refused, monkeypatch):
     reply = ask("--model", phi, "--raw", "--prompt", "Hello")
     assert reply["tokens"] == its_own_tokens(mlx_lm.load(str(phi))[0], reply["prompt_ids"], 12)
+    monkeypatch.setattr(mlx_lm, "__version__", "0.31.3")
+    assert "mlx-lm 0.31.3; run: pip" in refused("main", "--model", phi, "--prompt", "Hello")
     monkeypatch.setitem(sys.modules, "mlx_lm", None)
     assert "pip install mlx-lm" in refused("main", "--model", phi, "--prompt", "Hello")
 
@@ -184,7 +205,8 @@ def test_a_loaded_pair_is_wrapped_with_its_adapter(phi):
     prompt = tokenizer.encode("Hello there")
     assert prompt == theirs.encode("Hello there") and ours.eos_ids == {2}
     tokens = generate(ours, prompt, 12, AutoDrafter(3))
-    assert tokens == its_own_tokens(model, prompt, 12) != generate(load(phi)[0], prompt, 12)
+    assert all(x.training for x in model.modules() if isinstance(x, nn.Dropout))
+    assert tokens == its_own_tokens(model.eval(), prompt, 12) != generate(load(phi)[0], prompt, 12)
 
 
 def test_code_in_a_model_s_folder_is_never_run(phi, refused):

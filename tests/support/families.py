@@ -76,12 +76,103 @@ FAMILIES = {
         "num_key_value_heads": 2,
     },
 }
+
+# With those above, these cover every file in known.py.
+DELTA = {key: value for key, value in FAMILIES["qwen3_next"].items() if "linear" in key}
+QWEN3_5 = SIZES | DELTA | {"full_attention_interval": 2}
+QWEN_EXPERTS = {key: value for key, value in FAMILIES["qwen3_next"].items() if key not in DELTA}
+ROUTED = {
+    "n_routed_experts": 4,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 2,
+    "n_group": 1,
+    "topk_group": 1,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 1.8,
+    "moe_intermediate_size": 32,
+}
+GLM = {"attention_bias": False, "partial_rotary_factor": 0.5, "tie_word_embeddings": False}
+GLM_EXPERTS = GLM | ROUTED | {"first_k_dense_replace": 1, "rope_scaling": None}
+GRANITE = {
+    "embedding_multiplier": 12,
+    "attention_multiplier": 0.25,
+    "logits_scaling": 1,
+    "residual_multiplier": 1.0,
+    "attention_bias": False,
+    "mlp_bias": False,
+    "tie_word_embeddings": False,
+}
+YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 16}
+MINISTRAL = {"rope_parameters": YARN | {"rope_theta": 1e4, "llama_4_scaling_beta": 0.1}}
+MORE_FAMILIES = {
+    "llama": {},
+    "smollm3": {"no_rope_layers": [1, 0]},
+    "phi": {"partial_rotary_factor": 0.5},
+    "gemma": {},
+    "gemma3": {"text_config": SIZES | FAMILIES["gemma3_text"] | {"model_type": "gemma3_text"}},
+    "gemma4": {"text_config": SIZES | FAMILIES["gemma4_text"]},
+    "glm": GLM,
+    "glm4": GLM,
+    "glm4_moe": GLM_EXPERTS | {"use_qk_norm": False},
+    "glm4_moe_lite": {
+        **GLM_EXPERTS,
+        "num_key_value_heads": 2,
+        "kv_lora_rank": 32,
+        "q_lora_rank": 32,
+        "qk_rope_head_dim": 8,
+        "qk_nope_head_dim": 8,
+        "v_head_dim": 16,
+    },
+    "granite": GRANITE,
+    "granitemoe": GRANITE | EXPERTS,
+    "granitemoehybrid": {
+        **GRANITE,
+        **EXPERTS,
+        "layer_types": ["mamba", "attention"],
+        "shared_intermediate_size": 32,
+        "mamba_n_heads": 4,
+        "mamba_d_head": 16,
+        "mamba_d_state": 32,
+        "mamba_d_conv": 4,
+        "mamba_n_groups": 1,
+        "mamba_proj_bias": False,
+        "mamba_conv_bias": True,
+    },
+    "lfm2_moe": {
+        **FAMILIES["lfm2"],
+        **ROUTED,
+        "num_experts": 4,
+        "use_expert_bias": True,
+        "num_dense_layers": 1,
+    },
+    "mistral3": {"text_config": SIZES | MINISTRAL | {"model_type": "ministral3"}},
+    "nemotron": {"hidden_act": "relu2", "norm_eps": 1e-5},
+    "nemotron_h": {
+        **ROUTED,
+        **dict.fromkeys(("attention_bias", "mamba_proj_bias", "mlp_bias", "use_bias"), False),
+        "hybrid_override_pattern": "M*E",
+        "num_hidden_layers": 3,
+        "mamba_num_heads": 2,
+        "mamba_head_dim": 16,
+        "ssm_state_size": 32,
+        "conv_kernel": 4,
+        "n_groups": 1,
+        "layer_norm_epsilon": 1e-5,
+        "use_conv_bias": True,
+        "moe_shared_expert_intermediate_size": 32,
+    },
+    "qwen2": {"rope_scaling": YARN},
+    "qwen3": {"tie_word_embeddings": False},
+    "qwen3_moe": QWEN_EXPERTS | {"tie_word_embeddings": False, "norm_topk_prob": True},
+    "qwen3_5": {"text_config": QWEN3_5},
+    "qwen3_5_moe": {"text_config": QWEN3_5 | QWEN_EXPERTS},
+}
 KINDS = {"plain": "phi3", "sliding": "gemma3_text", "recurrent": "lfm2"}
 
 
 def new_model(family, seed=0, **changes):
     """The model and its config."""
-    config = SIZES | FAMILIES.get(family, {}) | {"model_type": family} | changes
+    config = SIZES | (FAMILIES | MORE_FAMILIES).get(family, {}) | {"model_type": family} | changes
     module = import_module(f"mlx_lm.models.{family}")
     mx.random.seed(seed)
     model = module.Model(module.ModelArgs.from_dict(config))

@@ -1,6 +1,6 @@
 """A model of mlx-lm's as a target, with caches of ours and the hooks of hooks.py."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -10,21 +10,12 @@ from mlx_lm.models import cache as caches
 from prompt_lookup.runners.mlx_lm import hooks
 from prompt_lookup.runners.mlx_lm.cache import CheckpointedCaches, LayerCaches
 from prompt_lookup.runners.mlx_lm.layers import KeyLayer, StateLayer
-from prompt_lookup.runners.mlx_lm.plain import PREFILL_STEP, ModelSizes
+from prompt_lookup.runners.mlx_lm.plain import PREFILL_STEP, ModelSizes, leaves, rebuilt
 from prompt_lookup.runners.mlx_lm.rows import KeysStandIn, PassOfOurs, ReplyRows, StateStandIn
+from prompt_lookup.runners.mlx_lm.swapping import Swaps
 from prompt_lookup.runners.shared_cache import parts_of
 
-
-def leaves(layers: Sequence[Any]) -> Iterator[Any]:
-    """mlx-lm's caches, of which one layer may have several."""
-    for cache in layers:
-        yield from leaves(cache.caches) if type(cache) is caches.CacheList else [cache]
-
-
-def _rebuilt(cache: Any, leaf: Callable[[Any], Any]) -> Any:
-    if type(cache) is caches.CacheList:
-        return caches.CacheList(*(_rebuilt(inner, leaf) for inner in cache.caches))
-    return leaf(cache)
+_FEW_ROWS = 8  # the head takes this many in about the time of one
 
 
 def _our_layer(cache: Any) -> KeyLayer | StateLayer:
@@ -51,9 +42,9 @@ class Adapter:
         self.prefill_step = PREFILL_STEP
         self.takes_drafts = self.shares_passes = True
         self.takes_trees = not self.is_recurrent  # each path would need a state of its own
-        self.skips_rows = True  # in prefill, only the last row goes through the head
         self.false_offset: int | None = None  # for check.py
-        hooks.install(model, self._recurrent_layers() if self.is_recurrent else [])
+        self.swaps = Swaps(model)
+        hooks.install(self.swaps, model, self._recurrent_layers() if self.is_recurrent else [])
 
     def _recurrent_layers(self) -> list[Any]:
         def finder(cache: Any) -> Any:
@@ -61,8 +52,9 @@ class Adapter:
                 hooks.StateFinder(len(cache.cache)) if type(cache) is caches.ArraysCache else cache
             )
 
-        probe = [_rebuilt(cache, finder) for cache in caches.make_prompt_cache(self.inner)]
-        self.inner(mx.array([[0]]), cache=probe)  # lazy, so nothing is computed
+        probe = [rebuilt(cache, finder) for cache in caches.make_prompt_cache(self.inner)]
+        with self.swaps.in_place():
+            self.inner(mx.array([[0]]), cache=probe)  # lazy, so nothing is computed
         finders = [x for x in leaves(probe) if isinstance(x, hooks.StateFinder)]
         return [each.running[0] for each in finders if each.running]
 
@@ -78,6 +70,22 @@ class Adapter:
         mask: np.ndarray | None = None,
         last_only: bool = False,
     ) -> mx.array:
+        if last_only and len(tokens) > _FEW_ROWS and cache.offset + len(tokens) == cache.reserved:
+            # A prompt's last token goes in alone, as in mlx-lm. Nothing reads the logits of the
+            # others, so MLX computes only what the cache needs of them.
+            self._run(tokens[:-1], cache, None, None)
+            cache.keep_early(len(tokens) - 1)
+            tokens = tokens[-1:]
+        logits = self._run(tokens, cache, positions, mask)
+        return logits[-1:] if last_only else logits
+
+    def _run(
+        self,
+        tokens: Sequence[int],
+        cache: Any,
+        positions: np.ndarray | None,
+        mask: np.ndarray | None,
+    ) -> mx.array:
         owners = []
         parts = []
         for own, rows in parts_of(cache):
@@ -91,7 +99,7 @@ class Adapter:
                 parts.append(ReplyRows(rows, positions[rows], mask[rows, rows], []))
             owners.append(own)
 
-        now = PassOfOurs(parts, mask is None, last_only and self.skips_rows, owners[0].offset, None)
+        now = PassOfOurs(self.swaps, parts, mask is None, owners[0].offset)
         if len(parts) > 1 or parts[0].visible is not None:
             now.positions = mx.array(np.concatenate([part.positions for part in parts]), mx.int32)
             now.offset = self.false_offset or now.offset
@@ -102,9 +110,9 @@ class Adapter:
             is_state = type(theirs) is caches.ArraysCache
             return StateStandIn(layers) if is_state else KeysStandIn(now, layers)
 
-        stand_ins = [_rebuilt(theirs, stand_in) for theirs in self._theirs]
+        stand_ins = [rebuilt(theirs, stand_in) for theirs in self._theirs]
         with hooks.during(now):
             logits = self.inner(mx.array([list(tokens)]), cache=stand_ins)[0]
         now.patches.clear()
         now.pairs.clear()  # MLX writes a buffer in place only if nothing else refers to it
-        return logits[-1:] if last_only else logits
+        return logits

@@ -16,11 +16,12 @@ _Self = TypeVar("_Self", bound="LayerCaches")
 
 
 class LayerCaches:
-    """For a model whose layers all keep every token, so that it can go back to any."""
+    """It can go back to any length, if all of its layers keep every token."""
 
     def __init__(self, layers: Sequence[KeyLayer | StateLayer]) -> None:
         self.layers: list[Any] = list(layers)
-        self.offset = 0
+        self.offset = self.reserved = 0
+        self._kept_early = 0
         self.is_in_prefill = False  # the adapter sets this for each pass
 
     @property
@@ -32,6 +33,7 @@ class LayerCaches:
         return sum(x.nbytes for layer in self.layers for x in layer.arrays)
 
     def reserve(self, length: int) -> None:
+        self.reserved = length
         for layer in self._whole:
             layer.reserved = length
 
@@ -40,24 +42,37 @@ class LayerCaches:
         return []
 
     def keep(self, rows: Sequence[int]) -> None:
+        self._commit(rows[: len(rows) - self._kept_early])
+        self._kept_early = 0
+        if self.is_in_prefill:
+            mx.eval([layer.arrays for layer in self.layers])
+
+    def keep_early(self, n: int) -> None:
+        """Commit the first `n` rows of a chunk of a prompt. `keep` will be told of them again."""
+        self._commit(range(n))
+        self._kept_early = n
+        mx.async_eval([layer.arrays for layer in self.layers])
+
+    def _commit(self, rows: Sequence[int]) -> None:
         start = self.offset
         for layer in self.layers:
             layer.keep(rows)
         self.offset += len(rows)
         if self.is_in_prefill:
             self._after_a_chunk(start)
-            mx.eval([layer.arrays for layer in self.layers])
         if start // 256 != self.offset // 256:
             mx.clear_cache()  # MLX pools freed buffers, and as the text grows they no longer fit
 
     def _after_a_chunk(self, start: int) -> None:
-        """There is nothing to save."""
+        for layer in self.layers:
+            layer.shrink()
 
     def truncate(self, length: int) -> None:
         if not 0 <= length <= self.offset:
             raise ValueError(f"cannot truncate {self.offset} cached tokens to {length}")
         for layer in self.layers:
             layer.go_back(length)
+        self._kept_early = 0
         self.offset = length
 
     def prefix(self: _Self, length: int, room: int) -> _Self:
@@ -134,8 +149,7 @@ class CheckpointedCaches(LayerCaches):
     def _after_a_chunk(self, start: int) -> None:
         for place in sorted(p for p in self._planned if start < p <= self.offset):
             self._save(place)
-        for layer in self.layers:
-            layer.shrink()
+        super()._after_a_chunk(start)
 
     def _save(self, place: int) -> None:
         for layer in self.layers:

@@ -1,28 +1,26 @@
-"""The check at load: do our caches and hooks give this model's own logits?
+"""Choose what a model gets, and check at load that this gives the model's own logits.
 
-Each thing that we add is tried on a few rows, beside mlx-lm's plain decoding. What is wrong, or
-raises because mlx-lm has changed, is turned off, with one note.
+known.py says which models get our caches and hooks. As a second guard, each thing that we add is
+tried on a few rows, beside mlx-lm's plain decoding. What is wrong, or raises, is turned off, with
+one note.
 """
-
-from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 import mlx.core as mx
 import numpy as np
 
-from prompt_lookup.core.caches import Checkpointed, plan_checkpoints
+from prompt_lookup.core.caches import Checkpointed, Storable, copy_of_prefix, plan_checkpoints
 from prompt_lookup.core.drafter import Draft
 from prompt_lookup.core.logits import to_numpy
+from prompt_lookup.core.target import Cache, Target
 from prompt_lookup.decoder import tree_depths, tree_mask
-from prompt_lookup.runners.mlx_lm.plain import ModelSizes, PlainAdapter
+from prompt_lookup.runners.mlx_lm import known
+from prompt_lookup.runners.mlx_lm.adapter import Adapter
+from prompt_lookup.runners.mlx_lm.plain import ChainAdapter, ModelSizes, PlainAdapter, can_trim
 from prompt_lookup.runners.shared_cache import Rows, run_together
-
-if TYPE_CHECKING:  # these may fail to import with a newer mlx-lm
-    from prompt_lookup.runners.mlx_lm.adapter import Adapter
-    from prompt_lookup.runners.mlx_lm.cache import LayerCaches
 
 _LENGTH = 8  # tokens in the text that is used
 _PROMPT = 4  # this many of them are prefilled
@@ -31,23 +29,22 @@ _CHECKPOINT = 2  # and the state after this many is kept
 _ROUNDING = {mx.bfloat16: 0.06, mx.float16: 0.015, mx.float32: 0.002}
 _ONE_ROW = 8  # how many times further a single row may be off
 _FAR = 100_000  # a position at which any scaling by position has set in
+_Tried = TypeVar("_Tried")
 _log = logging.getLogger(__name__)
 
 
 def best_adapter(model: Any, eos_ids: frozenset[int], args: ModelSizes) -> Adapter | PlainAdapter:
     plain = PlainAdapter(model, eos_ids, args)
+    if known.depends_on_the_pass_s_length(model):
+        return _plainly(plain, "its rotary embedding depends on the length of a pass")
+    if layer := known.untested_layer(model):
+        return _without_hooks(plain, f"its {layer} is not a layer that we have tested")
     check = _Check(plain)
     try:
-        from prompt_lookup.runners.mlx_lm.adapter import Adapter
-
         adapter = Adapter(model, eos_ids, args)
-        if _failure(check.chains, adapter):
-            adapter.skips_rows = False
-            adapter.prefill_step = 512  # so that a chunk's logits fit in memory
-            check.chains(adapter)
+        check.chains(adapter)
     except Exception as error:
-        _log.warning(f"This model is decoded plainly, with no guesses, because {_cause(error)}.")
-        return plain
+        return _without_hooks(plain, _cause(error))
 
     lacks = {}
     if adapter.takes_trees and (cause := _failure(check.trees, adapter)):
@@ -62,7 +59,20 @@ def best_adapter(model: Any, eos_ids: frozenset[int], args: ModelSizes) -> Adapt
     return adapter
 
 
-def _failure(attempt: Callable[[Adapter], None], adapter: Adapter) -> str:
+def _without_hooks(plain: PlainAdapter, cause: str) -> PlainAdapter:
+    chains = ChainAdapter(plain.inner, plain.eos_ids, plain.args)
+    if not can_trim(plain.make_cache().layers) or _failure(_Check(plain).chains, chains):
+        return _plainly(plain, cause)
+    _log.warning(f"This model gets no trees of guesses or shared passes, because {cause}.")
+    return chains
+
+
+def _plainly(plain: PlainAdapter, cause: str) -> PlainAdapter:
+    _log.warning(f"This model is decoded plainly, with no guesses, because {cause}.")
+    return plain
+
+
+def _failure(attempt: Callable[[_Tried], None], adapter: _Tried) -> str:
     try:
         attempt(adapter)
     except Exception as error:
@@ -84,7 +94,10 @@ class _Check:
         self._wrong = (self._text[0] + 1) % size
         self._far = max(min(_FAR, plain.args.max_position_embeddings - 2 * _LENGTH), 1)
         cache = plain.make_cache()
-        rows = [plain([token], cache)[0] for token in self._text]
+        rows = []
+        for token in self._text:
+            rows.append(plain([token], cache)[0])
+            cache.keep([0])
         self._expected = to_numpy(mx.stack(rows))  # after each token of the text
         # mlx-lm's own pass of several rows shows how much this model's rounding does.
         noise = np.median(self._errors(plain(self._text, plain.make_cache()), range(_LENGTH)))
@@ -105,25 +118,25 @@ class _Check:
         ):
             raise ValueError("its logits then differ from mlx-lm's own")
 
-    def _after_the_prompt(self, adapter: Adapter) -> tuple[LayerCaches, mx.array]:
+    def _after_the_prompt(self, adapter: Target) -> tuple[Cache, mx.array]:
         cache = adapter.make_cache()
         plan_checkpoints(cache, [_CHECKPOINT])
         logits = adapter(self._text[:_PROMPT], cache, last_only=True)
         cache.keep(range(_PROMPT))
         return cache, logits
 
-    def _fed(self, cache: LayerCaches, draft: Draft) -> Rows:
+    def _fed(self, cache: Cache, draft: Draft) -> Rows:
         tokens = [self._text[cache.offset], *draft.tokens]
         mask = tree_mask(draft)
         return Rows(tokens, cache, cache.offset + tree_depths(mask), mask)
 
-    def _goes_on_rightly(self, adapter: Adapter, cache: LayerCaches) -> None:
+    def _goes_on_rightly(self, adapter: Target, cache: Cache) -> None:
         """Feed the next three tokens of the text."""
         start = cache.offset
         logits = to_numpy(adapter(*self._fed(cache, Draft(self._text[start + 1 : start + 3]))))
         self._compare(logits, range(start, start + 3))
 
-    def chains(self, adapter: Adapter) -> None:
+    def chains(self, adapter: Target) -> None:
         """Prefill, a rejection, and a stored checkpoint."""
         cache, last_row = self._after_the_prompt(adapter)
         logits = to_numpy(adapter(*self._fed(cache, Draft([self._wrong] * 2))))
@@ -132,6 +145,7 @@ class _Check:
         self._goes_on_rightly(adapter, cache)
 
         restored = adapter.make_cache()
+        assert isinstance(cache, Storable) and isinstance(restored, Storable)
         restored.restore(cache.export(0, _CHECKPOINT), _CHECKPOINT)
         if isinstance(cache, Checkpointed) and isinstance(restored, Checkpointed):
             restored.restore_checkpoint(cache.export_checkpoint(_CHECKPOINT))
@@ -146,7 +160,7 @@ class _Check:
 
     def sharing(self, adapter: Adapter) -> None:
         first, _ = self._after_the_prompt(adapter)
-        second = first.prefix(_CHECKPOINT, 0)
+        second = copy_of_prefix(first, adapter, _CHECKPOINT, 0)
         passes = [
             self._fed(first, Draft([self._wrong])),
             self._fed(second, Draft(self._text[_CHECKPOINT + 1 : _CHECKPOINT + 3])),

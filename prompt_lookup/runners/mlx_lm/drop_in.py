@@ -1,8 +1,8 @@
-"""decoder.py's loop for compat.py, with mlx-lm's kind of sampler, processors and cache."""
+"""For compat.py: which calls can make guesses, and what they keep from one to the next."""
 
 import logging
 import weakref
-from collections.abc import Generator, Mapping
+from collections.abc import Iterator, Mapping
 from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,15 +11,14 @@ import mlx.core as mx
 
 from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.core.errors import InputError
-from prompt_lookup.core.logits import Logits
 from prompt_lookup.core.runner import Runner
-from prompt_lookup.core.sampling import Sampler
-from prompt_lookup.decoder import Generation, decode
 from prompt_lookup.drafters.factory import DrafterFactory
 from prompt_lookup.drafters.memory import Memory
-from prompt_lookup.runners.mlx_lm.cache import LayerCaches
-from prompt_lookup.runners.mlx_lm.callers_cache import CallersCache, is_usual
+from prompt_lookup.runners.mlx_lm import known
+from prompt_lookup.runners.mlx_lm.adapter import Adapter
+from prompt_lookup.runners.mlx_lm.callers_cache import OnCallersCache, is_usual
 from prompt_lookup.runners.mlx_lm.loading import our_tokenizer, stop_ids, wrap
+from prompt_lookup.runners.mlx_lm.their_order import InTheirOrder, Output
 
 _OURS = {"sampler", "logits_processors", "prompt_cache", "prefill_step_size"}
 _OURS |= {"prompt_progress_callback"}
@@ -33,7 +32,7 @@ _log = logging.getLogger(__name__)
 class _Prepared:
     """What lasts from one call to the next, for as long as the caller's model does."""
 
-    modules: list[int]  # if the caller swaps layers, as for LoRA, the model is checked again
+    modules: list[tuple[int, type]]  # if the caller swaps layers, as for LoRA, we check again
     runner: Runner
     tokenizer: Tokenizer | None = None
     memory: Memory = field(default_factory=Memory)
@@ -44,26 +43,36 @@ _prepared: dict[int, _Prepared] = {}
 
 
 def _prepare(model: Any, tokenizer: Any) -> _Prepared:
-    modules = list(map(id, model.modules()))
+    modules = [(id(module), type(module)) for module in model.modules()]
     if id(model) not in _prepared or _prepared[id(model)].modules != modules:
         runner: Any = wrap(model, stop_ids(tokenizer), {})
-        runner.args = replace(runner.args, max_position_embeddings=_NO_LIMIT)
+        if isinstance(runner.target, Adapter):
+            runner.target.needs_checkpoints = False  # no later call goes back into its cache
         runner.target.inner = weakref.proxy(model)  # so that `del model` frees its memory
         _prepared[id(model)] = _Prepared(modules, runner)
         weakref.finalize(model, _prepared.pop, id(model), None)
     return _prepared[id(model)]
 
 
-def obstacle(model: Any, tokenizer: Any, options: Mapping[str, Any]) -> str | None:
+def obstacle(
+    model: Any, tokenizer: Any, draft_model: Any, options: Mapping[str, Any]
+) -> str | None:
     """What keeps this call from making guesses, if anything does."""
     for name, value in options.items():
         if name not in _OURS | _IDLE and not (name in _NONE_BY_DEFAULT and value is None):
             return name
-    runner = _prepare(model, tokenizer).runner
-    if not runner.takes_drafts:
+    models = [model] if draft_model is None else [model, draft_model]
+    if any(map(known.is_sharded, models)):  # each rank would size its own drafts
+        return "A sharded model"
+    if any(map(known.drops_out, models)):  # a guess would draw from the caller's random numbers
+        return "Dropout in training mode"
+    if not _prepare(model, tokenizer).runner.takes_drafts:
         return "This model"
-    if (theirs := options.get("prompt_cache")) is not None and not is_usual(model, theirs):
-        return "This kind of prompt_cache"
+    if (theirs := options.get("prompt_cache")) is not None:
+        if draft_model is not None:
+            return "A prompt_cache with a draft_model"
+        if not is_usual(model, theirs):
+            return "This kind of prompt_cache"
     return None
 
 
@@ -82,27 +91,6 @@ def _drafting(model: Any, tokenizer: Any, draft_model: Any) -> DrafterFactory:
     return DrafterFactory(draft_model=_prepare(draft_model, tokenizer).runner, **shared)
 
 
-class _TheirPicks(Generation):
-    """A pick is made only for a token that joins the reply, so a random stream is used in order."""
-
-    options: Mapping[str, Any]
-    start: int  # of the caller's prompt, after whatever their cache held
-    logprobs: list[mx.array]
-
-    def pick(self, logits: Logits, row: int, kept: list[int]) -> int:
-        logits.require_finite()
-        scores = logits.on_device(row)[None]
-        processors = self.options.get("logits_processors") or ()
-        history = mx.array(self.tokens[self.start :] + kept) if processors else None
-        for processor in processors:
-            scores = processor(history, scores)
-        logprobs = scores - mx.logsumexp(scores, keepdims=True)
-        self.logprobs.append(logprobs[0])
-        if sampler := self.options.get("sampler"):
-            return int(sampler(logprobs).item())
-        return int(logprobs.argmax()) if processors else logits.best[row]
-
-
 def token_steps(
     model: Any,
     tokenizer: Any,
@@ -111,44 +99,20 @@ def token_steps(
     draft_model: Any,
     stream: Any,
     options: Mapping[str, Any],
-) -> Generator[tuple[int, mx.array, bool], None, None]:
+) -> Iterator[Output]:
     """Each token, with the logprobs that it was picked from, and whether it was a guess."""
-    runner = copy(_prepare(model, tokenizer).runner)
+    runner: Any = copy(_prepare(model, tokenizer).runner)
+    if (theirs := options.get("prompt_cache")) is not None:
+        runner = Runner(OnCallersCache(runner.target, theirs), runner.traits)
+    runner.args = replace(runner.args, max_position_embeddings=_NO_LIMIT)
     runner.eos_ids = frozenset(tokenizer.eos_token_ids)
     runner.prefill_step = options.get("prefill_step_size") or runner.prefill_step
     drafter = _drafting(model, tokenizer, draft_model).new()
-    cache = runner.make_cache()
-    theirs = options.get("prompt_cache")
-    callers = None
-    if theirs is not None:
-        assert isinstance(cache, LayerCaches)  # `obstacle` has seen to that
-        callers = CallersCache(model, draft_model, theirs, cache)
-    earlier = callers.tokens if callers else []
-
     limit = max_tokens if max_tokens > 0 else _NO_LIMIT
-    generation = _TheirPicks(runner, cache, earlier + prompt, limit, drafter, Sampler())
-    generation.options = options
-    generation.start = len(earlier)
-    generation.logprobs = []
-    progress = options.get("prompt_progress_callback") or (lambda done, total: None)
-    progress(0, len(prompt))
-    steps = decode(generation)
-    n_out = 0
-    is_in_a_pass = False  # an error there may leave our cache half written
-    try:
-        while not generation.finished:
-            if callers:
-                callers.before_a_pass()
-            is_in_a_pass = True
-            with mx.stream(stream):
-                while (step := next(steps)) is None:
-                    if generation.in_prefill:
-                        progress(cache.offset - len(earlier), len(prompt))
-            is_in_a_pass = False
-            for i, token in enumerate(step.tokens):
-                n_out += 1
-                yield token, generation.logprobs.pop(0), i < len(step.tokens) - 1
-    finally:
-        if callers and n_out and not is_in_a_pass:
-            with mx.stream(stream):
-                callers.update(generation.tokens[: generation.prompt_length + n_out])
+    outputs = InTheirOrder(runner, runner.make_cache(), prompt, limit, drafter, options).outputs()
+    while True:
+        with mx.stream(stream):  # but not while the caller's code runs
+            output = next(outputs, None)
+        if output is None:
+            return
+        yield output

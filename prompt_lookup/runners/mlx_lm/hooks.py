@@ -1,22 +1,20 @@
-"""What we put into a model of mlx-lm's. No hook does anything outside a pass of ours.
+"""What we put into a model of mlx-lm's. swapping.py takes it out again after each pass.
 
 - A rotary embedding gets a position for each row, which is what a tree needs.
 - Attention is done for each reply apart, and for a long chunk only along its window.
 - A recurrent layer runs on each reply's own state, and notes what its linear layers gave. After a
   rejection it runs again on the kept rows with those, so no weight matrix is read a second time.
-- A layer starts the device on what has been built so far. The last one drops the rows of a prompt
-  that need no logits.
+- A layer starts the device on what has been built so far.
 
-None of this is written for any one family. check.py finds out whether it is right for a model.
+None of this is written for any one family. known.py lists those that it is tested with.
 """
 
 import inspect
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -28,6 +26,7 @@ from mlx_lm.models import cache as caches
 from prompt_lookup.model import LAYERS_QUEUED
 from prompt_lookup.runners.mlx_lm.layers import State
 from prompt_lookup.runners.mlx_lm.rows import PassOfOurs, StateStandIn
+from prompt_lookup.runners.mlx_lm.swapping import Swaps
 
 
 class _ThisThread(threading.local):
@@ -39,11 +38,12 @@ _thread = _ThisThread()
 
 
 @contextmanager
-def during(now: PassOfOurs | None) -> Iterator[None]:
+def during(now: PassOfOurs) -> Iterator[None]:
     before = _thread.now
     try:
         _thread.now = now
-        yield
+        with now.swaps.in_place():
+            yield
     finally:
         _thread.now = before
 
@@ -58,40 +58,20 @@ def _with_linears(on_linear: Callable[..., mx.array] | None) -> Iterator[None]:
         _thread.on_linear = before
 
 
-@cache
-def _hooked(kind: type, hook: Callable[..., Any]) -> type:
-    def call(self: Any, *args: Any, **named: Any) -> Any:
-        original = partial(kind.__call__, self)
-        if _thread.now is None and _thread.on_linear is None:
-            return original(*args, **named)
-        return hook(original, *args, **named)
-
-    members = {"__call__": call, "__module__": kind.__module__}
-    return type(kind.__name__, (kind,), members | {"hooks": (*getattr(kind, "hooks", ()), hook)})
-
-
-def _intercept(module: Any, hook: Callable[..., Any]) -> None:
-    if hook not in getattr(type(module), "hooks", ()):
-        module.__class__ = _hooked(module.__class__, hook)
-
-
-def install(model: Any, recurrent: list[nn.Module]) -> None:
+def install(swaps: Swaps, model: Any, recurrent: list[nn.Module]) -> None:
     for module in model.modules():
-        if "rope" in type(module).__name__.lower() or "Rotary" in type(module).__name__:
-            _intercept(module, _rope)
-        home: Any = sys.modules[type(module).__module__]
-        if getattr(home, "scaled_dot_product_attention", None) is base.scaled_dot_product_attention:
-            home.scaled_dot_product_attention = _attention
+        kind = type(module)
+        if "rope" in kind.__name__.lower() or "Rotary" in kind.__name__:
+            swaps.intercept(module, _rope)
+        if kind.__module__.startswith("mlx_lm.models."):
+            swaps.intercept_function(kind.__module__, base.scaled_dot_product_attention, _attention)
     for module in recurrent:
-        _intercept(module, _recurrent)
+        swaps.intercept(module, _recurrent)
         for inner in module.modules():
             if "Linear" in type(inner).__name__:
-                _intercept(inner, _linear)
-    layers = [x for x in getattr(model, "layers", ()) if isinstance(x, nn.Module)]
-    for layer in layers[:-1:LAYERS_QUEUED]:
-        _intercept(layer, _starting)
-    for layer in layers[-1:]:
-        _intercept(layer, _last_layer)
+                swaps.intercept(inner, _linear)
+    for layer in model.layers[:-1:LAYERS_QUEUED]:
+        swaps.intercept(layer, _starting)
 
 
 def _starting(call: Callable[..., Any], *args: Any, **named: Any) -> Any:
@@ -101,26 +81,24 @@ def _starting(call: Callable[..., Any], *args: Any, **named: Any) -> Any:
     return output
 
 
-def _last_layer(call: Callable[..., Any], *args: Any, **named: Any) -> Any:
-    output = call(*args, **named)
-    if not (_thread.now and _thread.now.last_only):
-        return output
-    return (output[0][..., -1:, :], *output[1:]) if type(output) is tuple else output[..., -1:, :]
-
-
 def _rope(call: Callable[..., Any], x: mx.array, *args: Any, **named: Any) -> mx.array:
     if not _thread.now or (positions := _thread.now.positions) is None:
         return call(x, *args, **named)
     # MLX takes one offset for each batch entry, so each row goes in as its own entry.
     named.pop("offset", None)
-    with during(None):  # it may hold another rotary embedding
-        return call(x.swapaxes(0, -2), positions, *args[1:], **named).swapaxes(0, -2)
+    return call(x.swapaxes(0, -2), positions, *args[1:], **named).swapaxes(0, -2)
 
 
 def _attention(
-    queries: Any, keys: Any, values: Any, cache: Any, scale: float, mask: Any, sinks: Any = None
+    attend: Callable[..., mx.array],
+    queries: Any,
+    keys: Any,
+    values: Any,
+    cache: Any,
+    scale: float,
+    mask: Any,
+    sinks: Any = None,
 ) -> mx.array:
-    attend = base.scaled_dot_product_attention
     now = _thread.now
     if not (now and id(mask) in now.patches and now.pairs.get(id(keys), (0, 0))[1] is values):
         return attend(queries, keys, values, cache, scale, mask, sinks)
@@ -157,6 +135,7 @@ def _recurrent(call: Callable[..., Any], *args: Any, **named: Any) -> Any:
     stand_in = next((x for x in given if isinstance(x, StateStandIn)), None)
     if not (_thread.now and stand_in):
         return call(*args, **named)
+    swaps = _thread.now.swaps  # a replay may come after the pass
     whole = given[0]
     of_whole: dict[int, mx.array] = {}  # by linear layer, for those that take the layer's input
 
@@ -164,7 +143,7 @@ def _recurrent(call: Callable[..., Any], *args: Any, **named: Any) -> Any:
         state: Any = caches.ArraysCache(len(before))
         state.cache = [x if x is None else x[...] for x in before]  # it may assign into those
         mine = [x if arg is whole else state if arg is stand_in else arg for arg in given]
-        with _with_linears(on_linear):
+        with swaps.in_place(), _with_linears(on_linear):
             output = call(*mine[: len(args)], **dict(zip(named, mine[len(args) :], strict=True)))
         return output, state.cache
 

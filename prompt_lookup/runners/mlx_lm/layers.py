@@ -134,11 +134,11 @@ class StateLayer:
     That starts from the state before the pass, and reads no weight matrix: see hooks.py.
     """
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, state: State | None = None) -> None:
         self.size = size
         self.length = 0
         self.held: int | None = None
-        self._state: State = [None] * size
+        self._state: State = state or [None] * size
         self._owed: Callable[[], State] | None = None  # gives the state, if that is out of date
         self._saved: dict[int, State] = {}
         self._trail: dict[int, State] = {}  # the state after each pass, back to `held`
@@ -157,6 +157,12 @@ class StateLayer:
     def update(self, after: dict[int, State], replay: Callable[[int], State]) -> None:
         self._after = after
         self._replay = replay
+
+    def after(self, n: int) -> State:
+        """The state after the first `n` rows of a pass that is not yet kept."""
+        if n in self._after:
+            return self._after[n]
+        return self._replay(n) if n and self._replay else self.state
 
     def keep(self, rows: Sequence[int]) -> None:
         replay = self._replay

@@ -11,46 +11,47 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import mlx.core as mx
+from mlx_lm import utils
 
 from prompt_lookup.chat.tokenizer import Tokenizer
-from prompt_lookup.core.errors import InputError, reading, require
+from prompt_lookup.core.errors import InputError, reading
 from prompt_lookup.core.runner import Runner
 from prompt_lookup.loading.checkpoint import eos_ids, set_dtype
 from prompt_lookup.loading.config import UnknownArchitectureError
 from prompt_lookup.loading.files import files_in_use, require_weights
 from prompt_lookup.loading.lora import Lora
+from prompt_lookup.runners.mlx_lm.check import best_adapter
+from prompt_lookup.runners.mlx_lm.context import context_of
+from prompt_lookup.runners.mlx_lm.known import is_sharded
+from prompt_lookup.runners.mlx_lm.plain import ModelSizes, vocab_size_of
 from prompt_lookup.runners.weights import describe, keep_in_memory, mlx_device
 from prompt_lookup.system.files import matching, read_json
 from prompt_lookup.system.machine import has_gpu
 
-require("a model of mlx-lm's", "mlx-lm", "mlx_lm")
-
-from mlx_lm import utils  # noqa: E402
-
-from prompt_lookup.runners.mlx_lm.check import best_adapter  # noqa: E402
-from prompt_lookup.runners.mlx_lm.context import context_of  # noqa: E402
-from prompt_lookup.runners.mlx_lm.plain import ModelSizes, TheirCaches  # noqa: E402
-
 _log = logging.getLogger(__name__)
 
 
-def from_mlx_lm(model: Any, tokenizer: Any) -> tuple[Runner, Tokenizer]:
-    """Wrap what `mlx_lm.load` returned, as what our `load` returns."""
+def wrap_pair(model: Any, tokenizer: Any) -> tuple[Runner, Tokenizer]:
+    if is_sharded(model):
+        raise InputError(
+            "a sharded model of mlx-lm's cannot take guesses, since each rank would make its own; "
+            "generate with mlx-lm, or use --distributed"
+        )
+    keep_in_memory()
     source = getattr(tokenizer, "name_or_path", "")  # the folder, whose config has the context
     config = read_json(Path(source, "config.json")) if source else {}
     return wrap(model, stop_ids(tokenizer), config), our_tokenizer(model, tokenizer)
 
 
 def wrap(model: Any, stops: frozenset[int], config: Mapping[str, Any], files: Any = ()) -> Runner:
-    model.eval()  # an adapter's dropout would make every pass differ
+    """The model may be a caller's, so this changes nothing in it."""
     mx.eval(model.parameters())
-    keep_in_memory()
     # Only the thread that made a lazy array can evaluate it. Some, such as RoPE's tables, are not
     # among the parameters.
     for part in model.modules():
         mx.eval([x for name, x in part.items() if name[0] == "_"], list(vars(part).values()))
-    vocab_size = model(mx.array([[0]]), cache=TheirCaches(model).layers).shape[-1]  # not computed
-    adapter = best_adapter(model, stops, ModelSizes(vocab_size, context_of(model, config)))
+    sizes = ModelSizes(vocab_size_of(model), context_of(model, config))
+    adapter = best_adapter(model, stops, sizes)
     back_end = f"{mlx_device()}, with mlx-lm's model"
     traits = describe(
         model,
@@ -133,6 +134,8 @@ def load_with_mlx_lm(
     if lora:
         with reading(f"the adapter in {lora.folder}", "give one that was made for this model"):
             utils.load_adapters(model, str(lora.folder))
+    model.eval()
+    keep_in_memory()
     files = files_in_use(folder) + (lora.files if lora else [])
     runner = wrap(model, stops | eos_ids(folder, tokenizer.eos_id), config, files)
     if not has_gpu():

@@ -1,13 +1,15 @@
-"""The slow way, which is always right: mlx-lm's own caches, and one token in each pass."""
+"""A model on mlx-lm's own caches, with no hooks in its layers. That is right for any model."""
 
-from collections.abc import Sequence
-from copy import deepcopy
+from collections.abc import Callable, Iterator, Sequence
+from copy import copy, deepcopy
 from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 from mlx_lm.models import cache as caches
+
+from prompt_lookup.runners.mlx_lm.swapping import Swaps
 
 PREFILL_STEP = 2048  # as mlx-lm's
 
@@ -18,26 +20,51 @@ class ModelSizes:
     max_position_embeddings: int
 
 
+def vocab_size_of(model: Any) -> int:
+    with Swaps(model).in_place():
+        logits = model(mx.array([[0]]), cache=caches.make_prompt_cache(model))
+    return logits.shape[-1]  # they are lazy, so nothing is computed
+
+
+def leaves(layers: Sequence[Any]) -> Iterator[Any]:
+    """mlx-lm's caches, of which one layer may have several."""
+    for cache in layers:
+        yield from leaves(cache.caches) if type(cache) is caches.CacheList else [cache]
+
+
+def rebuilt(cache: Any, leaf: Callable[[Any], Any]) -> Any:
+    """One layer's cache, with `leaf(x)` in the place of each of its leaves."""
+    if type(cache) is caches.CacheList:
+        return caches.CacheList(*(rebuilt(inner, leaf) for inner in cache.caches))
+    return leaf(cache)
+
+
+def can_trim(layers: Sequence[Any]) -> bool:
+    """At any length. Other kinds say that they can, but only until their window is full."""
+    return all(type(cache) is caches.KVCache for cache in leaves(layers))
+
+
 class TheirCaches:
     def __init__(self, model: Any) -> None:
         self._model = model
         self.layers = caches.make_prompt_cache(model)
         self.offset = self.reserved = 0
-        self.fed = 0  # the tokens in `layers`; more than `offset` if the last pass was not kept
+        self.fed = 0  # the tokens in `layers`; more than `offset` if some rows were not kept
 
     def reserve(self, length: int) -> None:
         self.reserved = length
 
     def keep(self, rows: Sequence[int]) -> None:
-        """There are no guesses, so all rows are kept."""
+        """The rows form a chain. Those that are not kept are trimmed before the next pass."""
+        start = self.offset
         self.offset += len(rows)
         if self.offset <= self.reserved:
             mx.eval([cache.state for cache in self.layers if cache is not None])
+        if self.offset <= self.reserved or start // 256 != self.offset // 256:
             mx.clear_cache()
 
     def nearest(self, length: int) -> int:
-        can_trim = all(type(cache) is caches.KVCache for cache in self.layers)
-        return length if can_trim or length == self.fed else 0
+        return length if length == self.fed or can_trim(self.layers) else 0
 
     def truncate(self, length: int) -> None:
         if not (length := self.nearest(length)):
@@ -51,14 +78,27 @@ class TheirCaches:
         return sum(cache.nbytes for cache in self.layers if cache is not None)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "TheirCaches":
-        twin = TheirCaches(self._model)
+        twin = copy(self)
         twin.layers = deepcopy(self.layers, memo)
-        twin.offset = self.offset
-        twin.fed = self.fed
         return twin
 
 
+class TheirKeys(TheirCaches):
+    """Caches that all hold every token's keys and values, and so can be stored in pieces."""
+
+    def export(self, start: int, end: int) -> list[mx.array]:
+        pairs = ((cache.keys, cache.values) for cache in leaves(self.layers))
+        return [x[:, :, start:end] for pair in pairs for x in pair]
+
+    def restore(self, arrays: list[mx.array], n_tokens: int) -> None:
+        for i, cache in enumerate(leaves(self.layers) if n_tokens else ()):
+            mx.eval(cache.update_and_fetch(arrays[2 * i], arrays[2 * i + 1]))
+        self.offset = self.fed = self.offset + n_tokens
+
+
 class PlainAdapter:
+    """One token in each pass."""
+
     takes_drafts = takes_trees = shares_passes = needs_checkpoints = False
     prefill_step = PREFILL_STEP
 
@@ -66,6 +106,7 @@ class PlainAdapter:
         self.inner = model
         self.eos_ids = eos_ids
         self.args = args
+        self.swaps = Swaps(model)
 
     def make_cache(self) -> TheirCaches:
         return TheirCaches(self.inner)
@@ -78,10 +119,22 @@ class PlainAdapter:
         mask: np.ndarray | None = None,
         last_only: bool = False,
     ) -> mx.array:
+        if cache.fed > cache.offset and self.takes_drafts:
+            cache.truncate(cache.offset)
         cache.fed += len(tokens)
-        # A prompt's last token goes in alone, or the head would run on all the rows of its chunk.
-        if last_only and len(tokens) > 1 and cache.offset + len(tokens) >= cache.reserved:
-            self.inner(mx.array([list(tokens[:-1])]), cache=cache.layers)
-            tokens = tokens[-1:]
-        logits = self.inner(mx.array([list(tokens)]), cache=cache.layers)[0]
+        with self.swaps.in_place():
+            # A prompt's last token goes in alone, or the head would run on all of its chunk.
+            if last_only and len(tokens) > 1 and cache.offset + len(tokens) >= cache.reserved:
+                self.inner(mx.array([list(tokens[:-1])]), cache=cache.layers)
+                tokens = tokens[-1:]
+            logits = self.inner(mx.array([list(tokens)]), cache=cache.layers)[0]
         return logits[-1:] if last_only else logits
+
+
+class ChainAdapter(PlainAdapter):
+    """For caches that can be trimmed. It checks a chain of guesses, as mlx-lm does a draft's."""
+
+    takes_drafts = True
+
+    def make_cache(self) -> TheirKeys:
+        return TheirKeys(self.inner)

@@ -11,6 +11,7 @@ import numpy as np
 from mlx_lm.models import cache as caches
 
 from prompt_lookup.runners.mlx_lm.layers import KeyLayer, StateLayer
+from prompt_lookup.runners.mlx_lm.swapping import Swaps
 
 _QUERY_BLOCK = 512  # a sliding layer attends for this many rows of a long chunk at a time
 
@@ -36,11 +37,11 @@ class Patch(NamedTuple):
 
 @dataclass
 class PassOfOurs:
+    swaps: Swaps
     parts: list[ReplyRows]
     is_prefill: bool
-    last_only: bool
     offset: int  # what the model is told; in a tree or a shared pass it must not matter
-    positions: mx.array | None  # of all rows, unless they form one chain from `offset`
+    positions: mx.array | None = None  # of all rows, unless they form one chain from `offset`
     # For hooks.py, by the id of the array that the model was given, which the entry keeps alive.
     patches: dict[int, tuple[mx.array, list[Patch]]] = field(default_factory=dict)
     pairs: dict[int, tuple[mx.array, mx.array, list[Any]]] = field(default_factory=dict)

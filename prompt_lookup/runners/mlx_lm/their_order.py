@@ -1,0 +1,145 @@
+"""decoder.py's loop, with each effect that a caller can see in the order that mlx-lm has it.
+
+Before mlx-lm yields a token, it has fed that token to the cache, and has called the processors and
+the sampler for the next one. So here a token comes out during the pass that feeds it.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from time import perf_counter
+from typing import Any, NamedTuple, cast
+
+import mlx.core as mx
+
+from prompt_lookup.core.drafter import Draft, Drafter, Step
+from prompt_lookup.core.logits import Logits
+from prompt_lookup.core.proposals import begin_reply
+from prompt_lookup.core.sampling import Sampler
+from prompt_lookup.core.target import Cache, Target
+from prompt_lookup.decoder import Generation, decode
+from prompt_lookup.runners.mlx_lm.callers_cache import CallersCache
+
+Output = tuple[
+    int, mx.array, bool
+]  # a token, the logprobs that it came from, and if it was a guess
+
+
+class _Draw(NamedTuple):
+    """All of this is on the device, and may not be computed yet."""
+
+    token: mx.array
+    logprobs: mx.array
+    text: mx.array  # the caller's prompt and the reply up to this token, if processors want that
+
+    def wait(self) -> int:
+        return cast(int, self.token.item())
+
+
+class InTheirOrder(Generation):
+    def __init__(
+        self,
+        model: Target,
+        cache: Cache,
+        prompt: list[int],
+        max_tokens: int,
+        drafter: Drafter,
+        options: Mapping[str, Any],
+    ) -> None:
+        self._callers = cache if isinstance(cache, CallersCache) else None
+        earlier = self._callers.tokens if self._callers else []
+        super().__init__(model, cache, earlier + prompt, max_tokens, drafter, Sampler())
+        self._their_sampler = options.get("sampler") or (lambda x: mx.argmax(x, axis=-1))
+        self._processors = options.get("logits_processors") or ()
+        self._on_progress: Callable[[int, int], None] | None
+        self._on_progress = options.get("prompt_progress_callback")
+        self._draws = [_Draw(mx.array(prompt[-1:]), mx.array([]), mx.array(prompt))]
+        self._away = 0.0  # the caller's time among the tokens of this pass
+
+    def outputs(self) -> Iterator[Output]:
+        for step in decode(self):
+            if step is None:
+                yield from self._along_the_pass()
+        self.verify(Draft())  # mlx-lm feeds the last token too
+        yield next(self._along_the_pass())
+
+    def prefill(self) -> Iterator[Step]:
+        """In mlx-lm's chunks, which leave the last token to a pass of its own."""
+        self.cache.reserve(self.prompt_length)
+        last = self.prompt_length - 1
+        self._report_progress()
+        for start in range(self.cache.offset, last, self.prefill_step):
+            self._feed(self.tokens[start : min(start + self.prefill_step, last)])
+            self._report_progress()
+        step = self.accept(Draft(), Logits(self._feed(self.tokens[last:])))
+        begin_reply(self.drafter, self.tokens)
+        yield step
+
+    def _feed(self, chunk: list[int]) -> mx.array:
+        logits = self.model(chunk, self.cache, last_only=True)
+        self.drafter.on_prefill(self.tokens)
+        self.cache.keep(range(len(chunk)))
+        return logits
+
+    def _report_progress(self) -> None:
+        if self._on_progress:
+            start = self.cached_tokens
+            self._on_progress(self.cache.offset - start, self.prompt_length - start)
+
+    def verify(self, draft: Draft) -> Logits:
+        del self._draws[1:]  # the first is the token of row 0, and then come the picks of this pass
+        self._pass = draft, super().verify(draft)
+        return self._pass[1]
+
+    def _along_the_pass(self) -> Iterator[Output]:
+        """Give out the token of row 0, and then each guess that turns out right."""
+        draft, logits = self._pass
+        row: int | None = 0
+        while row is not None:
+            fed = self._draws[-1]
+            if self._callers and row:
+                self._callers.show(row + 1)
+            picked = self._draw(logits, row)
+            if self.cache.offset == self.prompt_length and not row:
+                self._report_progress()
+            left = perf_counter()
+            yield fed.wait(), fed.logprobs, row > 0
+            if row:  # during the first token, the device is at work anyway
+                self._away += perf_counter() - left
+            if not (draft.tokens and logits.finite) or (
+                self._callers and self._callers.was_touched
+            ):
+                return
+            token = picked.wait()
+            row = None if token in self.model.eos_ids else draft.child(row, token)
+
+    def _draw(self, logits: Logits, row: int) -> _Draw:
+        scores = logits.on_device(row)[None]
+        text = self._draws[-1].text
+        for processor in self._processors:
+            scores = processor(text, scores)
+        logprobs = scores - mx.logsumexp(scores, keepdims=True)
+        token = self._their_sampler(logprobs)
+        text = mx.concatenate([text, token]) if self._processors else text
+        draw = _Draw(token, logprobs.squeeze(0), text)
+        mx.async_eval(*draw)  # so that any thread can read the logprobs
+        self._draws.append(draw)
+        return draw
+
+    def pick(self, logits: Logits, row: int, kept: list[int]) -> int:
+        if len(self._draws) == 1:  # the prompt's pass, or one that was run again
+            self._draw(logits, row)
+        logits.require_finite()
+        return self._draws[1 + len(kept)].wait()
+
+    def accept(self, draft: Draft, logits: Logits) -> Step:
+        if self._callers and self._callers.was_touched:  # only what has come out still counts
+            step = super().accept(Draft(draft.tokens[: len(self._draws) - 2]), logits)
+            step = replace(step, draft=draft) if step.output is logits else step
+        else:
+            step = super().accept(draft, logits)
+        del self._draws[:-1]
+        return step
+
+    def report(self, step: Step, seconds: float) -> None:
+        super().report(step, seconds - self._away)
+        self._away = 0.0
