@@ -42,7 +42,7 @@ _OTHERS = {
 
 
 def _replay(args: Namespace) -> tuple[Any, list[Table]]:
-    from benchmarks.replay import Score, read_curves, read_replies, replay
+    from benchmarks.replay import Host, Score, read_curves, read_replies, replay
     from prompt_lookup.drafters.memory import Memory
     from prompt_lookup.loading.hub import locate
 
@@ -75,16 +75,12 @@ def _replay(args: Namespace) -> tuple[Any, list[Table]]:
     if (args.idle_ms or args.sampling_ms) and not args.pass_ms:
         raise InputError("--idle-ms and --sampling-ms need --pass-ms; add it")
 
-    def costs(rows: int) -> float:
-        return curves[curve](rows) + args.idle_ms / (args.pass_ms or inf)
-
+    host = Host(args.pass_ms or inf, args.idle_ms, args.sampling_ms)
     results = []
     for name, size, kind, options in trials:
         options |= {"prior": prior} if name == "auto" else {}
         options |= {"memory": Memory()} if name == "auto" and args.remember else {}
-        scores = replay(replies, kind, costs, sources, args.pass_ms or inf, **options)
-        for score in scores:
-            score.cost += score.tokens * args.sampling_ms / (args.pass_ms or inf)
+        scores = replay(replies, kind, curves[curve], sources, host, **options)
         total = sum(scores, Score())
         results.append(result := {"drafter": name, "curve": curve, **total.figures()})
         if args.sizes:

@@ -25,6 +25,7 @@ from time import perf_counter
 
 import numpy as np
 
+from prompt_lookup.core.ahead import running_ahead
 from prompt_lookup.core.drafter import Draft, Drafter, Limits, Step
 from prompt_lookup.core.last_cache import LastCache, one_reply_at_a_time
 from prompt_lookup.core.logits import Logits
@@ -248,7 +249,8 @@ class PromptLookupDecoder:
         generation = Generation(
             self.model, cache, prompt, max_tokens, self.drafter, self.sampler, self.grammar
         )
-        for step in self.last_cache.track(generation, decode(generation)):
+        steps = decode(running_ahead(generation))  # on a GPU, a pass with no guesses starts early
+        for step in self.last_cache.track(generation, steps):
             if step is None:
                 on_wait(generation)
             else:

@@ -13,14 +13,17 @@ from math import inf
 from operator import index
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
+import mlx.core as mx
 import numpy as np
 
 from benchmarks.records import Depths, read_records
 from prompt_lookup import Draft, Drafter, InputError, Sampler, Step
+from prompt_lookup.core.ahead import RunsAhead
 from prompt_lookup.core.errors import reading
 from prompt_lookup.core.logits import Logits
+from prompt_lookup.core.runner import Runner, Traits
 from prompt_lookup.decoder import Generation, decode
 from prompt_lookup.drafters.factory import DrafterFactory
 
@@ -36,6 +39,22 @@ class Recording:
     category: str = ""
     ran_out: bool = False  # of room, so that its last drafts were cut short
     conversation: str | None = None  # replies that share one are its turns
+
+
+@dataclass(frozen=True)
+class Host:
+    """What the host's time costs. The drafter's real time is added to these."""
+
+    pass_ms: float = inf  # of a plain pass on the device
+    idle_ms: float = 0.0  # for each pass
+    sampling_ms: float = 0.0  # for each token
+
+    @property
+    def runs_ahead(self) -> bool:
+        return self.pass_ms < inf and not self.sampling_ms
+
+
+FREE = Host()
 
 
 @dataclass
@@ -125,15 +144,17 @@ class _NoModel:
 class _Replayed(Generation):
     """A reply whose picks come from a recording, and whose passes take the time of a curve."""
 
-    def __init__(self, reply: Recording, drafter: Drafter, curve: Curve, pass_ms: float) -> None:
+    def __init__(self, reply: Recording, drafter: Drafter, curve: Curve, host: Host) -> None:
         prompt = reply.prompt_ids or [_SOME_EOS]
         limit = len(reply.tokens) if reply.ran_out else sys.maxsize
-        model = _NoModel()
+        model = Runner(_NoModel(), Traits(runs_ahead=host.runs_ahead))
         super().__init__(model, model.make_cache(), prompt, limit, drafter, Sampler())
         self.recording = prompt + reply.tokens
         self.curve = curve
         self.score = Score()
-        self._pass_ms = pass_ms
+        self._host = host
+        self._was_queued = False
+        self.steps = RunsAhead(self, lambda _: mx.array(self.pick(_, 0, []), mx.uint32))
         self._drafting_began = time.perf_counter()
 
     @property
@@ -146,34 +167,36 @@ class _Replayed(Generation):
 
     def draft(self) -> Draft:
         self._drafting_began = time.perf_counter()
+        self._was_queued = self.steps.queued is not None
         return super().draft()
 
     def report(self, step: Step, seconds: float) -> None:
         if len(self.tokens) > len(self.recording):  # a pick past the recording is dropped
             step = Step(step.draft, step.rows[:-1], step.tokens[:-1])
         step.output = None
-        cost = self.curve(1 + len(step.draft.tokens))
         # The drafter is told of its own time too, so that it sizes its drafts as it would live.
-        super().report(step, cost + self._charge(seconds))
+        super().report(step, self._cost(step, seconds))
         spent = time.perf_counter() - self._drafting_began
-        cost += self._charge(spent)
+        cost = self._cost(step, spent)
         self.score += Score(len(step.tokens), 1, len(step.draft.tokens), cost, spent)
         self.score.depths.count(step)
 
-    def _charge(self, seconds: float) -> float:
-        """Real time on the host, in plain passes."""
-        return 1000 * seconds / self._pass_ms
+    def _cost(self, step: Step, seconds: float) -> float:
+        """In plain passes, if drafting took this long."""
+        host = self._host
+        on_device = self.curve(1 + len(step.draft.tokens))
+        on_host = (
+            1000 * seconds + host.idle_ms + len(step.tokens) * host.sampling_ms
+        ) / host.pass_ms
+        return max(on_device, on_host) if self._was_queued else on_device + on_host
 
 
-def replay_one(reply: Recording, drafter: Drafter, curve: Curve, pass_ms: float = inf) -> Score:
-    """Run the decoder's own loop, with the recording for its picks and the curve for its clock.
-
-    A plain pass is taken to last `pass_ms`. By default, drafting costs nothing beside that.
-    """
+def replay_one(reply: Recording, drafter: Drafter, curve: Curve, host: Host = FREE) -> Score:
+    """Run the decoder's own loop, with the recording for its picks and the curve for its clock."""
     if len(reply.tokens) < 2:
         return Score()
-    replayed = _Replayed(reply, drafter, curve, pass_ms)
-    for _ in decode(replayed):
+    replayed = _Replayed(reply, drafter, curve, host)
+    for _ in decode(cast(Generation, replayed.steps)):
         pass
     return replayed.score
 
@@ -183,7 +206,7 @@ def replay(
     kind: Callable[..., Drafter],
     curve: Curve,
     sources: Sequence[Sequence[int]] = (),
-    pass_ms: float = inf,
+    host: Host = FREE,
     **options: Any,
 ) -> list[Score]:
     """A new drafter for each conversation. `auto` keeps what it has learnt of the curve.
@@ -200,5 +223,5 @@ def replay(
     for turns in conversations.values():
         drafter = drafters.new()
         for i in turns:
-            scores[i] = replay_one(replies[i], drafter, curve, pass_ms)
+            scores[i] = replay_one(replies[i], drafter, curve, host)
     return scores

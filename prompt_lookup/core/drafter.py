@@ -93,6 +93,7 @@ class Drafter:
 
     pass_limits = Limits()  # what the coming pass can check
     n_likeliest = 0  # how many of each row's likeliest tokens the drafter wants to learn from
+    is_resting = False  # it expects to guess nothing next, so ahead.py may queue that pass
 
     @cached_property
     def tokens(self) -> list[int]:

@@ -63,6 +63,10 @@ class Logits:
                 "try --dtype bfloat16 or float32"
             )
 
+    def first_pick(self) -> mx.array:
+        """`best[0]`, left on the device."""
+        return self._best[0]
+
     def on_device(self, i: int) -> mx.array:
         """A row as the model gave it."""
         return self._values[i]

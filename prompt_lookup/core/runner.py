@@ -19,6 +19,7 @@ class Traits:
     files: frozenset[Path] = frozenset()  # all that it was loaded from, an adapter's too
     is_bit_exact: bool = False  # a row's logits never depend on the other rows of its pass
     works_ahead: bool = False  # a pass returns at once, and the device goes on with it
+    runs_ahead: bool = False  # it can be fed a token that the device has yet to compute
     needs_checkpoints: bool = False  # its cache forgets, so it can go back only to a checkpoint
     n_layers: int = 1
 

@@ -26,6 +26,8 @@ from prompt_lookup.drafters.reasons import why_it_declined, why_it_guessed
 from prompt_lookup.drafters.scoring import Scorer
 from prompt_lookup.drafters.tree import Tree
 
+_RESTS_AFTER = 2  # one pass with no guesses may only have been there to be timed
+
 
 class AutoDrafter(IndexedDrafter):
     """Needs no tuning. `n_draft` fixes the number of guesses, which makes runs repeatable.
@@ -63,6 +65,7 @@ class AutoDrafter(IndexedDrafter):
             self._draft_model = DraftModel(draft_model, sampler, n_draft, self._budget)
         self._shared_size: int | None = None  # of the next draft, if the engine has chosen it
         self._skips_pass = False
+        self._declined = 0  # how many passes in a row had no guess worth its row
 
     def propose(self) -> Draft:
         if self._skips_pass:
@@ -73,6 +76,8 @@ class AutoDrafter(IndexedDrafter):
         elif self.n_draft is None:
             n = self._budget.choose(self.candidates(self.pass_limits))
             sizing = self._budget.weighed
+            self._declined = 0 if n else self._declined + 1
+            self.is_resting = self._declined >= _RESTS_AFTER
         else:
             n = len(list(islice(self.candidates(self.pass_limits), self.n_draft)))
         self._shared_size = None

@@ -24,7 +24,7 @@ The island's only ferry will run on batteries from next spring, the harbour boar
 The present boat is 41 years old, burns 900 litres of diesel a day, and missed 63 crossings last
 year because of repairs. Its successor will carry 24 cars and 150 passengers, and will charge for
 eight minutes at each end of the half-hour crossing. The board expects running costs to fall by a
-third, but fares will stay as they are until the callers is repaid. Farmers have welcomed a stronger
+third, but fares will stay as they are until the loan is repaid. Farmers have welcomed a stronger
 ramp, which can take a loaded cattle truck. Some residents worry about winter storms, when the
 island's power often fails, so the old boat will be kept in reserve for two years.
 """

@@ -56,7 +56,7 @@ class _Clocked(Runner):
         began = perf_counter()
         building = thread_time()
         values = self.target(tokens, cache, *rest, **named)
-        if self.arrived_at:
+        if self.arrived_at and not isinstance(tokens[0], mx.array):  # or it is queued ahead
             self.host_seconds += began - self.arrived_at
             if self.traits.works_ahead:  # it starts once the first layer has been built
                 self.host_seconds += (thread_time() - building) / self.traits.n_layers

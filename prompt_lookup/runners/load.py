@@ -63,8 +63,11 @@ def load(
         traits = describe(model, sizes, back_end, files=files, is_bit_exact=True)
         accelerate(model)
     else:
-        traits = describe(model, sizes, mlx_device(), files=files, works_ahead=True)
-        if "model.py" not in changed:  # a changed model keeps its own cache, whatever that is now
+        is_ours = "model.py" not in changed  # a changed model gets its own cache, and plain ids
+        traits = describe(
+            model, sizes, mlx_device(), files=files, works_ahead=True, runs_ahead=is_ours
+        )
+        if is_ours:
             model.cache_type = PortableKVCache
         if wants_kernels:
             _note_slowness(" and ".join(changed))

@@ -164,9 +164,13 @@ def test_any_calls_leave_the_text_the_cache_and_the_model_as_mlx_lm_does(family,
     model, rng = new_model(family)[0].train(), random.Random(seed)
     theirs, before = list(random_calls(mlx_lm, model, seed)), state_of(model)
     ours = []
+    monkeypatch.setattr(Guessing, "is_resting", False)
 
     def guess(text):
         """The token of row 0 has yet to come out. Then some are right, and the last is wrong."""
+        Guessing.is_resting = rng.random() < 0.4
+        if Guessing.is_resting:
+            return []
         coming = theirs[len(ours) + 1 :][: rng.choice([0, 1, 4, 4])]
         return [response.token for response, _, _ in coming] + [5] * rng.randrange(2)
 

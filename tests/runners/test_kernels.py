@@ -82,7 +82,7 @@ def test_quantized_weights_stay_packed(bits):
 @pytest.mark.parametrize("lanes, cpu", [(8, "haswell"), (4, "nehalem")])
 def test_a_narrower_vector_passes_the_same_tests(lanes, cpu):
     """Each width is compiled once, and then kept with the tests' other kernels."""
-    from prompt_lookup.runners.cpu.tiles import LANES
+    from prompt_lookup.runners.cpu.formats import LANES
 
     if lanes >= LANES:
         pytest.skip("this CPU has nothing wider")
@@ -94,43 +94,43 @@ from test_kernels import *
 for name in ("float32", "float16", "bfloat16", "4 bits", "8 bits"):
     test_logits_are_those_of_the_same_weights_in_float32(name)
     test_logits_are_the_same_to_the_bit_for_any_draft_chunk_and_threads(name, 21, 30)
-from prompt_lookup.runners.cpu.tiles import LANES
+from prompt_lookup.runners.cpu.formats import LANES
 assert LANES == {lanes}"""
     assert subprocess.run([sys.executable, "-c", code], env=environment).returncode == 0
 
 
 ONE_KERNEL = """
-import logging
-from prompt_lookup.runners.cpu.compiled import kernel
-
+import logging, sys
 logging.basicConfig(level=logging.INFO)
+import numpy as np
+from prompt_lookup.runners.cpu.compiled import run, task
 
-
-@kernel("int64(int64)")
-def twice(x):
-    return 2 * x
-
-
-print(twice(21))
+x, y = np.float32([[3, 4]]), np.zeros(2, np.float32)
+run((x, np.float32([0, 1]), y), (0, task("rows", "rotate"), 1, 1, 1, 2, 1))
+print(y, "numba" in sys.modules)
 """
 
 
 @pytest.mark.slow
-def test_a_kernel_is_compiled_with_a_note_once_and_again_if_it_is_damaged(tmp_path):
+def test_a_kernel_is_compiled_once_and_again_if_it_is_damaged_and_loads_without_numba(tmp_path):
     def compiles():
         environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "PYTHONPATH": str(ROOT)}
-        command = [sys.executable, tmp_path / "one.py"]
-        done = subprocess.run(command, env=environment, capture_output=True, check=True)
-        assert done.stdout == b"42\n"
-        return b"Compiling" in done.stderr
+        command = [sys.executable, "-c", ONE_KERNEL]
+        done = subprocess.run(command, env=environment, capture_output=True, check=True, text=True)
+        assert done.stdout == f"[-4.  3.] {'Compiling' in done.stderr}\n"
+        return "Compiling" in done.stderr
 
-    (tmp_path / "one.py").write_text(ONE_KERNEL)
     assert compiles() and not compiles()
-    (path,) = tmp_path.glob("*/kernels/**/*.nbc")
+    (path,) = tmp_path.glob("*/kernels/*/rows-rotate")
     data = path.read_bytes()
     path.write_bytes(data[:400] + bytes(400) + data[800:])
     assert compiles()
-    assert not list((ROOT / "prompt_lookup").rglob("*.nbc"))
+
+
+def test_an_array_with_gaps_is_refused():
+    matrix = tiny("kernels").embed_tokens
+    with pytest.raises(ValueError, match="contiguous"):
+        matrix.as_linear(np.repeat(matrix(mx.array([1, 2])), 2, axis=1)[:, ::2])
 
 
 def test_nothing_is_compiled_once_the_model_is_loaded():
@@ -151,7 +151,7 @@ def test_mlx_never_holds_more_than_a_few_of_the_weights(tmp_path):
 
 def weight_memory(model):
     """The block of bytes that holds all the matrices, without the spare bytes for aligning it."""
-    return model.embed_tokens.as_linear.memory.base[:-64]
+    return model.embed_tokens.memory.base[:-64]
 
 
 def test_a_copy_of_a_model_outlives_the_original_and_a_pickle_is_refused():

@@ -26,7 +26,7 @@ BACKENDS = ["pure-mlx", pytest.param("kernels", marks=needs_kernels)]
 
 
 def rounds_bfloat16_inputs():
-    from prompt_lookup.runners.cpu.tiles import HAS_FAST_PAIRS
+    from prompt_lookup.runners.cpu.formats import HAS_FAST_PAIRS
 
     return HAS_FAST_PAIRS
 

@@ -1,44 +1,33 @@
-"""Compile a kernel once, and keep it in the user's cache folder.
+"""Run the tasks of kernels/. Each is compiled once, and kept in the user's cache folder.
 
-Every kernel has a stated signature, so it is compiled while the model loads and never in a pass.
+Numba is slow to import, so it only compiles. What is kept is object code, which LLVM loads.
 """
 
+import ctypes
 import logging
-import shutil
-import zlib
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache
+from importlib import import_module
 from pathlib import Path
-from typing import Any
 
-import numba
+import llvmlite
+import numpy as np
 from llvmlite import binding
-from numba.core import event
 
+from prompt_lookup.runners.cpu.formats import ARM, CPU
 from prompt_lookup.system.cache_folder import cache_path, fetch, store
 
-
-def _features() -> set[str]:
-    """What Numba compiles for: this CPU, or less by NUMBA_CPU_FEATURES or NUMBA_ENABLE_AVX."""
-    settings: Any = numba.config
-    listed = settings.CPU_FEATURES
-    if listed is None:
-        listed = binding.get_host_cpu_features().flatten()
-    found = {name[1:] for name in listed.split(",") if name.startswith("+")}
-    return {name for name in found if settings.ENABLE_AVX or not name.startswith("avx")}
+_SOURCES = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
+_FOLDER = cache_path("kernels", llvmlite.__version__, CPU, *_SOURCES)
+_SYMBOL = "task"
+_engines: list[binding.ExecutionEngine] = []  # they own the code
 
 
-FEATURES = _features()
-# Numba notices a change only in a kernel's own file, and not in what the kernel calls.
-_SOURCES = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
-_CONFIG: Any = numba.config
-_CPU = _CONFIG.CPU_NAME, _CONFIG.ENABLE_AVX, binding.get_host_cpu_name(), sorted(FEATURES)
-_FOLDER = cache_path("kernels", numba.__version__, binding.llvm_version_info, _CPU, *_SOURCES)
-_TASK = "void(CPointer(int64), int64, int64)"  # a job's numbers, the item, and the thread
-_OPTIONS = {"error_model": "numpy"}  # no check for division by zero, which would stop vectorising
-
-inner = numba.njit(**_OPTIONS)  # for what kernels call
+def _machine() -> binding.TargetMachine:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    target = binding.Target.from_triple(binding.get_process_triple())
+    return target.create_target_machine(*CPU, opt=3, reloc="default" if ARM else "static", jit=True)
 
 
 @cache
@@ -46,64 +35,31 @@ def _announce() -> None:
     logging.getLogger(__name__).info("Compiling the CPU kernels, which is done only once.")
 
 
-class _Announcer(event.Listener):
-    def on_start(self, _: event.Event) -> None:
-        _announce()
-
-    def on_end(self, _: event.Event) -> None:
-        pass
-
-
-def _checksum(path: Path) -> bytes:
-    return b"%d" % zlib.crc32(path.read_bytes())
-
-
-def _seal_of(path: Path) -> Path:
-    return path.with_name(f"{path.name}.seal")
-
-
 @cache
-def _check(folder: Path) -> bool:
-    """Numba runs a cached kernel unchecked, so a damaged one would crash every later run.
+def task(file: str, name: str, *variant: object) -> int:
+    """The address of the function `name` in that file of kernels/, or of `name(*variant)`."""
+    path = _FOLDER / "-".join([file, name, *map(str, variant)])
+    if not (code := fetch(path)):
+        _announce()
+        from prompt_lookup.runners.cpu.kernels.building import object_code
 
-    So each of its files has a seal with its checksum. Returns whether the folder is fit to use.
-    """
-    with suppress(OSError):
-        if all(fetch(_seal_of(path)) == _checksum(path) for path in folder.rglob("*.nb[ic]")):
-            return True
-    shutil.rmtree(folder, ignore_errors=True)
-    return not any(folder.rglob("*.nb[ic]"))
-
-
-def _seal(folder: Path, function: Any) -> None:
-    for path in folder.rglob(f"*.{function.__name__}-*.nb[ic]"):
-        if fetch(_seal_of(path)) != (checksum := _checksum(path)):
-            store(_seal_of(path), checksum)
-
-
-def _build(decorator: Callable[..., Any], signature: Any, function: Any, **options: Any) -> Any:
-    settings: Any = numba.config
-    usual = settings.CACHE_DIR
-    folder = Path(usual, _FOLDER.name) if usual else _FOLDER
-    settings.CACHE_DIR = str(folder)
-    try:
-        with event.install_listener("numba:compile", _Announcer()):
-            for _ in range(2 if _check(folder) else 0):
-                with suppress(Exception):  # a damaged file, a full disk, or nowhere to write
-                    built = decorator(signature, cache=True, **_OPTIONS, **options)(function)
-                    _seal(folder, function)
-                    return built
-                shutil.rmtree(folder, ignore_errors=True)
-            return decorator(signature, **_OPTIONS, **options)(function)
-    finally:
-        settings.CACHE_DIR = usual
+        function = getattr(import_module(f"{__package__}.kernels.{file}"), name)
+        code = object_code(function(*variant) if variant else function, _SYMBOL, _machine())
+        store(path, code)
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _machine())
+    engine.add_object_file(binding.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    _engines.append(engine)
+    return engine.get_function_address(_SYMBOL)
 
 
-def kernel(*signatures: str) -> Callable[[Any], Any]:
-    """For a function that Python calls. It runs without the interpreter's lock."""
-    return lambda function: _build(numba.njit, list(signatures), function, nogil=True)
+# run(arrays, (pool, task, items, *numbers)) does a job, without the interpreter's lock. The task
+# finds in it the address of each array, from job[1] on, and then the numbers.
+run: Callable[[tuple[np.ndarray, ...], tuple[int, ...]], None]
+run = ctypes.PYFUNCTYPE(None, ctypes.py_object, ctypes.py_object)(task("calling", "run"))
 
 
-def task(function: Any) -> Any:
-    """For one item of a job, which any thread may call by its `address`."""
-    return _build(numba.cfunc, _TASK, function)
+def aligned(size: int) -> np.ndarray:
+    """Zeroed bytes that begin a cache line, so that no load straddles two."""
+    block = np.zeros(size + 64, np.uint8)
+    return block[-block.ctypes.data % 64 :][:size]

@@ -2,14 +2,10 @@
 
 MLX's CPU kernels make N rows cost N times one, so no draft could pay. The forward pass stays in
 model.py, and carries float32 NumPy arrays from end to end. A row's logits depend on nothing but
-the text before it: tiles.py and attention.py say how they keep to that.
-
-Each leaf is a `partial` of a compiled function, since a pass makes some four hundred calls.
+the text before it: tiles.py and attention.py in kernels/ say how they keep to that.
 """
 
-from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -20,17 +16,32 @@ import numpy as np
 from prompt_lookup.core.logits import to_numpy
 from prompt_lookup.core.rope import RoPE
 from prompt_lookup.model import Mistral, SwiGLU
-from prompt_lookup.runners.cpu import attention, rows
-from prompt_lookup.runners.cpu.matrix import Matrix, aligned, panel_bytes
-from prompt_lookup.runners.cpu.threads import start_pool
+from prompt_lookup.runners.cpu.cache import PanelCache
+from prompt_lookup.runners.cpu.compiled import aligned, run, task
+from prompt_lookup.runners.cpu.matrix import Matrix, panel_bytes
+from prompt_lookup.runners.cpu.pool import Pool, start_pool
 
-_FILLERS = 2  # threads that lay out matrices while the next is read
+_ROWS = 16  # in an item; fewer are not worth another thread
+
+
+def _by_rows(pool: Pool, name: str) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+    """A task of kernels/rows.py, as a function of its operand and of x, (L, D) or (L, H, D)."""
+    job = pool.address, task("rows", name)
+
+    def apply(operand: np.ndarray, x: np.ndarray) -> np.ndarray:
+        y = np.empty_like(x)
+        L = len(x)
+        D = x.shape[-1]
+        run((x, operand, y), (*job, -(-L // _ROWS), L, x.size // (L * D), D, _ROWS))
+        return y
+
+    return apply
 
 
 class _Rotator:
-    def __init__(self, rope: RoPE, pool: int) -> None:
+    def __init__(self, rope: RoPE, pool: Pool) -> None:
         self._rope = rope
-        self._turn = partial(rows.by_rows, pool, rows.rotate.address)
+        self._turn = _by_rows(pool, "rotate")
 
     def at(self, positions: np.ndarray) -> Callable[..., Any]:
         rope = self._rope
@@ -50,32 +61,25 @@ def accelerate(model: Mistral, threads: int | None = None) -> None:
     matrices = [x for x in model.modules() if "weight" in x and x.weight.ndim == 2]
     # One block for all, because NumPy asks the system for huge pages when a block is large.
     memory = aligned(sum(panel_bytes(leaf, dtype) for leaf in matrices))
-    filling: deque[Future[None]] = deque()
 
     def swap(name: str, leaf: Any) -> Any:
         nonlocal memory
         if isinstance(leaf, RoPE):
             return _Rotator(leaf, pool)
         if isinstance(leaf, SwiGLU):
-            return partial(rows.by_rows, pool, rows.swiglu.address)
+            return _by_rows(pool, "swiglu")
         if isinstance(leaf, nn.RMSNorm):
             operand = np.append(to_numpy(leaf.weight), np.float32(leaf.eps))[None]
-            return partial(rows.by_rows, pool, rows.rms_norm.address, operand)
+            return partial(_by_rows(pool, "rms_norm"), operand)
         size = panel_bytes(leaf, dtype)
         matrix = Matrix(leaf, dtype, memory[:size], pool)
         memory = memory[size:]
-        filling.append(fillers.submit(matrix.fill))
-        if len(filling) > _FILLERS:
-            filling.popleft().result()
-        return matrix if name == "embed_tokens" else matrix.linear()
+        return matrix if name == "embed_tokens" else matrix.as_linear
 
-    with ThreadPoolExecutor(_FILLERS) as fillers:
-        for parent in model.modules():
-            for name, child in list(parent.items()):
-                if isinstance(child, nn.Module) and len(child.modules()) == 1:
-                    setattr(parent, name, swap(name, child))
-        for future in filling:
-            future.result()
+    for parent in model.modules():
+        for name, child in list(parent.items()):
+            if isinstance(child, nn.Module) and len(child.modules()) == 1:
+                setattr(parent, name, swap(name, child))
     mx.clear_cache()
-    model.cache_type = partial(attention.PanelCache, pool)
+    model.cache_type = partial(PanelCache, pool)
     model.prefill_step = 128  # the rows of a pass then stay in the CPU's cache

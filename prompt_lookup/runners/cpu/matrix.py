@@ -1,7 +1,5 @@
-"""A layer's weights, moved out of MLX into the panels that tiles.py reads."""
+"""A layer's weights, moved out of MLX into the panels that kernels/tiles.py reads."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import NoReturn
 
 import mlx.core as mx
@@ -10,14 +8,9 @@ import numpy as np
 
 from prompt_lookup.core.errors import reading
 from prompt_lookup.core.logits import to_numpy
-from prompt_lookup.runners.cpu.products import describe, product
-from prompt_lookup.runners.cpu.tiles import HAS_FAST_PAIRS, PAIRS, PANEL, Format
-
-
-def aligned(size: int) -> np.ndarray:
-    """Zeroed bytes that begin a cache line, so that no load straddles two."""
-    block = np.zeros(size + 64, np.uint8)
-    return block[-block.ctypes.data % 64 :][:size]
+from prompt_lookup.runners.cpu.compiled import run, task
+from prompt_lookup.runners.cpu.formats import HAS_FAST_PAIRS, PAIRS, PANEL, Format
+from prompt_lookup.runners.cpu.pool import Pool
 
 
 def _plan(layer: nn.Module, dtype: mx.Dtype) -> tuple[Format, int, int]:
@@ -49,24 +42,9 @@ def _raw(x: mx.array) -> np.ndarray:
     return np.asarray(x)
 
 
-class _Product(partial):
-    """A call of the product kernel, which knows the weights only by their address.
-
-    So this keeps their memory alive, and a copy of the model shares it. Weights never change.
-    """
-
-    memory: np.ndarray
-
-    def __deepcopy__(self, memo: object) -> "_Product":
-        return self
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("a model on the CPU path cannot be pickled; load it in each process")
-
-
 class Matrix:
-    def __init__(self, layer: nn.Module, dtype: mx.Dtype, memory: np.ndarray, pool: int) -> None:
-        """It takes the layer's weights away. `fill` then writes them to `memory`."""
+    def __init__(self, layer: nn.Module, dtype: mx.Dtype, memory: np.ndarray, pool: Pool) -> None:
+        """It takes the layer's weights away, and writes them to `memory`."""
         form, outputs, steps = _plan(layer, dtype)
         self._form = form
         kind = mx.bfloat16 if form.dtype == PAIRS else getattr(mx, form.dtype)
@@ -83,7 +61,6 @@ class Matrix:
 
         # Views of the memory, one for each tensor: (panels, outputs in a panel, steps, values).
         self._views: list[np.ndarray] = []
-        self._sources: list[np.ndarray] = []
         rest = memory.reshape(-1, steps, form.step_bytes)
         for tensor in tensors:
             source = _raw(tensor).reshape(outputs, steps, -1)
@@ -91,30 +68,42 @@ class Matrix:
             width = PANEL * source[0, 0].nbytes
             view = rest[..., :width].view(source.dtype).reshape(len(rest), steps, -1, PANEL)
             view = view.transpose(0, 3, 1, 2)
-            rest = rest[..., width:]
             self._views.append(view)
-            self._sources.append(source)
+            fill = task("layout", "fill_panel", source.itemsize)
+            numbers = rest.ctypes.data, *source.shape, form.step_bytes
+            run((source,), (pool.address, fill, len(rest), *numbers))
+            rest = rest[..., width:]
 
+        self.memory = memory
+        self._outputs = outputs
         self._bias = to_numpy(layer.bias) if "bias" in layer else None
-        self.as_linear = _Product(product, describe(pool, form, memory, outputs))
-        self.as_linear.memory = memory
+        depth = steps * (form.group or (2 if form.dtype == PAIRS else 1))
+        group_bytes = form.input_bytes(depth)
+        # Inputs are always copied to rows of an odd length. Rows whose addresses differ by a power
+        # of two would push each other out of the CPU's cache.
+        self._stride = -(-(steps if form.group else 1) * group_bytes // 128) * 128 + 64
+        self._width = len(rest) * PANEL
+        self._job = pool.address, task("products", "product", form), 1
+        multiply = task("products", "multiply_panel", form)
+        sizes = len(rest), steps, depth, group_bytes, self._stride
+        self._numbers = pool.address, multiply, memory.ctypes.data, *sizes
 
     def __deepcopy__(self, memo: object) -> "Matrix":
+        """Weights never change, so a copy of the model shares them."""
         return self
 
-    def fill(self) -> None:
-        """This needs only NumPy, so any thread may do it."""
-        for view, source in zip(self._views, self._sources, strict=True):
-            whole, left = divmod(len(source), PANEL)
-            view[:whole] = source[: whole * PANEL].reshape(whole, *view.shape[1:])
-            view[whole:, :left] = source[whole * PANEL :]
-        self._sources.clear()
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a model on the CPU path cannot be pickled; load it in each process")
 
-    def linear(self) -> Callable[[np.ndarray], np.ndarray]:
-        """What stands in for the linear layer."""
-        multiply = self.as_linear
-        bias = self._bias
-        return multiply if bias is None else lambda x: multiply(x) + bias
+    def as_linear(self, x: np.ndarray) -> np.ndarray:
+        """x @ W.T, and the bias."""
+        rows = len(x)
+        inputs = np.empty((rows + 1) * self._stride, np.uint8)  # and one row to work in
+        y = np.empty((rows, self._width), np.float32)
+        run((x, inputs, y), (*self._job, rows, *self._numbers))
+        if self._width != self._outputs:
+            y = y[:, : self._outputs].copy()
+        return y if self._bias is None else y + self._bias
 
     def __call__(self, tokens: mx.array) -> np.ndarray:
         """Rows of the matrix, as an embedding gives them."""

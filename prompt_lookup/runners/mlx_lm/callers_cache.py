@@ -48,19 +48,18 @@ def is_usual(model: Any, theirs: list[Any]) -> bool:
 
 
 class CallersCache:
-    """A `Cache`. Its offset counts only `tokens`, the end of the text that we know."""
+    """A `Cache`. Its offset counts only the end of the text, which we know."""
 
     def __init__(self, layers: list[Any]) -> None:
         self.layers = layers
         self._leaves = list(leaves(layers))
         length = max(self._offsets(), default=0)
         known = _texts.get(self._leaves[0], _KnownText(0, []))
-        self.tokens = known.tokens[: max(length - known.start, 0)]
-        self.offset = len(self.tokens)
-        self._text = _KnownText(length - self.offset, self.tokens)
+        tokens = known.tokens[: max(length - known.start, 0)]
+        self.offset = len(tokens)
+        self.text = _KnownText(length - self.offset, tokens)
         self._left_at: list[int] = []
-        # The last pass, until it is kept: its tokens, and for each leaf a way to show its first n.
-        self._fed: list[int] = []
+        # Until a pass with guesses is kept: for each leaf, a way to show its first few rows.
         self._views: list[Callable[[int], None]] = []
 
     def _offsets(self) -> list[int]:
@@ -69,7 +68,7 @@ class CallersCache:
     @property
     def was_touched(self) -> bool:
         """Whether the caller has used it since our last token. Then the hidden rows are lost."""
-        return _texts[self._leaves[0]] is not self._text or self._offsets() != self._left_at
+        return _texts[self._leaves[0]] is not self.text or self._offsets() != self._left_at
 
     @property
     def nbytes(self) -> int:
@@ -100,9 +99,8 @@ class CallersCache:
         with hooks.during(PassOfOurs(adapter.swaps, [rows], is_prompt, offset=0)):
             stand_ins = [rebuilt(layer, stand_in) for layer in self.layers]
             logits = adapter.inner(mx.array([list(tokens)]), cache=stand_ins)[0]
-        self._fed = list(tokens)
         self._views = [_view(x, n, states.get(id(x))) for x in self._leaves if has_guesses]
-        self.show(n if is_prompt else 1)
+        self.show(1)
         if is_prompt and n > 1:
             mx.eval([layer.state for layer in self.layers])
             mx.clear_cache()
@@ -112,9 +110,8 @@ class CallersCache:
         """Make it hold the first `n` rows of the last pass, and no more."""
         for view in self._views:
             view(n)
-        self.tokens[self.offset :] = self._fed[:n]
         self._left_at = self._offsets()
-        _texts[self._leaves[0]] = self._text
+        _texts[self._leaves[0]] = self.text
 
     def keep(self, rows: Sequence[int]) -> None:
         """Those are the rows that are shown."""

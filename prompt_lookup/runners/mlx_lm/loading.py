@@ -59,6 +59,7 @@ def wrap(model: Any, stops: frozenset[int], config: Mapping[str, Any], files: An
         back_end,
         files=frozenset(files),
         works_ahead=True,
+        runs_ahead=True,
         needs_checkpoints=adapter.needs_checkpoints,
     )
     return Runner(adapter, traits)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, cast
 
 import mlx.core as mx
 
+from prompt_lookup.core.ahead import RunsAhead
 from prompt_lookup.core.drafter import Draft, Drafter, Step
 from prompt_lookup.core.logits import Logits
 from prompt_lookup.core.proposals import begin_reply
@@ -46,21 +47,25 @@ class InTheirOrder(Generation):
         options: Mapping[str, Any],
     ) -> None:
         self._callers = cache if isinstance(cache, CallersCache) else None
-        earlier = self._callers.tokens if self._callers else []
+        earlier = self._callers.text.tokens if self._callers else []
         super().__init__(model, cache, earlier + prompt, max_tokens, drafter, Sampler())
+        if self._callers:
+            self._callers.text.tokens = self.tokens  # the next call guesses from them
         self._their_sampler = options.get("sampler") or (lambda x: mx.argmax(x, axis=-1))
         self._processors = options.get("logits_processors") or ()
         self._on_progress: Callable[[int, int], None] | None
         self._on_progress = options.get("prompt_progress_callback")
+        # The token of row 0, and then the picks of the pass so far.
         self._draws = [_Draw(mx.array(prompt[-1:]), mx.array([]), mx.array(prompt))]
         self._away = 0.0  # the caller's time among the tokens of this pass
 
     def outputs(self) -> Iterator[Output]:
-        for step in decode(self):
+        steps = RunsAhead(self, lambda logits: self._draws[-1].token.reshape(()))
+        for step in decode(cast(Generation, steps)):
             if step is None:
-                yield from self._along_the_pass()
-        self.verify(Draft())  # mlx-lm feeds the last token too
-        yield next(self._along_the_pass())
+                yield from self._along_the_pass(*steps.latest)
+        last = steps.verify(Draft())  # mlx-lm feeds the last token too
+        yield next(self._along_the_pass(Draft(), last))
 
     def prefill(self) -> Iterator[Step]:
         """In mlx-lm's chunks, which leave the last token to a pass of its own."""
@@ -85,21 +90,15 @@ class InTheirOrder(Generation):
             start = self.cached_tokens
             self._on_progress(self.cache.offset - start, self.prompt_length - start)
 
-    def verify(self, draft: Draft) -> Logits:
-        del self._draws[1:]  # the first is the token of row 0, and then come the picks of this pass
-        self._pass = draft, super().verify(draft)
-        return self._pass[1]
-
-    def _along_the_pass(self) -> Iterator[Output]:
+    def _along_the_pass(self, draft: Draft, logits: Logits) -> Iterator[Output]:
         """Give out the token of row 0, and then each guess that turns out right."""
-        draft, logits = self._pass
         row: int | None = 0
         while row is not None:
             fed = self._draws[-1]
             if self._callers and row:
                 self._callers.show(row + 1)
             picked = self._draw(logits, row)
-            if self.cache.offset == self.prompt_length and not row:
+            if len(self.tokens) == self.prompt_length + 1 and not row:
                 self._report_progress()
             left = perf_counter()
             yield fed.wait(), fed.logprobs, row > 0
@@ -132,9 +131,12 @@ class InTheirOrder(Generation):
         return self._draws[1 + len(kept)].wait()
 
     def accept(self, draft: Draft, logits: Logits) -> Step:
-        if self._callers and self._callers.was_touched:  # only what has come out still counts
+        if draft.tokens and not logits.finite:  # the pass will be run again, with no guesses
+            del self._draws[1:]
+            step = super().accept(draft, logits)
+        elif self._callers and self._callers.was_touched:  # only what has come out still counts
             step = super().accept(Draft(draft.tokens[: len(self._draws) - 2]), logits)
-            step = replace(step, draft=draft) if step.output is logits else step
+            step = replace(step, draft=draft)
         else:
             step = super().accept(draft, logits)
         del self._draws[:-1]

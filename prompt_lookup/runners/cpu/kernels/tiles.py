@@ -10,23 +10,18 @@ their biases. Its input rows are cut into the same groups, each followed by two 
 of its values, and their sum.
 """
 
-import platform
 from collections.abc import Iterator
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from prompt_lookup.runners.cpu.compiled import FEATURES
-from prompt_lookup.runners.cpu.primitives import F32, I8, I16, I32, I64, call
+from prompt_lookup.runners.cpu.formats import ARM, FEATURES, LANES, PAIRS, PANEL, Format
+from prompt_lookup.runners.cpu.kernels.primitives import F32, I8, I16, I32, I64, call
 
-ARM = platform.machine() in ("aarch64", "arm64")
-LANES = 16 if "avx512bw" in FEATURES else 8 if "avx2" in FEATURES else 4
-PANEL = 2 * LANES
-_MANY_REGISTERS = LANES == 16 or ARM  # 32, and not 16
 _FLOATS = ir.VectorType(F32, LANES)
 _INTS = ir.VectorType(I32, LANES)
 _SHORTS = ir.VectorType(I16, 2 * LANES)
@@ -35,11 +30,6 @@ _VNNI = ("avx512vnni" if LANES == 16 else "avxvnni") in FEATURES and LANES > 4
 _SUMS_IN_SHORTS = LANES > 4 and not _VNNI
 _WORDS_IN_SHORTS = 4
 
-# AMD's bfloat16 dot product does twice the work of a float32 one. Intel's is reported to gain
-# nothing. Only AMD's CPUs have SSE4A.
-HAS_FAST_PAIRS = LANES == 16 and {"avx512bf16", "sse4a"} <= FEATURES
-PAIRS = "bfloat16x2"  # bfloat16 weights, with each output's next two depths side by side
-
 
 class _BFloat16(ir.Type):
     def __str__(self) -> str:
@@ -47,37 +37,6 @@ class _BFloat16(ir.Type):
 
 
 _PAIRS = ir.VectorType(_BFloat16(), 2 * LANES)
-
-
-class Format(NamedTuple):
-    dtype: str  # of the weights, or of their scales
-    bits: int = 0  # if quantized
-    group: int = 0
-
-    def __str__(self) -> str:
-        return f"{self.dtype}_{self.bits}_{self.group}"
-
-    @property
-    def itemsize(self) -> int:
-        return 4 if self.dtype in ("float32", PAIRS) else 2
-
-    @property
-    def rounds(self) -> bool:
-        """Whether inputs are rounded to 8 bits, for the CPU's integer dot products.
-
-        That error is small only beside the error of 4 bits, and float32 asks for none.
-        """
-        return self.bits == 4 and self.dtype != "float32"
-
-    @property
-    def tile_rows(self) -> int:
-        """As many as have their sums in registers."""
-        return 8 if _MANY_REGISTERS else 4 if self.bits else 6
-
-    @property
-    def step_bytes(self) -> int:
-        """Of a panel, for one step of the loop: one depth, one pair of depths, or one group."""
-        return PANEL * (self.group * self.bits // 8 + (2 if self.bits else 1) * self.itemsize)
 
 
 class _Emitter:

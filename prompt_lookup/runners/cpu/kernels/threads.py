@@ -8,23 +8,18 @@ idle thread gives up its core to other programs.
 Numba's own pools need OpenMP or TBB, or are too slow.
 """
 
-import atexit
-from functools import cache
-from threading import Thread
+from typing import Any
 
-import numpy as np
 from numba import types
 
-from prompt_lookup.runners.cpu.compiled import inner, kernel
-from prompt_lookup.runners.cpu.primitives import (
+from prompt_lookup.runners.cpu.kernels.building import inner
+from prompt_lookup.runners.cpu.kernels.primitives import (
     address,
     atomic_add,
     atomic_read,
     atomic_swap,
-    hold,
     run_task,
 )
-from prompt_lookup.system.machine import threads
 
 # The pool is a block of memory. These are byte offsets, far enough apart to share no cache line.
 _LINE = 128
@@ -38,14 +33,14 @@ _sem_wait = types.ExternalFunction("sem_wait", types.int32(types.int64))
 
 
 @inner
-def pool_size(pool: int) -> int:
+def _size(pool: int) -> int:
     return atomic_read(pool + _SIZE)
 
 
 @inner
 def _work(pool: int, me: int) -> int:
     """Do items until none is left. A run is one number: its end, above its next item."""
-    size = pool_size(pool)
+    size = _size(pool)
     done = 0
     for other in range(me, me + size):
         at = pool + _RUNS + _LINE * (other % size)
@@ -61,13 +56,13 @@ def _work(pool: int, me: int) -> int:
 
 
 @inner
-def share(pool: int, job: np.ndarray, items: int) -> None:
+def share(pool: int, job: Any, items: int) -> None:
     """Do a job. If another decoder has the pool just now, do it alone."""
     if items < 2 or atomic_swap(pool + _BUSY, 1):
         for item in range(items):
             run_task(address(job), item, 0)
     else:
-        size = pool_size(pool)
+        size = _size(pool)
         atomic_swap(pool + _JOB, address(job))
         atomic_swap(pool + _DONE, 0)
         for t in range(size):
@@ -79,19 +74,20 @@ def share(pool: int, job: np.ndarray, items: int) -> None:
         while atomic_read(pool + _DONE) < items:
             _yield()
         atomic_swap(pool + _BUSY, 0)
-    hold(job)
 
 
-@kernel("void(int64, int64)")
-def _live(pool: int, me: int) -> None:
-    """A worker's loop. With `me` as 0, it instead sets the pool up, or wakes it to stop."""
-    if me == 0 and not atomic_read(pool + _STOP):
-        _sem_init(pool + _SEMAPHORE, 0, 0)
-    elif me == 0:
-        for _ in range(pool_size(pool)):
-            _sem_post(pool + _SEMAPHORE)
-    idle = 0
-    while me and not atomic_read(pool + _STOP):
+def set_up(job: Any, item: int, thread: int) -> None:
+    pool = job[1]
+    atomic_swap(pool + _SIZE, job[2])
+    _sem_init(pool + _SEMAPHORE, 0, 0)
+
+
+def live(job: Any, item: int, thread: int) -> None:
+    """A worker's loop."""
+    pool = job[1]
+    me = job[2]
+    idle = _PATIENCE
+    while not atomic_read(pool + _STOP):
         idle = 0 if _work(pool, me) else idle + 1
         _yield()
         if idle > _PATIENCE:
@@ -100,23 +96,8 @@ def _live(pool: int, me: int) -> None:
             idle = 0
 
 
-@cache
-def start_pool(size: int | None = None) -> int:
-    """The address of the process's pool."""
-    size = size or threads()
-    memory = np.zeros((_RUNS + _LINE * size) // 8, np.int64)
-    pool = memory.ctypes.data
-    memory[_SIZE // 8] = size
-    _live(pool, 0)
-    workers = [Thread(target=_live, args=(pool, me), daemon=True) for me in range(1, size)]
-    for worker in workers:
-        worker.start()
-
-    @atexit.register
-    def stop() -> None:  # before the code that they run is freed
-        memory[_STOP // 8] = 1
-        _live(pool, 0)
-        for worker in workers:
-            worker.join()
-
-    return pool
+def stop(job: Any, item: int, thread: int) -> None:
+    pool = job[1]
+    atomic_swap(pool + _STOP, 1)
+    for _ in range(_size(pool)):
+        _sem_post(pool + _SEMAPHORE)

@@ -1,29 +1,14 @@
-"""What works on each row by itself: norms, RoPE and SwiGLU. The compiler vectorises these loops."""
+"""What works on each row by itself: norms, RoPE and SwiGLU. The compiler vectorises these loops.
+
+The job: x, a second operand, the output, x's L, H and D, and the rows in an item.
+"""
 
 from typing import Any
 
 import numpy as np
 
-from prompt_lookup.runners.cpu.compiled import inner, kernel, task
-from prompt_lookup.runners.cpu.primitives import address, exp, floats, hold, plus
-from prompt_lookup.runners.cpu.threads import share
-
-_ROWS = 16  # in an item; fewer are not worth another thread
-
-
-@kernel(
-    "float32[:, ::1](int64, int64, float32[:, ::1], float32[:, ::1])",
-    "float32[:, :, ::1](int64, int64, float32[:, ::1], float32[:, :, ::1])",
-)
-def by_rows(pool: int, function: int, other: np.ndarray, x: np.ndarray) -> np.ndarray:
-    """One of the tasks below, on (L, D) or (L, H, D). `other` is the task's second operand."""
-    y = np.empty_like(x)
-    L = len(x)
-    D = x.shape[-1]
-    job = function, address(x), address(other), address(y), L, x.size // (L * D), D
-    share(pool, np.array(job), -(-L // _ROWS))
-    hold((x, other))
-    return y
+from prompt_lookup.runners.cpu.kernels.building import inner
+from prompt_lookup.runners.cpu.kernels.primitives import exp, floats, plus
 
 
 @inner
@@ -31,10 +16,10 @@ def _vectors(job: Any, item: int) -> range:
     """The item's vectors of D values, counted through the heads of all rows."""
     L = job[4]
     H = job[5]
-    return range(item * _ROWS * H, min((item + 1) * _ROWS, L) * H)
+    rows = job[7]
+    return range(item * rows * H, min((item + 1) * rows, L) * H)
 
 
-@task
 def rms_norm(job: Any, item: int, thread: int) -> None:
     """The operand is the weight, and then epsilon."""
     weight = floats(job[2])
@@ -50,7 +35,6 @@ def rms_norm(job: Any, item: int, thread: int) -> None:
             y[i] = x[i] * scale * weight[i]
 
 
-@task
 def rotate(job: Any, item: int, thread: int) -> None:
     """The operand has, for each row, D / 2 cosines and then the sines."""
     H = job[5]
@@ -66,7 +50,6 @@ def rotate(job: Any, item: int, thread: int) -> None:
             y[half + i] = x[half + i] * turn[i] + x[i] * turn[half + i]
 
 
-@task
 def swiglu(job: Any, item: int, thread: int) -> None:
     """The operand is the gate."""
     D = job[6]

@@ -12,7 +12,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from prompt_lookup.runners.cpu.compiled import inner
+from prompt_lookup.runners.cpu.kernels.building import inner
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32 = ir.FloatType()
@@ -56,6 +56,8 @@ floats = _pointer(_float, F32)
 integers = _pointer(_int, I64)
 octets = _pointer(types.int8, I8)
 shorts = _pointer(types.int16, I16)
+address = _primitive(_int(types.CPointer(_int)), lambda b, job: b.ptrtoint(job, I64))
+stack = _primitive(_int(_int), lambda b, n: b.ptrtoint(b.alloca(I64, n), I64))  # that many words
 atomic_add = _atomic("add")
 atomic_swap = _atomic("xchg")
 atomic_read = _primitive(
@@ -88,17 +90,6 @@ def run_task(_: Any, job: Any, item: Any, thread: Any) -> Any:
         builder.call(function, [numbers, *args[1:]])
 
     return types.void(_int, _int, _int), generate
-
-
-@intrinsic
-def hold(_: Any, arrays: Any) -> Any:
-    """Keep these arrays alive up to here. Numba would free one whose address is still in use."""
-    return types.void(arrays), lambda *_: None
-
-
-@inner
-def address(array: np.ndarray) -> Any:
-    return np.int64(array.ctypes.data)
 
 
 _LN2_HIGH = np.float32(0.693359375)

@@ -1,0 +1,80 @@
+"""A pass with no guesses is queued before the last one has ended, and that changes no reply."""
+
+import random
+
+import mlx.core as mx
+import pytest
+
+from fakes import Guessing, generate, tiny
+from families import KINDS, runner
+from prompt_lookup import AutoDrafter, Budget, Drafter, PromptLookupDecoder, Sampler
+from prompt_lookup.core.runner import Runner, Traits
+from prompt_lookup.decoder import Generation
+
+PROMPT = [5, 9, 2, 7, 7, 1, 20, 4, 11, 8, 3]
+
+
+class Noting(Runner):
+    """Notes, for each pass, whether it was fed a token that was still on the device."""
+
+    def __init__(self, target, runs_ahead=True):
+        super().__init__(target, Traits(runs_ahead=runs_ahead))
+        self.early = []
+
+    def __call__(self, tokens, *rest, **named):
+        self.early.append(isinstance(tokens[0], mx.array))
+        return super().__call__(tokens, *rest, **named)
+
+
+def test_plain_greedy_passes_are_queued_and_none_past_the_limit():
+    model = Noting(tiny())
+    assert generate(model, PROMPT, 9, Drafter()) == generate(tiny(), PROMPT, 9)
+    assert model.early == [False] * 2 + [True] * 7
+
+
+@pytest.mark.parametrize("runs_ahead, sampler", [(False, Sampler()), (True, Sampler(temp=1.0))])
+def test_nothing_is_queued_for_another_kind_of_model_or_a_pick_on_the_host(runs_ahead, sampler):
+    generate(model := Noting(tiny(), runs_ahead), PROMPT, 9, Drafter(), sampler=sampler)
+    assert not any(model.early)
+
+
+@pytest.mark.parametrize("kind", ["ours", *KINDS.values()])
+def test_any_rests_ends_and_breaks_leave_the_replies_and_the_cache_right(kind):
+    target, rng = tiny() if kind == "ours" else runner(kind).target, random.Random(0)
+    model, plain, prompt = Noting(target), Runner(target), PROMPT
+
+    def guess(seen):
+        drafter.is_resting = rng.random() < 0.7
+        return [] if drafter.is_resting else text[len(seen) :][:2]
+
+    decoder = PromptLookupDecoder(model, drafter := Guessing(guess))
+    for _ in range(5):
+        text = prompt + generate(plain, prompt, 12)
+        model.eos_ids = frozenset(rng.sample(text[len(prompt) + 3 :], rng.randrange(2)))
+        reply = []
+        for step in decoder.steps(prompt, 12):
+            reply += step.tokens
+            if rng.random() < 0.1:
+                break
+        assert prompt + reply == text[: len(prompt) + len(reply)]
+        prompt = prompt + reply + [3]
+    assert sum(model.early) > 5
+
+
+def test_a_reader_s_own_pick_is_obeyed(monkeypatch):
+    monkeypatch.setattr(Generation, "pick", lambda _, logits, row, kept: logits.best[row] // 2)
+    assert generate(Noting(tiny()), PROMPT, 12, Drafter()) == generate(
+        tiny(), PROMPT, 12, Drafter()
+    )
+
+
+def test_auto_rests_while_guesses_do_not_pay_and_wakes_when_they_do():
+    class Told(Budget):
+        def choose(self, probabilities, replies=1):
+            return int(next(iter(probabilities), None) is not None and len(drafter.tokens) > 20)
+
+    model, drafter = Noting(tiny()), AutoDrafter(budget=Told())
+    steps = list(PromptLookupDecoder(model, drafter).steps(PROMPT, 20))
+    assert [token for step in steps for token in step.tokens] == generate(tiny(), PROMPT, 20)
+    assert model.early[:12] == [False] * 3 + [True] * 8 + [False]
+    assert "queued" in steps[10].draft.reason and steps[11].draft.tokens
