@@ -16,7 +16,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib.resources import files
-from itertools import chain, islice, repeat
+from itertools import chain, count, islice
 from math import log1p
 from time import perf_counter
 from typing import NamedTuple
@@ -41,7 +41,7 @@ _RETRY = 0.995  # while feedback is off, its remembered cost shrinks, so that it
 @cache
 def _weights() -> dict[str, np.ndarray]:
     stored = json.loads((files("prompt_lookup") / "data" / "feedback.json").read_bytes())
-    return {name: np.array(values) for name, values in stored["weights"].items()}
+    return {name: np.array(values, np.float32) for name, values in stored["weights"].items()}
 
 
 def encode(opinions: np.ndarray) -> np.ndarray:
@@ -92,10 +92,12 @@ class Feedback:
         began = perf_counter()
         weights = _weights()
         tokens, opinions, situation = self.evidence(question)
-        hidden = encode(opinions) @ weights["opinions"] + np.dot(situation, weights["situation"])
-        odds = np.exp(np.maximum(hidden, 0) @ weights["output"] + self._correction)
-        total = float(odds.sum())  # against odds of 1 that none of them is right
-        probs = dict(zip(tokens, (odds / (1 + total)).tolist(), strict=True))
+        hidden = encode(opinions).dot(weights["opinions"])
+        hidden += np.array(situation, np.float32).dot(weights["situation"])
+        scores = np.maximum(hidden, 0).dot(weights["output"])
+        odds = np.exp(scores + self._correction).tolist()
+        total = sum(odds)  # against odds of 1 that none of them is right
+        probs = {token: each / (1 + total) for token, each in zip(tokens, odds, strict=True)}
         self._promised[question.path] = probs, total / (1 + total)
         self._spent += perf_counter() - began
         return probs
@@ -114,7 +116,7 @@ class Feedback:
         # These sources offer no candidates, and only say something about those of the others.
         recent = dict.fromkeys((*self._recent, *path), 1.0)
         remarks = [{} if is_first else self._last, {path[-1]: 1.0}, recent]
-        opinions = _table(tokens, [*offers, *remarks, self._in_prompt, self._listed])
+        opinions = _table(tokens, offers, [*remarks, self._in_prompt, self._listed])
         opinions[-1] /= self._n_rows + 10
 
         clock = self.followers.clock
@@ -193,13 +195,22 @@ class Feedback:
         self.pays = saved > self._own_seconds * self._passes
 
 
-def _table(tokens: list[int], sources: list[Mapping[int, float]]) -> np.ndarray:
-    """(sources, tokens): what each source gives each token, or 0."""
-    table = np.zeros((len(sources), len(tokens)))
-    zeros = repeat(0.0)
-    filled = [row for row, source in enumerate(sources) if source]
-    values = chain.from_iterable([map(sources[row].get, tokens, zeros) for row in filled])
-    table[filled] = np.fromiter(values, float, len(filled) * len(tokens)).reshape(len(filled), -1)
+def _table(
+    tokens: list[int], offers: list[Probs], remarks: list[Mapping[int, float]]
+) -> np.ndarray:
+    """(sources, tokens): what each source gives each token. Most give 0, and are not visited."""
+    table = np.zeros((len(offers) + len(remarks), len(tokens)), np.float32)
+    cells = table.ravel().data  # a memoryview takes single numbers far sooner than NumPy does
+    column = dict(zip(tokens, count()))
+    start = 0
+    for offer in offers:
+        for token, prob in offer.items():
+            cells[start + column[token]] = prob
+        start += len(tokens)
+    for remark in remarks:
+        for token in column.keys() & remark.keys():
+            cells[start + column[token]] = remark[token]
+        start += len(tokens)
     return table
 
 

@@ -4,7 +4,6 @@ A rejected guess teaches as much as a kept one: the model has still said what wo
 """
 
 from collections import OrderedDict
-from operator import itemgetter
 from typing import NamedTuple
 
 Probs = dict[int, float]  # of each token that may come next, the best first
@@ -69,14 +68,17 @@ class Followers:
     def _merge(self, context: Context) -> None:
         entry = self._entries.pop(context, UNKNOWN)
         for new in self._unmerged.pop(context):
-            weight = max(1 / (entry.rows + 1), _LEAST_WEIGHT)
-            average = _blend(entry.probs, new.probs, weight) if entry.rows else new.probs
-            entry = Entry(entry.rows + 1, new.written, average)
+            if entry.rows:
+                weight = max(1 / (entry.rows + 1), _LEAST_WEIGHT)
+                entry = Entry(entry.rows + 1, new.written, _blend(entry.probs, new.probs, weight))
+            else:
+                entry = new
         self._entries[context] = entry
 
 
 def likeliest(probs: Probs) -> Probs:
-    return dict(sorted(probs.items(), key=itemgetter(1), reverse=True)[:LISTED])
+    best = sorted(probs, key=probs.__getitem__, reverse=True)[:LISTED]
+    return {token: probs[token] for token in best}
 
 
 def _blend(old: Probs, new: Probs, weight: float) -> Probs:

@@ -7,6 +7,7 @@ blended with those of the shorter ones (Kneser-Ney), so a look-up is one short w
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -14,6 +15,7 @@ LONGEST = 4  # tokens in a context
 FOLLOWERS = 8  # listed for each
 _DISCOUNT = 0.85  # taken off each count, and shared out by the shorter context
 _LEAST_COUNT = {1: 1, 2: 1, 3: 2, 4: 2}  # by length: rarer contexts are not worth their memory
+_MOST_READY = 2000  # contexts whose lists are kept as dictionaries, which take about 1 MB
 
 
 class Prior:
@@ -23,9 +25,10 @@ class Prior:
         self._front, self._children, self._followers, self._probs = (
             tables[name].ravel().data for name in ("front", "children", "followers", "probs")
         )
+        self._listed = lru_cache(_MOST_READY)(self._read)
 
     def after(self, path: Sequence[int]) -> dict[int, float]:
-        """The likeliest followers of `path` and their probabilities, the best first."""
+        """The likeliest followers of `path` and their probabilities, the best first. Do not change it."""
         front = self._front
         children = self._children
         context = 0
@@ -35,6 +38,9 @@ class Prior:
             if child == end or front[child] != token:
                 break
             context = child
+        return self._listed(context)
+
+    def _read(self, context: int) -> dict[int, float]:
         listed = slice(context * FOLLOWERS, (context + 1) * FOLLOWERS)
         return dict(zip(self._followers[listed], self._probs[listed], strict=False))
 

@@ -6,6 +6,7 @@ whole path, and that can only fall as the tree grows.
 
 from collections.abc import Iterator, Mapping
 from heapq import heappop, heappush
+from operator import itemgetter
 from typing import NamedTuple
 
 from prompt_lookup.core.drafter import Draft, Limits, Origin
@@ -64,7 +65,7 @@ class Tree:
         branch = self._rows[row]
         if row not in self._followers:
             probs = self.advice.get(branch.path) or self._predictor.after(branch, self._limits)
-            self._followers[row] = sorted(probs.items(), key=lambda pair: -pair[1])
+            self._followers[row] = sorted(probs.items(), key=itemgetter(1), reverse=True)
         grammar_state = self._limits.grammar_state
         followers = self._followers[row] if branch.depth < self._limits.depth else []
         for i, (token, probability) in enumerate(followers[rank:], rank):
