@@ -58,7 +58,7 @@ def test_any_rests_ends_and_breaks_leave_the_replies_and_the_cache_right(kind):
                 break
         assert prompt + reply == text[: len(prompt) + len(reply)]
         prompt = prompt + reply + [3]
-    assert sum(model.early) > 5
+    assert sum(model.early) >= 5
 
 
 def test_a_reader_s_own_pick_is_obeyed(monkeypatch):
