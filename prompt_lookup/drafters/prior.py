@@ -28,7 +28,7 @@ class Prior:
         self._listed = lru_cache(_MOST_READY)(self._read)
 
     def after(self, path: Sequence[int]) -> dict[int, float]:
-        """The likeliest followers of `path` and their probabilities, the best first. Do not change it."""
+        """The likeliest followers of `path`, the best first. Callers share the dictionary."""
         front = self._front
         children = self._children
         context = 0
