@@ -19,7 +19,7 @@ from importlib.resources import files
 from itertools import chain, count, islice
 from math import log1p
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -200,7 +200,7 @@ def _table(
 ) -> np.ndarray:
     """(sources, tokens): what each source gives each token. Most give 0, and are not visited."""
     table = np.zeros((len(offers) + len(remarks), len(tokens)), np.float32)
-    cells = table.ravel().data  # a memoryview takes single numbers far sooner than NumPy does
+    cells: Any = table.ravel().data  # a memoryview takes single numbers far sooner than NumPy
     column = dict(zip(tokens, count()))
     start = 0
     for offer in offers:

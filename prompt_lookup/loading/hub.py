@@ -54,12 +54,6 @@ def locate(name: str | Path | None, weights: bool = True, fallback: Fallback = N
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", repo := str(name)):
         raise InputError(f"model {name} not found; give a folder, or a repo id like owner/name")
 
-    from huggingface_hub import errors, utils
-
-    try:
-        utils.validate_repo_id(repo)
-    except errors.HFValidationError as error:
-        raise InputError(f"{repo} is no folder, and not a valid repo id: {error}") from error
     if not (folder := _cached(repo, weights)):
         return _download(repo, weights, fallback)
     if not _has_small_files(folder):  # a download was cut short, or another tool made it
@@ -74,14 +68,16 @@ def locate(name: str | Path | None, weights: bool = True, fallback: Fallback = N
 
 def _cached(repo: str, weights: bool) -> Path | None:
     """A complete copy is used without asking the network, so that offline runs start at once."""
-    from huggingface_hub import try_to_load_from_cache
+    # The hub's client is slow to import, so we follow the layout that it documents for its cache.
+    from huggingface_hub import constants
 
-    for name in ("config.json", "params.json"):
-        with suppress(OSError):  # the download will say what is wrong with the cache folder
-            if isinstance(path := try_to_load_from_cache(repo, name), str):
-                files = weight_files(folder := Path(path).parent)
-                if not weights or (files and all(file.exists() for file in files)):
-                    return folder
+    root = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
+    with suppress(OSError, ValueError):  # the download will say what is wrong with that folder
+        folder = root / "snapshots" / (root / "refs" / "main").read_text()
+        if any((folder / name).is_file() for name in ("config.json", "params.json")):
+            files = weight_files(folder)
+            if not weights or (files and all(file.exists() for file in files)):
+                return folder
     return None
 
 
@@ -104,6 +100,12 @@ def _fetch_small_files(repo: str, **options: Any) -> Path:
 
 
 def _download(repo: str, weights: bool, fallback: Fallback) -> Path:
+    from huggingface_hub import errors, utils
+
+    try:
+        utils.validate_repo_id(repo)
+    except errors.HFValidationError as error:
+        raise InputError(f"{repo} is no folder, and not a valid repo id: {error}") from error
     folder = _fetch_small_files(repo)
     if not weights:
         return folder

@@ -48,15 +48,19 @@ def load(
 
         return load_with_mlx_lm(folder, error.family, dtype, lora)
 
-    tokenizer = Tokenizer(folder)
-    model.eos_ids = eos_ids(folder, tokenizer.eos_id)
     files = frozenset(files_in_use(folder) + (lora.files if lora else []))
     if lora:
         adapt(model, lora)
     changed = model_code.changed_files()
     wants_kernels = sys.platform == "linux" and not (pure_mlx or has_gpu())
+    uses_kernels = wants_kernels and not changed
+    if not uses_kernels:
+        with reading(f"the weights in {folder}"):
+            mx.async_eval(model.parameters())  # MLX reads them while we build the tokenizer
+    tokenizer = Tokenizer(folder)
+    model.eos_ids = eos_ids(folder, tokenizer.eos_id)
     sizes = model.args, model_code.digests()
-    if wants_kernels and not changed:
+    if uses_kernels:
         from prompt_lookup.runners.cpu.leaves import accelerate
 
         back_end = "our CPU kernels"

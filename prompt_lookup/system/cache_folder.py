@@ -29,9 +29,8 @@ def store(path: Path, content: bytes) -> None:
 
 def fetch(path: Path) -> bytes:
     """What `store` wrote there; or no bytes, if it is missing, damaged or made for another use."""
-    with suppress(OSError):
-        data = path.read_bytes()
-        if data[:4] == checksum(path, content := data[4:]):
+    with suppress(OSError), path.open("rb", buffering=0) as file:
+        if file.read(4) == checksum(path, content := file.read()):
             return content
     return b""
 

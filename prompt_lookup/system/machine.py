@@ -3,7 +3,6 @@
 import os
 import platform
 import re
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +41,8 @@ def details() -> dict[str, Any]:
 
 def versions(*packages: str) -> dict[str, str]:
     """Ours, Python's, and those of the packages that are installed."""
+    from importlib.metadata import PackageNotFoundError, version  # it is slow to import
+
     found = {"mlx-prompt-lookup": __version__, "python": platform.python_version()}
     for name in ("mlx", "numpy", "numba", *packages):
         try:

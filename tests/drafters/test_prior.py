@@ -60,8 +60,10 @@ def test_the_index_is_built_once_and_again_only_if_it_is_damaged(tmp_path, monke
     builds, count = [], prior.count_ngrams
     monkeypatch.setattr(prior, "count_ngrams", lambda ids: builds.append(1) or count(ids[:5000]))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    expected = load_prior(tokenizer).after([5])
-    assert load_prior(tokenizer).after([5]) == expected and len(builds) == 1
+    built, stored = load_prior(tokenizer), load_prior(tokenizer)
+    expected = built.after([5])
+    paths = [tokenizer.encode(text) for text in ("It is one of the", "for i in", "Here is a")]
+    assert [*map(stored.after, paths)] == [*map(built.after, paths)] and len(builds) == 1
     (path,) = tmp_path.glob("*/priors/*")
     path.write_bytes((data := path.read_bytes())[:9000] + b"damage" + data[9006:])
     assert load_prior(tokenizer).after([5]) == expected and len(builds) == 2

@@ -82,3 +82,12 @@ def test_a_download_without_progress_bars_is_silent(tmp_path):
     done = subprocess.run(command, cwd=ROOT, env=os.environ | settings, capture_output=True)
     assert done.returncode == 0 and b"progress" not in done.stderr
     assert list(tmp_path.rglob("tokenizer.json"))
+
+
+def test_a_cached_repo_is_found_where_the_hub_put_it_without_importing_its_client(smol):
+    code = (
+        f"import sys; from prompt_lookup.loading.hub import locate; print(locate({SMOL!r}));"
+        "assert 'huggingface_hub.file_download' not in sys.modules"
+    )
+    found = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).strip()
+    assert found + "/config.json" == huggingface_hub.try_to_load_from_cache(SMOL, "config.json")

@@ -3,11 +3,13 @@
 from contextlib import suppress
 from io import BytesIO
 
+import mlx.core as mx
 import numpy as np
 
+from prompt_lookup import __version__
 from prompt_lookup.drafters.budget import Budget
 from prompt_lookup.system.cache_folder import cache_path, fetch, store
-from prompt_lookup.system.machine import hardware, versions
+from prompt_lookup.system.machine import hardware
 
 _PERIOD = 32  # passes after which a cost curve fades and is saved
 
@@ -17,7 +19,8 @@ class RememberedBudget(Budget):
 
     def __init__(self, model: object, is_shared: bool = False) -> None:
         super().__init__(is_shared=is_shared)
-        self._path = cache_path("costs", model, hardware(), versions())
+        versions = __version__, mx.__version__  # type: ignore[attr-defined]
+        self._path = cache_path("costs", model, hardware(), versions)
         self._passes = 0
         with suppress(Exception), np.load(BytesIO(fetch(self._path))) as saved:
             self.resume(saved["belief"])

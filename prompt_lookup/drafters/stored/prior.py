@@ -2,9 +2,7 @@
 
 import logging
 import lzma
-from contextlib import suppress
 from importlib.resources import files
-from io import BytesIO
 from pathlib import Path
 
 import numpy as np
@@ -14,22 +12,31 @@ from prompt_lookup.drafters import prior
 from prompt_lookup.system.cache_folder import cache_path, fetch, store
 
 SEPARATOR = "\f"  # between the corpus's replies
+_TABLES = ("front", "children", "followers", "probs")
 _log = logging.getLogger(__name__)
 
 
 def load_prior(tokenizer: Tokenizer) -> prior.Prior:
     """The n-grams of the corpus that ships with the package, in this tokenizer's ids."""
     corpus = (files("prompt_lookup") / "data" / "corpus.txt.xz").read_bytes()
-    method = Path(prior.__file__).read_bytes()
+    method = Path(prior.__file__).read_bytes() + Path(__file__).read_bytes()
     path = cache_path("priors", corpus, method, tokenizer.fingerprint)
-    with suppress(Exception), np.load(BytesIO(fetch(path))) as tables:
-        return prior.Prior(tables)
+    if stored := fetch(path):
+        return prior.Prior(_unpacked(stored))
 
     _log.info("Indexing the prior for this tokenizer, which is done only once.")
     replies = lzma.decompress(corpus).decode().split(SEPARATOR)
     ends = [] if tokenizer.eos_id is None else [tokenizer.eos_id]
     encoded = [np.array(tokenizer.encode(text, bos=False) + ends, np.int32) for text in replies]
     counted = prior.count_ngrams(np.concatenate(encoded))
-    np.savez(packed := BytesIO(), allow_pickle=False, **counted)
-    store(path, packed.getvalue())
+    store(path, b"".join(counted[name].tobytes() for name in _TABLES))
     return prior.Prior(counted)
+
+
+def _unpacked(stored: bytes) -> dict[str, np.ndarray]:
+    """The tables lie end to end, and are used where they lie. Every number has four bytes."""
+    numbers = np.frombuffer(stored, np.int32)
+    n = (len(numbers) - 1) // (2 + 2 * prior.FOLLOWERS)  # contexts
+    ends = np.cumsum([n, n + 1, n * prior.FOLLOWERS])
+    tables = dict(zip(_TABLES, np.split(numbers, ends), strict=True))
+    return tables | {"probs": tables["probs"].view(np.float32)}
