@@ -99,3 +99,13 @@ def test_the_fit_finds_the_weights_behind_its_examples():
     features, weights = rng.normal(size=(20_000, 3)), np.array([1.0, -2.0, 0.0])
     picked = rng.random(20_000) < 1 / (1 + np.exp(-features @ weights))
     assert fit(features, picked) == pytest.approx(weights, abs=0.1)
+
+
+def test_where_each_row_costs_a_whole_pass_little_is_spent_on_trying_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    budget, wasted = RememberedBudget("linear"), []
+    for _ in range(2000):
+        n = budget.choose([0.6**depth for depth in range(1, 32)])
+        budget.learn(n, 1.0 + n)
+        wasted.append(n)
+    assert 0 < sum(wasted[200:]) < 0.01 * len(wasted)
