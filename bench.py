@@ -31,6 +31,8 @@ _DRAFTING = (
 )
 # Each of these is a module of benchmarks/, which reads its own flags.
 _OTHERS = {
+    "command": "time the whole command beside llama.cpp's",
+    "drop-in": "time prompt_lookup.compat beside mlx-lm",
     "host": "time the host's work in a pass",
     "batching": "time several clients at once",
     "edits": "edit real files, and judge the results",

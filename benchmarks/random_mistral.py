@@ -15,13 +15,12 @@ NARROW = {
     "num_attention_heads": 4,
     "num_key_value_heads": 1,
 }
-_LAYERS = 32
 _HEAD = 128
 _VOCABULARY = 32768
 _GROUP = 64
 
 
-def write_mistral(folder: Path, sizes: dict[str, int]) -> None:
+def write_mistral(folder: Path, sizes: dict[str, int], layers: int = 32) -> None:
     rng = np.random.default_rng(0)
     tensors = {}
     dim, inner, heads, kv_heads = sizes.values()
@@ -36,7 +35,7 @@ def write_mistral(folder: Path, sizes: dict[str, int]) -> None:
     matrix("model.embed_tokens", _VOCABULARY, dim)
     matrix("lm_head", _VOCABULARY, dim)
     tensors["model.norm.weight"] = mx.ones(dim, mx.float16)
-    for layer in (f"model.layers.{i}" for i in range(_LAYERS)):
+    for layer in (f"model.layers.{i}" for i in range(layers)):
         for name, count in (("q", heads), ("k", kv_heads), ("v", kv_heads)):
             matrix(f"{layer}.self_attn.{name}_proj", count * _HEAD, dim)
         matrix(f"{layer}.self_attn.o_proj", dim, heads * _HEAD)
@@ -48,7 +47,7 @@ def write_mistral(folder: Path, sizes: dict[str, int]) -> None:
 
     config = sizes | {
         "model_type": "mistral",
-        "num_hidden_layers": _LAYERS,
+        "num_hidden_layers": layers,
         "head_dim": _HEAD,
         "vocab_size": _VOCABULARY,
         "max_position_embeddings": 32768,
