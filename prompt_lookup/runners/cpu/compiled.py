@@ -20,6 +20,7 @@ from prompt_lookup.system.cache_folder import cache_path, fetch, store
 _SOURCES = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
 _FOLDER = cache_path("kernels", llvmlite.__version__, CPU, *_SOURCES)
 _SYMBOL = "task"
+_FAST_CALL = 0x80  # METH_FASTCALL
 _engines: list[binding.ExecutionEngine] = []  # they own the code
 
 
@@ -53,10 +54,23 @@ def task(file: str, name: str, *variant: object) -> int:
     return engine.get_function_address(_SYMBOL)
 
 
+class _Method(ctypes.Structure):
+    """A PyMethodDef, of Python's stable ABI."""
+
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
 # run(arrays, (pool, task, items, *numbers)) does a job, without the interpreter's lock. The task
 # finds in it the address of each array, from job[1] on, and then the numbers.
+_run = _Method(b"run", task("calling", "run"), _FAST_CALL, None)
+_built_in = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
 run: Callable[[tuple[np.ndarray, ...], tuple[int, ...]], None]
-run = ctypes.PYFUNCTYPE(None, ctypes.py_object, ctypes.py_object)(task("calling", "run"))
+run = _built_in(("PyCFunction_NewEx", ctypes.pythonapi))(ctypes.addressof(_run), None, None)
 
 
 def aligned(size: int) -> np.ndarray:

@@ -98,7 +98,7 @@ class Matrix:
     def as_linear(self, x: np.ndarray) -> np.ndarray:
         """x @ W.T, and the bias."""
         rows = len(x)
-        inputs = np.empty((rows + 1) * self._stride, np.uint8)  # and one row to work in
+        inputs = np.empty(rows * self._stride, np.uint8)
         y = np.empty((rows, self._width), np.float32)
         run((x, inputs, y), (*self._job, rows, *self._numbers))
         if self._width != self._outputs:

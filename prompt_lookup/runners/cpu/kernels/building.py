@@ -6,7 +6,7 @@ from typing import Any
 import numba
 from llvmlite import binding
 
-_TASK = "void(CPointer(int64), int64, int64)"  # a job's numbers, the item, and the thread
+_ARGUMENTS = "(CPointer(int64), int64, int64)"  # a job's numbers, the item, and the thread
 _OPTIONS = {"error_model": "numpy"}  # no check for division by zero, which would stop vectorising
 
 inner = numba.njit(**_OPTIONS)  # for what tasks call
@@ -14,7 +14,8 @@ inner = numba.njit(**_OPTIONS)  # for what tasks call
 
 def object_code(function: Callable[..., Any], name: str, machine: binding.TargetMachine) -> bytes:
     """In which the function has this `name`. It must not raise, or make an array."""
-    compiled = numba.cfunc(_TASK, **_OPTIONS)(function)
+    result = "int64" if function.__annotations__["return"] is int else "void"
+    compiled = numba.cfunc(result + _ARGUMENTS, **_OPTIONS)(function)
     module = binding.parse_assembly(compiled.inspect_llvm())
     module.get_function(compiled.native_name).name = name
     # Numba's wrapper calls its runtime to report an exception, and there never is one.

@@ -1,4 +1,4 @@
-"""The one way from Python into the kernels. ctypes alone takes microseconds for each array."""
+"""The one way from Python into the kernels. A call through ctypes would take microseconds."""
 
 from typing import Any
 
@@ -15,14 +15,16 @@ _item = types.ExternalFunction("PyTuple_GetItem", _int(_int, _int))
 _as_integer = types.ExternalFunction("PyLong_AsLongLong", _int(_int))
 _get_view = types.ExternalFunction("PyObject_GetBuffer", types.int32(_int, _int, types.int32))
 _release_view = types.ExternalFunction("PyBuffer_Release", types.void(_int))
+_hold = types.ExternalFunction("Py_IncRef", types.void(_int))
 _error = types.ExternalFunction("PyErr_Occurred", _int())
 _release_lock = types.ExternalFunction("PyEval_SaveThread", _int())
 _take_lock = types.ExternalFunction("PyEval_RestoreThread", types.void(_int))
 
 
-def run(array_tuple: Any, numbers: int, _: int) -> None:
-    """compiled.py's `run`, whose two tuples these are. It raises if an array has gaps."""
-    arrays = address(array_tuple)
+def run(none: Any, arguments: int, _: int) -> int:
+    """compiled.py's `run`, as a built-in function of Python's. It raises if an array has gaps."""
+    arrays = integers(arguments)[0]
+    numbers = integers(arguments)[1]
     n_arrays = _length(arrays)
     n_numbers = _length(numbers)
     views = stack(n_arrays * _VIEW // 8)
@@ -42,3 +44,7 @@ def run(array_tuple: Any, numbers: int, _: int) -> None:
         _take_lock(this_thread)
     for i in range(n_views):
         _release_view(views + i * _VIEW)
+    if _error():
+        return 0
+    _hold(address(none))
+    return address(none)

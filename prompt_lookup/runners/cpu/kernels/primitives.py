@@ -54,7 +54,6 @@ def _atomic(operation: str) -> Any:
 
 floats = _pointer(_float, F32)
 integers = _pointer(_int, I64)
-octets = _pointer(types.int8, I8)
 shorts = _pointer(types.int16, I16)
 address = _primitive(_int(types.CPointer(_int)), lambda b, job: b.ptrtoint(job, I64))
 stack = _primitive(_int(_int), lambda b, n: b.ptrtoint(b.alloca(I64, n), I64))  # that many words

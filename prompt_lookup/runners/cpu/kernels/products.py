@@ -6,15 +6,21 @@ The job: x; room for x once it is ready for a tile; the output; and the numbers 
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
 
 from prompt_lookup.runners.cpu.formats import PAIRS, PANEL, Format
 from prompt_lookup.runners.cpu.kernels.building import inner
 from prompt_lookup.runners.cpu.kernels.primitives import (
+    F32,
+    I8,
+    I32,
+    I64,
     ROUNDER,
+    call,
     floats,
-    larger,
     low_bits,
-    octets,
     plus,
     shorts,
 )
@@ -55,28 +61,32 @@ def multiply_panel(form: Format) -> Any:
     return multiply
 
 
-@inner
-def _round_group(source: int, target: int, group: int, scratch: int) -> None:
-    """To 8 bits, in the order in which a tile unpacks the nibbles of a word."""
-    x = floats(source)
-    rounded = octets(scratch)
-    ordered = octets(target)
-    largest = np.float32(1e-30)
-    for i in range(group):
-        largest = larger(largest, abs(x[i]))
-    factor = np.float32(127) / largest
-    for i in range(group):
-        rounded[i] = low_bits(x[i] * factor + ROUNDER)
-    total = np.int32(0)
-    for i in range(group):
-        total = np.int32(total + rounded[i])
-    for word in range(group // 8):
-        for i in range(4):
-            ordered[8 * word + i] = rounded[8 * word + 2 * i]
-            ordered[8 * word + 4 + i] = rounded[8 * word + 2 * i + 1]
-    ending = floats(target + group)
-    ending[0] = largest / np.float32(127)
-    ending[1] = np.float32(total) * ending[0]
+@intrinsic(prefer_literal=True)
+def _round_group(_: Any, source: Any, target: Any, group: Any) -> Any:
+    """To 8 bits, and then their scale and their sum. As loops, this compiles to slower code."""
+    n = group.literal_value
+    reals, words, octets = (ir.VectorType(kind, n) for kind in (F32, I32, I8))
+    # The order in which a tile unpacks the nibbles of a word: the even depths, and then the odd.
+    order = words([start + i for start in range(0, n, 8) for i in (0, 2, 4, 6, 1, 3, 5, 7)])
+
+    def generate(context: Any, b: Any, _: Any, args: Any) -> None:
+        x = b.load(b.inttoptr(args[0], reals.as_pointer()), align=4)
+        # With no sign, floats are in the order of their bits. A NaN is the largest, so it spreads.
+        sizes = b.and_(b.bitcast(x, words), words([0x7FFFFFFF] * n))
+        largest = call(b, f"llvm.vector.reduce.umax.v{n}i32", I32, sizes)
+        largest = b.bitcast(call(b, "llvm.umax.i32", I32, largest, b.bitcast(F32(1e-30), I32)), F32)
+        factor = b.insert_element(reals(None), b.fdiv(F32(127), largest), I32(0))
+        scaled = b.fmul(x, b.shuffle_vector(factor, factor, words(None)))
+        shifted = b.bitcast(b.fadd(scaled, reals([float(ROUNDER)] * n)), words)
+        rounded = b.trunc(shifted, octets)
+        total = call(b, f"llvm.vector.reduce.add.v{n}i32", I32, b.sext(rounded, words))
+        scale = b.fdiv(largest, F32(127))
+        ordered = b.shuffle_vector(rounded, rounded, order)
+        results = {0: ordered, n: scale, n + 4: b.fmul(b.sitofp(total, F32), scale)}
+        for offset, value in results.items():
+            b.store(value, b.inttoptr(b.add(args[1], I64(offset)), value.type.as_pointer()), 1)
+
+    return types.void(types.int64, types.int64, group), generate
 
 
 @inner
@@ -111,13 +121,12 @@ def product(form: Format) -> Any:
     def ready_and_share(job: Any, item: int, thread: int) -> None:
         depth = job[_DEPTH]
         size = group or depth
-        scratch = job[2] + job[_ROWS] * job[_STRIDE]
         for row in range(job[_ROWS]):
             for g in range(depth // size):
                 source = job[1] + 4 * (row * depth + g * size)
                 target = job[2] + row * job[_STRIDE] + g * job[_GROUP_BYTES]
                 if rounds:
-                    _round_group(source, target, size, scratch)
+                    _round_group(source, target, group)
                 elif in_pairs:
                     _round_to_bfloat16(source, target, size)
                 else:
