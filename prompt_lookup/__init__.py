@@ -7,6 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from prompt_lookup.batch.generate import generate as generate
+    from prompt_lookup.batch.generate import generate_many as generate_many
     from prompt_lookup.chat.grammars.grammar import Grammar as Grammar
     from prompt_lookup.chat.tokenizer import Tokenizer as Tokenizer
     from prompt_lookup.core.drafter import Draft as Draft
@@ -25,8 +27,6 @@ if TYPE_CHECKING:
     from prompt_lookup.drafters.small_model import ModelDrafter as ModelDrafter
     from prompt_lookup.drafters.stored.memory import load_memory as load_memory
     from prompt_lookup.drafters.stored.prior import load_prior as load_prior
-    from prompt_lookup.engine.generate import generate as generate
-    from prompt_lookup.engine.generate import generate_many as generate_many
     from prompt_lookup.engine.text import Piece as Piece
     from prompt_lookup.engine.text import stream_text as stream_text
     from prompt_lookup.runners.load import from_mlx_lm as from_mlx_lm
@@ -53,8 +53,8 @@ _HOMES = {
     "Target": "core.target",
     "Tokenizer": "chat.tokenizer",
     "from_mlx_lm": "runners.load",
-    "generate": "engine.generate",
-    "generate_many": "engine.generate",
+    "generate": "batch.generate",
+    "generate_many": "batch.generate",
     "load": "runners.load",
     "load_memory": "drafters.stored.memory",
     "load_prior": "drafters.stored.prior",

@@ -10,6 +10,7 @@ from tempfile import TemporaryFile
 from time import monotonic
 from typing import Any
 
+from prompt_lookup.batch.batch import Batch
 from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.cli import from_flags, texts
 from prompt_lookup.cli.batch_output import Output
@@ -20,7 +21,6 @@ from prompt_lookup.cli.settings import Settings
 from prompt_lookup.cli.stderr import note, release_notes, say, to_stderr
 from prompt_lookup.core.errors import InputError, reading
 from prompt_lookup.core.runner import Runner
-from prompt_lookup.engine.batch import Batch
 from prompt_lookup.engine.fingerprint import fingerprint
 from prompt_lookup.system import signals
 

@@ -88,7 +88,7 @@ def test_json_that_was_cut_is_a_failure_from_every_front_end(
 ):
     loaded = replying(tokenizer, text := '{"summary": "The tide came in."}'), tokenizer
     monkeypatch.setattr("prompt_lookup.runners.load.load", lambda *_: loaded)
-    monkeypatch.setattr("prompt_lookup.engine.generate.load", lambda *_: loaded)
+    monkeypatch.setattr("prompt_lookup.batch.generate.load", lambda *_: loaded)
     (schema := tmp_path / "schema.json").write_text('{"type": "object"}')
     held = "--json-schema", schema, "--quiet"
     line = b'{"prompt": "Sum up."}\n'

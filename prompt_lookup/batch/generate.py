@@ -5,6 +5,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from prompt_lookup.batch.batch import Batch, Result
+from prompt_lookup.batch.lines import (
+    LINE_SETTINGS,
+    check_keys,
+)
 from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.core.drafter import Drafter
 from prompt_lookup.core.errors import InputError
@@ -13,11 +18,6 @@ from prompt_lookup.core.runner import Runner
 from prompt_lookup.core.target import Target
 from prompt_lookup.drafters.factory import DrafterFactory
 from prompt_lookup.drafters.memory import Memory
-from prompt_lookup.engine.batch import Batch, Result
-from prompt_lookup.engine.batch_lines import (
-    LINE_SETTINGS,
-    check_keys,
-)
 from prompt_lookup.engine.engine import Engine
 from prompt_lookup.engine.prefix_cache import PrefixCache
 from prompt_lookup.runners.load import load

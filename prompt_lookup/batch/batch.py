@@ -4,12 +4,12 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from prompt_lookup.core.errors import InputError
-from prompt_lookup.engine.batch_lines import (
+from prompt_lookup.batch.lines import (
     LABELS,
     openai_response,
     request_of,
 )
+from prompt_lookup.core.errors import InputError
 from prompt_lookup.engine.engine import Engine
 from prompt_lookup.engine.reply import Reply
 

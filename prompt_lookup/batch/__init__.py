@@ -1,0 +1,1 @@
+"""Lines of requests through the engine, for `--batch`, `generate` and `generate_many`."""
