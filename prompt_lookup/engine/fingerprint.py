@@ -12,6 +12,7 @@ from pathlib import Path
 from prompt_lookup.core.runner import Runner
 from prompt_lookup.runners import model_code
 from prompt_lookup.system.cache_folder import cache_path, fetch, store
+from prompt_lookup.system.files import stamp
 
 
 def fingerprint(model: Runner, settings: Mapping[str, object]) -> bytes:
@@ -25,9 +26,7 @@ def fingerprint(model: Runner, settings: Mapping[str, object]) -> bytes:
 
 def _digest(path: Path) -> bytes:
     """Hashing gigabytes takes seconds, so the result is kept until the file changes."""
-    status = path.stat()
-    facts = path.resolve(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    if not (digest := fetch(kept := cache_path("digests", *facts))):
+    if not (digest := fetch(kept := cache_path("digests", *stamp(path)))):
         hasher = hashlib.sha256()
         with open(path, "rb") as file:
             while chunk := file.read(2**22):

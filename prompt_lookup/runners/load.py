@@ -21,7 +21,7 @@ from prompt_lookup.runners import model_code
 from prompt_lookup.runners.caches import PortableKVCache
 from prompt_lookup.runners.mlx_lm.version import require_mlx_lm
 from prompt_lookup.runners.weights import describe, keep_in_memory, mlx_device
-from prompt_lookup.system.files import read_json
+from prompt_lookup.system.files import read_json, stamp
 from prompt_lookup.system.machine import has_gpu
 
 
@@ -40,6 +40,8 @@ def load(
 
         family = read_json(folder / "config.json").get("model_type")
         return load_with_mlx_lm(folder, family, dtype, lora)
+    files = frozenset(files_in_use(folder) + (lora.files if lora else []))
+    stamps = [stamp(file) for file in sorted(files) if file.exists()]  # before they are opened
     try:
         model, _ = read_model(folder, dtype)
     except UnknownArchitectureError as error:
@@ -48,7 +50,6 @@ def load(
 
         return load_with_mlx_lm(folder, error.family, dtype, lora)
 
-    files = frozenset(files_in_use(folder) + (lora.files if lora else []))
     if lora:
         adapt(model, lora)
     changed = model_code.changed_files()
@@ -62,10 +63,11 @@ def load(
     sizes = model.args, model_code.digests()
     if uses_kernels:
         from prompt_lookup.runners.cpu.leaves import accelerate
+        from prompt_lookup.runners.cpu.panel_files import path_for
 
         back_end = "our CPU kernels"
         traits = describe(model, sizes, back_end, files=files, is_bit_exact=True)
-        accelerate(model)
+        accelerate(model, kept=path_for(stamps, traits.identity))
     else:
         is_ours = "model.py" not in changed  # a changed model gets its own cache, and plain ids
         traits = describe(
@@ -83,10 +85,19 @@ def load(
 
 def from_mlx_lm(model: Any, tokenizer: Any) -> tuple[Runner, Tokenizer]:
     """Wrap what `mlx_lm.load` returned, as what our `load` returns."""
+    check_are_theirs(model, tokenizer, "from_mlx_lm")
     require_mlx_lm("from_mlx_lm")
     from prompt_lookup.runners.mlx_lm.loading import wrap_pair
 
     return wrap_pair(model, tokenizer)
+
+
+def check_are_theirs(model: object, tokenizer: object, function: str) -> None:
+    if isinstance(model, Runner | str | Path) or isinstance(tokenizer, Tokenizer):
+        raise InputError(
+            f"{function} takes the model and the tokenizer that mlx_lm.load returned; with ours, "
+            "or with a name, call prompt_lookup.generate"
+        )
 
 
 @cache  # so that it is said once, though a draft model is loaded too

@@ -76,3 +76,9 @@ def locked(path: Path, wait: bool = False) -> Iterator[None]:
         yield
     finally:
         os.close(descriptor)
+
+
+def stamp(path: Path) -> tuple[object, ...]:
+    """It differs once the file has been changed or replaced."""
+    status = path.stat()
+    return path.resolve(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

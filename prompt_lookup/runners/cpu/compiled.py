@@ -18,7 +18,7 @@ from prompt_lookup.runners.cpu.formats import ARM, CPU
 from prompt_lookup.system.cache_folder import cache_path, fetch, store
 
 _SOURCES = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
-_FOLDER = cache_path("kernels", llvmlite.__version__, CPU, *_SOURCES)
+KERNELS = cache_path("kernels", llvmlite.__version__, CPU, *_SOURCES)
 _SYMBOL = "task"
 _FAST_CALL = 0x80  # METH_FASTCALL
 _engines: list[binding.ExecutionEngine] = []  # they own the code
@@ -39,7 +39,7 @@ def _announce() -> None:
 @cache
 def task(file: str, name: str, *variant: object) -> int:
     """The address of the function `name` in that file of kernels/, or of `name(*variant)`."""
-    path = _FOLDER / "-".join([file, name, *map(str, variant)])
+    path = KERNELS / "-".join([file, name, *map(str, variant)])
     if not (code := fetch(path)):
         _announce()
         from prompt_lookup.runners.cpu.kernels.building import object_code

@@ -7,6 +7,7 @@ the text before it: tiles.py and attention.py in kernels/ say how they keep to t
 
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -16,6 +17,7 @@ import numpy as np
 from prompt_lookup.core.logits import to_numpy
 from prompt_lookup.core.rope import RoPE
 from prompt_lookup.model import Mistral, SwiGLU
+from prompt_lookup.runners.cpu import panel_files
 from prompt_lookup.runners.cpu.cache import PanelCache
 from prompt_lookup.runners.cpu.compiled import aligned, run, task
 from prompt_lookup.runners.cpu.matrix import Matrix, panel_bytes
@@ -54,13 +56,18 @@ class _Rotator:
         return lambda queries, keys: (turn(for_queries, queries), turn(for_keys, keys))
 
 
-def accelerate(model: Mistral, threads: int | None = None) -> None:
-    """Change the model in place. Weights leave MLX a few at a time, so none is held twice."""
+def accelerate(model: Mistral, threads: int | None = None, kept: Path | None = None) -> None:
+    """Change the model in place. Weights leave MLX a few at a time, so none is held twice.
+
+    `kept` is where these very weights are kept between runs, from `panel_files.path_for`.
+    """
     pool = start_pool(threads)
     dtype = model.norm.weight.dtype
     matrices = [x for x in model.modules() if "weight" in x and x.weight.ndim == 2]
     # One block for all, because NumPy asks the system for huge pages when a block is large.
-    memory = aligned(sum(panel_bytes(leaf, dtype) for leaf in matrices))
+    total = sum(panel_bytes(leaf, dtype) for leaf in matrices)
+    found = panel_files.mapped(kept, total) if kept else None
+    whole = memory = aligned(total) if found is None else found
 
     def swap(name: str, leaf: Any) -> Any:
         nonlocal memory
@@ -81,5 +88,7 @@ def accelerate(model: Mistral, threads: int | None = None) -> None:
             if isinstance(child, nn.Module) and len(child.modules()) == 1:
                 setattr(parent, name, swap(name, child))
     mx.clear_cache()
+    if kept and found is None:
+        panel_files.save(kept, whole)
     model.cache_type = partial(PanelCache, pool)
     model.prefill_step = 128  # the rows of a pass then stay in the CPU's cache

@@ -44,7 +44,7 @@ def _raw(x: mx.array) -> np.ndarray:
 
 class Matrix:
     def __init__(self, layer: nn.Module, dtype: mx.Dtype, memory: np.ndarray, pool: Pool) -> None:
-        """It takes the layer's weights away, and writes them to `memory`."""
+        """It takes the layer's weights away. Read-only `memory` has them; any other gets them."""
         form, outputs, steps = _plan(layer, dtype)
         self._form = form
         kind = mx.bfloat16 if form.dtype == PAIRS else getattr(mx, form.dtype)
@@ -63,15 +63,15 @@ class Matrix:
         self._views: list[np.ndarray] = []
         rest = memory.reshape(-1, steps, form.step_bytes)
         for tensor in tensors:
-            source = _raw(tensor).reshape(outputs, steps, -1)
-            source = source.view(np.uint32) if form.dtype == PAIRS else source
-            width = PANEL * source[0, 0].nbytes
-            view = rest[..., :width].view(source.dtype).reshape(len(rest), steps, -1, PANEL)
-            view = view.transpose(0, 3, 1, 2)
-            self._views.append(view)
-            fill = task("layout", "fill_panel", source.itemsize)
-            numbers = rest.ctypes.data, *source.shape, form.step_bytes
-            run((source,), (pool.address, fill, len(rest), *numbers))
+            unit = np.uint16 if tensor.dtype.size == 2 and form.dtype != PAIRS else np.uint32
+            width = PANEL * tensor.nbytes // (outputs * steps)
+            view = rest[..., :width].view(unit).reshape(len(rest), steps, -1, PANEL)
+            self._views.append(view.transpose(0, 3, 1, 2))
+            if memory.flags.writeable:
+                source = _raw(tensor).view(unit).reshape(outputs, steps, -1)
+                fill = task("layout", "fill_panel", source.itemsize)
+                numbers = rest.ctypes.data, *source.shape, form.step_bytes
+                run((source,), (pool.address, fill, len(rest), *numbers))
             rest = rest[..., width:]
 
         self.memory = memory

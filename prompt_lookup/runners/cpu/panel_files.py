@@ -1,0 +1,68 @@
+"""A model's weights, once laid out in panels, kept in the cache folder so that a run can map them.
+
+Laying them out again would take a third of the time to the first token, or more.
+"""
+
+import mmap
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+import mlx.core as mx
+import numpy as np
+
+from prompt_lookup import loading
+from prompt_lookup.runners.cpu.compiled import KERNELS
+from prompt_lookup.system.cache_folder import cache_path, checksum
+from prompt_lookup.system.files import remove_leftovers, replacing
+
+_SMALLEST = 50 * 10**6  # bytes; less is laid out in no time
+_MOST_IN_ALL = 4 * 10**9  # and one model may take half, so that two never evict each other
+_SPARE_DISK = 10 * 10**9
+_WORDS_IN_A_SUM = 2**13
+
+
+def path_for(stamps: object, identity: str) -> Path:
+    """It changes with the `stamps` of the model's files, the CPU, and the code that reads them."""
+    code = [path.read_bytes() for path in sorted(Path(loading.__file__).parent.glob("*.py"))]
+    version = mx.__version__  # type: ignore[attr-defined]
+    return cache_path("weights", stamps, identity, KERNELS.name, version, *code)
+
+
+def mapped(path: Path, size: int) -> np.ndarray | None:
+    """Those bytes, unless the file is missing or damaged."""
+    with suppress(OSError, ValueError), path.open("rb") as file:
+        whole = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+        with suppress(OSError):  # not every system has huge pages, or lets us write here
+            whole.madvise(mmap.MADV_HUGEPAGE)
+        memory = np.frombuffer(whole, np.uint8, size)
+        if whole[size:] == _checksum(path, memory):
+            with suppress(OSError):
+                os.utime(path)
+            return memory
+    return None
+
+
+def save(path: Path, memory: np.ndarray) -> None:
+    """If it is worth its room. The files that have gone unused for longest make way."""
+    if not _SMALLEST <= memory.nbytes <= _MOST_IN_ALL // 2:
+        return
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        remove_leftovers(path.parent, r"\w+")
+        total = memory.nbytes
+        for other in sorted(path.parent.iterdir(), key=os.path.getmtime, reverse=True):
+            if (total := total + other.stat().st_size) > _MOST_IN_ALL:
+                other.unlink()
+        if shutil.disk_usage(path.parent).free > memory.nbytes + _SPARE_DISK:
+            with replacing(path) as file:
+                file.write(memory.data)
+                file.write(_checksum(path, memory))
+
+
+def _checksum(path: Path, memory: np.ndarray) -> bytes:
+    """A CRC of all the bytes would take most of the time that the file saves. Sums are quicker."""
+    words = memory.view(np.uint64)
+    sums = np.add.reduceat(words, np.arange(0, len(words), _WORDS_IN_A_SUM))
+    return checksum(path, sums.tobytes())
