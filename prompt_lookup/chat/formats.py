@@ -23,6 +23,10 @@ from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 GEMMA_QUOTE = '<|"|>'
+# A value that opens such an element of its own ends only at a closing tag that begins a line.
+OWN_ELEMENT = ("<parameter>", "<parameter ")
+CHANNEL = "<|channel|>"  # a header runs from here to MESSAGE, and may name a type of content
+MESSAGE = "<|message|>"
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
@@ -41,6 +45,7 @@ class Tags(NamedTuple):
     before_value: str
     after_value: str
     end: str  # of all the arguments
+    pads: bool = False  # a line break at either end of a value is layout, and may be left out
 
 
 @dataclass(frozen=True)
@@ -84,7 +89,7 @@ XML = ChatFormat(
     head=r"(?:<tool_call>\s*)?<function=([^>\n]+)>",
     tail=r"\s*</tool_call>",
     closer="</tool_call>",
-    tags=Tags("<parameter=", ">\n", "", "\n</parameter>", "</function>"),
+    tags=Tags("<parameter=", ">", "", "</parameter>", "</function>", pads=True),
 )
 GLM = ChatFormat(
     "glm",
@@ -131,14 +136,7 @@ CHANNELS = ChatFormat(
     has_channels=True,
     header="<|start|>assistant",
     answer="<|channel|>final<|message|>",
-    silent=(
-        "<|start|>assistant",
-        "<|channel|>final<|message|>",
-        "<|channel|>final <|constrain|>json<|message|>",
-        "<|channel|>commentary<|message|>",
-        "<|end|>",
-        "<|call|>",
-    ),
+    silent=("<|start|>assistant", CHANNEL, "<|end|>", "<|call|>"),
     efforts=("low", "medium", "high"),
     one_call_a_turn=True,
 )

@@ -8,6 +8,12 @@ from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.core.errors import InputError
 
 _MIDDLES = ("<|fim_middle|>", "<fim_middle>")
+_BETWEEN_FILES = ["<|file_sep|>", "<file_sep>", "<|file_separator|>"]
+
+
+def _bos(tokenizer: Tokenizer) -> list[int]:
+    """What begins each of this model's prompts, which may be nothing."""
+    return tokenizer.encode("")[:1]
 
 
 def with_control_tokens(tokenizer: Tokenizer, text: str) -> list[int]:
@@ -18,7 +24,7 @@ def with_control_tokens(tokenizer: Tokenizer, text: str) -> list[int]:
         ids = []
         for i, part in enumerate(codec.control_names.split(text)):
             ids += [tokenizer.vocabulary[part]] if i % 2 else codec.encode(part)
-    bos = tokenizer.encode("")[:1]
+    bos = _bos(tokenizer)
     return ids if ids[:1] == bos else bos + ids
 
 
@@ -33,10 +39,10 @@ def encode_infill(tokenizer: Tokenizer, prefix: str, suffix: str) -> tuple[list[
     for form in ("<|{}|>", "<{}>"):
         names = [form.format(f"fim_{part}") for part in ("prefix", "suffix", "middle")]
         if all(name in known for name in names):
-            ends = [form.format(x) for x in ("fim_pad", "file_sep", "endoftext", "repo_name")]
+            ends = [form.format(x) for x in ("fim_pad", "endoftext", "repo_name")] + _BETWEEN_FILES
             # These may be ordinary tokens, so cut any that the text spells, to keep it text.
             cut = "|".join(f"(?<=<)(?={re.escape(name[1:])})" for name in names + ends)
-            ids = []
+            ids = _bos(tokenizer)
             for name, text in zip(names, (prefix, suffix, ""), strict=True):
                 parts = (tokenizer.encode(part, bos=False) for part in re.split(cut, text))
                 ids += [known[name], *(token for part in parts for token in part)]
@@ -58,7 +64,7 @@ def after_snippets(
     They come first, so that their part of the cache outlasts a keystroke.
     """
     known = tokenizer.vocabulary
-    between = [known[name] for name in ("<|file_sep|>", "<file_sep>") if name in known][:1]
+    between = [known[name] for name in _BETWEEN_FILES if name in known][:1]
     kept: list[list[int]] = []
     for name, text in reversed(snippets):
         encoded = list(between)
@@ -72,5 +78,5 @@ def after_snippets(
     before = [token for encoded in reversed(kept) for token in encoded]
     if before and between:
         before += [*between, *tokenizer.encode("\n", bos=False)]
-    start = int(ids[:1] == [known.get("<s>")])
+    start = len(_bos(tokenizer))
     return [*ids[:start], *before, *ids[start:]], len(kept)

@@ -10,8 +10,8 @@ import warnings
 from contextlib import suppress
 from typing import Any
 
-from prompt_lookup.chat.formats import GEMMA_QUOTE, ChatFormat, Tags
-from prompt_lookup.chat.replies.parameters import kind_of, parameter_kinds
+from prompt_lookup.chat.formats import GEMMA_QUOTE, OWN_ELEMENT, ChatFormat, Tags
+from prompt_lookup.chat.replies.parameters import ParameterKinds, kind_of
 
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
@@ -55,13 +55,15 @@ class TaggedArguments:
     def __init__(self, tags: Tags, schema: Any) -> None:
         self.done = False
         self._tags = tags
-        self._kinds = parameter_kinds(schema)
+        self._kinds = ParameterKinds(schema)
         before, after, value = map(re.escape, tags[:3])
         gap = r"\s*" if value else ""
-        self._key = re.compile(rf"\s*{before}(.+?){after}{gap}{value}")
+        pad = r"(?:\n|(?=.))" if tags.pads else ""
+        self._key = re.compile(rf"\s*{before}(.+?){after}{gap}{value}{pad}")
         self._count = 0
         self._open: set[str] | None = None  # the types that the value being read may have
         self._in_string = False  # a part of that value has gone out
+        self._has_own_element = False
 
     def read(self, text: str) -> tuple[str, str]:
         out = ""
@@ -74,7 +76,8 @@ class TaggedArguments:
             elif found := self._key.match(text):
                 out += (", " if self._count else "{") + _dump(found[1]) + ": "
                 text = text[found.end() :]
-                self._open = self._kinds.get(found[1]) or {"string"}
+                self._open = self._kinds.of(found[1])
+                self._has_own_element = False
                 self._count += 1
             elif text.lstrip().startswith(self._tags.end):
                 out += "}" if self._count else "{}"
@@ -85,13 +88,20 @@ class TaggedArguments:
         return out, text
 
     def _value(self, text: str, kinds: set[str]) -> tuple[str, str]:
-        value, end, rest = text.partition(self._tags.after_value)
+        closer = self._tags.after_value
+        markers = [closer]
+        value, end, rest = text.partition(closer)
+        if self._tags.pads:
+            markers += [f"\n{closer}", *OWN_ELEMENT]
+            self._has_own_element |= any(opening in value for opening in OWN_ELEMENT)
+            if self._has_own_element or value.endswith("\n"):
+                value, end, rest = text.partition(f"\n{closer}")
         if end:
             out = _dump(value)[1:] if self._in_string else _typed(value, kinds)
             self._open = None
             self._in_string = False
             return out, rest
-        n = certain_part(text, self._tags.after_value)
+        n = certain_part(text, *markers)
         if not (self._in_string or (kinds - {"null"} == {"string"} and n > len("null"))):
             return "", text
         out = _dump(text[:n])[int(self._in_string) : -1]
@@ -116,16 +126,25 @@ class LiteralArguments:
     """Gemma's and Python's notation, which differ from JSON only word by word."""
 
     _QUOTE = re.escape(GEMMA_QUOTE)
-    _WORDS = {  # noqa: RUF012
-        "gemma": rf"{_QUOTE}(?P<raw>.*?){_QUOTE}|(?P<key>[^\s{{}}\[\],:<]+)\s*:",
-        "python": r"""(?P<quoted>'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|(?P<key>[\w.$@-]+)\s*=""",
+    _STRINGS = {  # noqa: RUF012
+        "gemma": rf"{_QUOTE}(?P<raw>.*?){_QUOTE}",
+        "python": r"""(?P<quoted>'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")""",
     }
     _OTHERS = r"(?P<word>[\w.+-]+)(?=\s*[,\]})])|(?P<sign>[][{}(),:])"
+    # A key with no quotes may hold nearly anything, so it runs up to where a value begins.
+    _VALUE = rf"{_QUOTE}|[{{\[]|[\w.+-]+\s*[,}}]"
+    _KEYS = {  # noqa: RUF012
+        "gemma": rf"{_STRINGS['gemma']}|(?P<key>[^\s<].*?)\s*:(?=\s*(?:{_VALUE}))",
+        "python": r"(?P<key>[^\s=][^=]*?)\s*=",
+    }
 
     def __init__(self, style: str) -> None:
         self.done = False
-        self._next = re.compile(rf"\s*(?:{self._WORDS[style]}|{self._OTHERS})", re.DOTALL)
-        self._depth = 0
+        self._value = re.compile(rf"\s*(?:{self._STRINGS[style]}|{self._OTHERS})", re.DOTALL)
+        self._key = re.compile(rf"\s*(?:(?P<sign>[)}}])|{self._KEYS[style]})", re.DOTALL)
+        self._has_bare_keys = "{" if style == "gemma" else "("  # within these brackets
+        self._brackets: list[str] = []  # those that are open
+        self._next = self._value
 
     def read(self, text: str) -> tuple[str, str]:
         out = ""
@@ -134,15 +153,24 @@ class LiteralArguments:
             kind = found.lastgroup
             start = found.end()
             word = found[kind or 0]
+            self._next = self._value
             if kind == "sign":
-                self._depth += (word in "([{") - (word in ")]}")
-                self.done = not self._depth
-                out += {"(": "{", ")": "}", ",": ", ", ":": ": "}.get(word, word)
+                out += self._sign(word)
             elif kind == "word":
                 out += _PYTHON_WORDS.get(word, word)
             else:
                 out += _dump(_unquoted(word) if kind == "quoted" else word) + ": " * (kind == "key")
         return out, text[start:]
+
+    def _sign(self, sign: str) -> str:
+        if sign in "([{":
+            self._brackets.append(sign)
+        elif sign in ")]}":
+            del self._brackets[-1:]
+        self.done = not self._brackets
+        if sign in "({," and self._brackets[-1:] == [self._has_bare_keys]:
+            self._next = self._key
+        return {"(": "{", ")": "}", ",": ", ", ":": ": "}.get(sign, sign)
 
 
 def _unquoted(literal: str) -> str:

@@ -9,14 +9,14 @@ from typing import Any
 
 from prompt_lookup.chat.formats import ChatFormat
 from prompt_lookup.chat.grammars.grammar import compile_grammar
-from prompt_lookup.chat.replies.lark import ArgumentRules, literal
+from prompt_lookup.chat.replies.lark import GAP, ArgumentRules, literal
 from prompt_lookup.chat.replies.reply_format import ReplyFormat
 from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.core.errors import InputError
 
 _MOST_CALLS = 8  # that one reply is made to hold; a small model may never stop by itself
 _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
-_GAP = r"[ \n]{0,9}"  # the white space that may stand between the parts of a call
+_IN_JSON = r"[ \t\n]{0,9}"  # the white space around a call's name and its arguments
 _log = logging.getLogger(__name__)
 
 
@@ -43,15 +43,15 @@ def call_rules(tokenizer: Tokenizer, reply_format: ReplyFormat, lax: bool) -> st
     opener = literal(tokenizer, format.openers[0])
     closer = literal(tokenizer, format.closer)
     one = reply_format.one_call or format.one_call_a_turn
-    on_lines = "<tool_call>" in format.openers
     if format.is_list:
-        rules.append(f'opened: " "? "[" {_several("call", "/, ?/", one and not lax)} "]" {closer}')
-    elif on_lines and closer:
-        rules.append(rf"opened: /\n?/ call /\n?/ {closer}")
+        listed = _several("call", f'"," {GAP}', one and not lax)
+        rules.append(f'opened: {GAP} "[" {listed} "]" {closer and f"{GAP} {closer}"}')
+    elif format.header:  # the opener ends in the middle of the function's name
+        rules.append("opened: call")
     else:
-        rules.append(f"opened: call {closer}")
-    between = r'"\n"' + "?" * (not closer) if on_lines else ""
-    rules.append("calls: " + _several(f"{opener} opened", between, one or format.is_list))
+        rules.append(f"opened: {GAP} call {closer and f'{GAP} {closer}'}")
+    # Some models write a line break after every call, the last one too.
+    rules.append("calls: " + _several(f"{opener} opened {GAP}", "", one or format.is_list))
     return "\n".join(rules)
 
 
@@ -73,12 +73,12 @@ def _function_rules(
     elif style in ("gemma", "python"):
         call = f"{spelt('call:' * (style == 'gemma') + name)} {rules.in_notation(style)}"
     elif style in ("tagged", "list"):
-        opening = rf'/ ?\{{{_GAP}"name": ?"{re.escape(name)}"/'
-        arguments = rf'(/,{_GAP}"arguments": ?/ {rules.in_notation("json")})'
-        call = rf"{opening} {arguments}{'' if rules.needs_arguments else '?'} /{_GAP}\}}/"
+        opening = rf'/\{{{_IN_JSON}"name": ?"{re.escape(name)}"/'
+        arguments = rf'(/,{_IN_JSON}"arguments": ?/ {rules.in_notation("json")})'
+        call = rf"{opening} {arguments}{'' if rules.needs_arguments else '?'} /{_IN_JSON}\}}/"
     elif style == "channels":  # the channel is named before the function, or after it
         channel = f'({spelt("<|channel|>")} ("commentary" | "analysis"))?'
-        kind = f'(" "? {spelt("<|constrain|>")}? "json")?'
+        kind = f'(" "? {spelt("<|constrain|>")}? ("json" | "JSON"))?'
         call = f"{named} {channel} {kind} {spelt('<|message|>')} {rules.in_notation('json')}"
     else:
         call_id = f"({spelt('[CALL_ID]')} /[a-zA-Z0-9]{{9}}/)?" if style == "id-args" else ""

@@ -9,23 +9,33 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from prompt_lookup.chat.formats import GEMMA_QUOTE, Tags
+from prompt_lookup.chat.formats import GEMMA_QUOTE, OWN_ELEMENT, Tags
 from prompt_lookup.chat.grammars.grammar import LAYOUT, Grammar
 from prompt_lookup.chat.grammars.schemas import restated
-from prompt_lookup.chat.replies.parameters import choices_of, flattened, kinds_of, listed_values
+from prompt_lookup.chat.replies.parameters import (
+    ALL_KINDS,
+    choices_of,
+    flattened,
+    kinds_of,
+    listed_values,
+)
 from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.core.errors import InputError
 
 _BITS = 64  # a rule of llguidance's can carry this many, which say what keys have been written
 _SPACE = r"( |\n[ \t]{0,20})?"
+GAP = r"/[ \t\n]{1,9}/?"  # the white space that may stand before or after a tag
 # llguidance's own string has no escape for a character such as é, though models write them.
 _HEX = "[0-9a-fA-F]"
 _ESCAPE = rf"u([0-9a-cA-CefEF]{_HEX}|[dD][0-7]|[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]){_HEX}{{2}}"
-_STRING = rf'/"([^"\\\x00-\x1f]|\\(["\\\/bfnrt]|{_ESCAPE}))*"/'
+_STRING = rf'"([^"\\\x00-\x1f]|\\(["\\\/bfnrt]|{_ESCAPE}))*"'
+_PYTHON_STRING = r"""('(\\.|[^'\\])*'|"(\\.|[^"\\])*")"""
+_IN_DISGUISE = r"/.*\\(u00[2-7]|x[2-7]|\/).*/"  # a needless escape could spell a listed key
 _EVERYWHERE = {"type", "$defs", "definitions", "$schema", "$id"}
 _OF_AN_OBJECT = {"properties", "required", "additionalProperties", *_EVERYWHERE}
 _WORDS = {"boolean": ("true", "false", "True", "False"), "null": ("null", "None")}
-_ALL_KINDS = ("string", "number", "boolean", "null", "array", "object")
+# Keys that the schema does not list. Gemma's may have a colon only where no value could begin.
+_BARE_KEYS = {"gemma": r"/[^\s{}<:,]([^\n{}<:]|:[\/\\])*:/", "python": r"/[\w.$@-][^\n=()]*=/"}
 
 
 def literal(tokenizer: Tokenizer, text: str) -> str:
@@ -67,18 +77,27 @@ class ArgumentRules:
 
     def between_tags(self, tags: Tags) -> str:
         whole = flattened(self._root, self._root)
-        gap = r'"\n"? ' if tags.before_value else ""  # GLM 4.5 breaks its lines, and 4.7 does not
-        before = self._literal(tags.before_key if gap else "\n" + tags.before_key)
-        after = f"{self._literal(tags.after_key)} {gap}{self._literal(tags.before_value)}"
+        before = f"{GAP} {self._literal(tags.before_key)}"
+        after = self._literal(tags.after_key)
+        if tags.before_value:
+            after += f" {GAP} {self._literal(tags.before_value)}"
         pairs = {
-            key: f"{gap}{before} {_quoted(key)} {after} {self._bare(schema, tags.after_value)}"
+            key: f"{before} {_quoted(key)} {after} {self._bare(schema, tags)}"
             for key, schema in self._properties(whole).items()
         }
         extra = ""
-        if not pairs and whole.get("additionalProperties") is not False:
-            extra = rf"{gap}{before} /[^<>\n]+/ {after} {self._bare({}, tags.after_value)}"
-        end = gap + self._literal(tags.end if gap else "\n" + tags.end)
+        if (others := whole.get("additionalProperties", not pairs)) is not False:
+            key = self._other_key(r"/[^<>\n]+/", [*map(_quoted, pairs)])
+            extra = f"{before} {key} {after} {self._bare(others, tags)}"
+        end = f"{GAP} {self._literal(tags.end)}"
         return self._any_order(pairs, whole.get("required", ()), extra, "", end)
+
+    def _terminal(self, body: str) -> str:
+        self.lines.append(f"{(name := self._name().upper())}: {body}")
+        return name
+
+    def _other_key(self, pattern: str, listed: Sequence[str]) -> str:
+        return self._terminal(f"{pattern} & ~({' | '.join(listed)})" if listed else pattern)
 
     def _name(self) -> str:
         self._count += 1
@@ -135,14 +154,17 @@ class ArgumentRules:
         keywords = set(schema)
         kind = schema.get("type")
         if keywords <= _EVERYWHERE and kind == "string":
-            return _STRING
-        if keywords <= _OF_AN_OBJECT and schema.get("properties") and kind in ("object", None):
+            return f"/{_STRING}/"
+        if keywords <= _EVERYWHERE and (kind is None or isinstance(kind, list)):
+            kinds = kind or sorted(ALL_KINDS)
+            return " | ".join(self._value({"type": each}, "json") for each in kinds)
+        if keywords <= _OF_AN_OBJECT and kinds_of(schema, self._root) == {"object"}:
             return self._object(schema, "json")
         is_array = kind == "array" and keywords <= {"items", "minItems", "maxItems", *_EVERYWHERE}
-        if is_array and "object" in kinds_of(schema.get("items", {}), self._root):
+        if is_array and isinstance(schema.get("items", {}), Mapping):
             return self._array(schema, "json")
         is_choice = keywords - _EVERYWHERE in ({"anyOf"}, {"oneOf"})
-        if is_choice and "object" in kinds_of(schema, self._root):
+        if is_choice and choices_of(schema) and False not in choices_of(schema):
             stated = {"type": kind} if kind else {}
             each = (stated | flattened(choice, self._root) for choice in choices_of(schema))
             return " | ".join(self._value(choice, "json") for choice in each)
@@ -160,21 +182,20 @@ class ArgumentRules:
         def spellings(key: str) -> str:
             if is_call or style == "gemma":
                 return _quoted(key + ("=" if is_call else ":"))
-            forms = {_quoted(key), repr(key)} if style == "python" else {_quoted(key)}
+            forms = {_quoted(key), json.dumps(key), *[repr(key)] * (style == "python")}
             return "(" + " | ".join(_quoted(form + ":") for form in sorted(forms)) + ")"
 
-        space = "" if is_call or style == "gemma" else '" "?'
         listed = self._properties(schema)
-        pairs = {k: f"{spellings(k)} {space} {self._value(x, style)}" for k, x in listed.items()}
+        pairs = {k: f'{spellings(k)} " "? {self._value(x, style)}' for k, x in listed.items()}
         extra = ""
-        others = schema.get("additionalProperties", True)
-        if others is not False and (style == "json" or not pairs):
-            key = r"""/("[^"\\\x00-\x1f]*"|'[^'\\\x00-\x1f]*'):/"""
-            if style != "python" or is_call:
-                key = r'/"[^"\\\x00-\x1f]*":/' if space else rf"/[\w.-]+{'=' if is_call else ':'}/"
-            known = f" & ~({' | '.join(map(spellings, listed))})" if listed else ""
-            self.lines.append(f"{(name := self._name().upper())}: {key}{known}")
-            extra = f"{name} {space} {self._value(others, style)}"
+        others = schema.get("additionalProperties", style == "json" or not pairs)
+        if others is not False:
+            if is_call or style == "gemma":
+                key = _BARE_KEYS[style]
+            else:
+                key = f"/{_PYTHON_STRING if style == 'python' else _STRING}:/ & ~{_IN_DISGUISE}"
+            key = self._other_key(key, [*map(spellings, listed)])
+            extra = f'{key} " "? {self._value(others, style)}'
         opening, closing = (r"\(", r"\)") if is_call else (r"\{", r"\}")
         ends = f"/,{_SPACE}/", f"/{_SPACE}{closing}/"
         members = self._any_order(pairs, schema.get("required", ()), extra, *ends)
@@ -195,7 +216,7 @@ class ArgumentRules:
         quote = self._literal(GEMMA_QUOTE)
         listed = listed_values(schema)
         forms = []
-        for kind in sorted(kinds_of(schema, self._root)) or _ALL_KINDS:
+        for kind in sorted(kinds_of(schema, self._root) or ALL_KINDS):
             if kind == "string" and listed:
                 for text in (x for x in listed if isinstance(x, str)):
                     in_gemma = [self._literal(GEMMA_QUOTE), _quoted(text) * bool(text), quote]
@@ -204,7 +225,7 @@ class ArgumentRules:
             elif kind == "string" and style == "gemma":
                 forms.append(f"{quote} {self._text_until('/(?s:.*)/', GEMMA_QUOTE)}")
             elif kind == "string":
-                forms.append(r"""/'(\\.|[^'\\])*'|"(\\.|[^"\\])*"/""")
+                forms.append(f"/{_PYTHON_STRING}/")
             elif kind in _WORDS:
                 forms += map(_quoted, _WORDS[kind])
             elif kind in ("array", "object"):
@@ -213,27 +234,37 @@ class ArgumentRules:
                 forms.append(self._rule(self._llguidance(schema | {"type": kind})))
         return " | ".join(forms)
 
-    def _bare(self, schema: Any, end: str) -> str:
+    def _bare(self, schema: Any, tags: Tags) -> str:
         """A value and the tag after it. A string is as it is, and the rest is JSON."""
         schema = flattened(schema, self._root)
+        pad = r"/\n/?" * tags.pads
+        end = f"{pad} {self._literal(tags.after_value)}"
         real = [flattened(x, self._root) for x in choices_of(schema)]
         real = [choice for choice in real if choice.get("type") != "null"]
         kinds = kinds_of(schema, self._root) or {"string"}
         words = [word for kind in sorted(kinds) for word in _WORDS.get(kind, ())]
         if "string" not in kinds:
             in_python = [_quoted(w) for w in words if w.istitle() and not listed_values(schema)]
-            return f"({' | '.join([self._value(schema, 'json'), *in_python])}) {self._literal(end)}"
+            return f"{pad} ({' | '.join([self._value(schema, 'json'), *in_python])}) {end}"
         schema = real[0] if len(real) == 1 else schema
         if listed := listed_values(schema):
             spelt = [x if isinstance(x, str) else json.dumps(x) for x in listed] + words
-            return f"({' | '.join(map(_quoted, spelt))}) {self._literal(end)}"
+            return f"{pad} ({' | '.join(map(_quoted, spelt))}) {end}"
         text = f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/"
         if pattern := schema.get("pattern"):
             whole = re.sub(r"^\^|\$$", "", pattern).replace("\\/", "/").replace("/", "\\/")
             before = "(?s:.*)" * (pattern[0] != "^")
             after = "(?s:.*)" * (pattern[-1] != "$")
             text = f"({text} & /{before}(?:{whole}){after}/)"
-        return self._text_until(f"({' | '.join([text, *map(_quoted, words)])})", end)
+        text = f"({' | '.join([text, *map(_quoted, words)])})"
+        return self._text_until(self._padded(text) if tags.pads else text, tags.after_value)
+
+    def _padded(self, text: str) -> str:
+        """With or without a line break at either end. Where it may be in doubt, it has one."""
+        text = self._terminal(text)
+        begun = self._terminal(rf'"\n" {text} | ({text} & ~/\n(?s:.*)/)')
+        in_doubt = rf"/(?s:.*)(\n|({'|'.join(OWN_ELEMENT)})(?s:.*))/"
+        return rf'({begun} "\n" | ({begun} & ~{in_doubt}))'
 
     def _text_until(self, text: str, end: str) -> str:
         name = self._name()

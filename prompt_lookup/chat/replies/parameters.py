@@ -1,6 +1,7 @@
 """What a tool's schema says of its parameters, through any `$ref`, `allOf`, `anyOf` and `oneOf`."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from prompt_lookup.chat.grammars.schemas import followed, resolved
@@ -8,6 +9,8 @@ from prompt_lookup.chat.grammars.schemas import followed, resolved
 _DEEPEST = 8  # a schema may refer to itself
 _KINDS = {str: "string", bool: "boolean", int: "integer", float: "number", type(None): "null"}
 _KINDS |= {dict: "object", list: "array"}
+ALL_KINDS = frozenset(_KINDS.values()) - {"integer"}
+_OF_A_STRING = {"pattern", "minLength", "maxLength", "format"}
 
 
 def flattened(schema: Any, root: Any, depth: int = 0) -> dict[str, Any]:
@@ -49,18 +52,29 @@ def kinds_of(schema: Any, root: Any, depth: int = 0) -> set[str]:
         return {stated} if isinstance(stated, str) else set(stated)
     if "properties" in schema or "items" in schema:
         return {"array" if "items" in schema else "object"}
-    inner = [*choices_of(schema), *schema.get("allOf", ())] if depth < _DEEPEST // 2 else []
-    return {kind for each in inner for kind in kinds_of(each, root, depth + 1)}
+    if schema.keys() & _OF_A_STRING:
+        return {"string"}
+    if depth >= _DEEPEST // 2:
+        return set()
+    either = [kinds_of(choice, root, depth + 1) for choice in choices_of(schema)]
+    both = [kinds_of(part, root, depth + 1) for part in schema.get("allOf", ())]
+    return set().union(*both, *(either if all(either) else ()))
 
 
-def parameter_kinds(root: Any) -> dict[str, set[str]]:
-    """For each parameter, in whichever of the schema's alternatives it stands."""
-    found: dict[str, set[str]] = {}
-    try:
-        whole = flattened(root or {}, root)
-        for part in (whole, *choices_of(whole), *whole.get("allOf", ())):
-            for name, schema in (flattened(part, root).get("properties") or {}).items():
-                found.setdefault(name, set()).update(kinds_of(schema, root))
-    except (TypeError, AttributeError):  # the schema is malformed, so its values are text
-        pass
-    return found
+class ParameterKinds:
+    """The types that each parameter may have, in whichever of the schema's choices it stands."""
+
+    def __init__(self, root: Any) -> None:
+        self._listed: dict[str, set[str]] = {}
+        self._others: set[str] = set()
+        with suppress(TypeError, AttributeError):  # a malformed schema says nothing
+            whole = flattened(root or {}, root)
+            for part in (whole, *choices_of(whole), *whole.get("allOf", ())):
+                for name, schema in (flattened(part, root).get("properties") or {}).items():
+                    self._listed.setdefault(name, set()).update(kinds_of(schema, root))
+            others = [*whole.get("patternProperties", {}).values()]
+            for schema in (*others, whole.get("additionalProperties") or {}):
+                self._others |= kinds_of(schema, root)
+
+    def of(self, name: str) -> set[str]:
+        return self._listed.get(name, self._others) or set(ALL_KINDS)

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from prompt_lookup.chat.formats import TAGGED
+from prompt_lookup.chat.formats import CHANNEL, MESSAGE, TAGGED
 from prompt_lookup.chat.messages import parsed
 from prompt_lookup.chat.replies.arguments import JsonArguments, Reader, certain_part, reader_for
 from prompt_lookup.chat.replies.events import Arguments, Call, End, Event, Text, Thought
@@ -130,10 +130,25 @@ class Splitter:
         text, marker = self._take_until((*self._openers, *openings, *format.silent), final)
         if marker in self._openers:
             self._state = self._in_head
+        elif marker == CHANNEL:
+            self._state = self._in_header
         elif marker and not self._opens_thought():
             self._held = self._held.lstrip().removeprefix(marker)
         if text:
             yield Text(text)
+
+    def _in_header(self, final: bool) -> Iterator[Event]:
+        """One that is addressed to a tool that was not offered stays, so that the user sees it."""
+        header, end, rest = self._held.partition(MESSAGE)
+        if len(header) > _LONGEST_HEAD or "to=" in header:
+            yield Text(self._skip_opener())
+            self._state = self._in_text
+        elif end and f"{CHANNEL}analysis" in header:
+            self._held = self._format.thoughts[0].opening + rest
+            self._opens_thought()
+        elif end or final:
+            self._held = rest
+            self._state = self._in_text
 
     def _in_head(self, final: bool) -> Iterator[Event]:
         text = self._held.lstrip()
