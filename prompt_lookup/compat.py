@@ -12,6 +12,7 @@ from typing import Any
 import mlx.core as mx
 
 from prompt_lookup.core.errors import require
+from prompt_lookup.runners.load import check_are_theirs
 from prompt_lookup.runners.mlx_lm.version import REMEDY, unsupported_version
 
 require("prompt_lookup.compat", "mlx-lm", "mlx_lm")
@@ -34,6 +35,7 @@ def stream_generate(
     **kwargs: Any,
 ) -> Generator[GenerationResponse, None, None]:
     """Yield a response for each token, as `mlx_lm.stream_generate` does."""
+    check_are_theirs(model, tokenizer, "prompt_lookup.compat")
     theirs = {"max_tokens": max_tokens, "draft_model": draft_model, **kwargs}
     if stream is not generation_stream:  # an older mlx-lm takes none
         theirs["stream"] = stream

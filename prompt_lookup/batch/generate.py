@@ -1,21 +1,21 @@
 """Whole answers from Python: to one prompt, or to many at once."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from pathlib import Path
-from typing import Any
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from numbers import Integral
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
-from prompt_lookup.batch.batch import Batch, Result
-from prompt_lookup.batch.lines import (
-    LINE_SETTINGS,
-    check_keys,
-)
-from prompt_lookup.chat.tokenizer import Tokenizer
+from prompt_lookup.batch.batch import Batch
+from prompt_lookup.batch.job import Result
+from prompt_lookup.batch.lines import LINE_SETTINGS, check_keys, in_our_names, request_of
+from prompt_lookup.chat.tokenizer import Tokenizer, check_tokenizer
 from prompt_lookup.core.drafter import Drafter
 from prompt_lookup.core.errors import InputError
 from prompt_lookup.core.ranges import PARALLEL
 from prompt_lookup.core.runner import Runner
-from prompt_lookup.core.target import Target
+from prompt_lookup.core.target import Target, check_model
 from prompt_lookup.drafters.factory import DrafterFactory
 from prompt_lookup.drafters.memory import Memory
 from prompt_lookup.engine.engine import Engine
@@ -23,19 +23,76 @@ from prompt_lookup.engine.prefix_cache import PrefixCache
 from prompt_lookup.runners.load import load
 
 _CACHE_BYTES = 2 * 10**9
+_Asked = str | Sequence[str | Mapping[str, Any]]  # a text, or messages
+_USAGE = "call generate(name, prompt), or generate(model, tokenizer, prompt) after load(name)"
 
 
-def generate(model: str | Path | None, prompt: str, **settings: Any) -> str:
-    """Load a model, and return its answer to one prompt. `settings` are those of a batch's line."""
+class _Lasting(NamedTuple):
+    """What `generate` keeps from one call to the next, for as long as the caller has the model."""
+
+    tokenizer: Tokenizer
+    drafters: DrafterFactory
+    prefix_cache: PrefixCache
+
+
+_lasting: WeakKeyDictionary[Runner, _Lasting] = WeakKeyDictionary()
+
+
+def generate(
+    model: Target | str | os.PathLike[str] | None,
+    tokenizer: Tokenizer | _Asked | None = None,
+    prompt: _Asked | None = None,
+    **settings: Any,
+) -> str:
+    """The answer to a text, or to a list of messages. `settings` are those of a batch's line.
+
+    `generate(name, prompt)` loads the model for this one call, and so takes no tokenizer.
+    """
     check_keys(settings, LINE_SETTINGS)
-    (result,) = generate_many(*load(model), [prompt], **{"max_tokens": 4096, **settings})
-    if "error" in result:
-        raise InputError(result["error"])
-    if result["finish_reason"] == "length":
-        logging.getLogger(__name__).warning(
-            "The answer was cut; raise max_tokens, if there is room."
-        )
-    return result["answer"]
+    if model is None or isinstance(model, str | os.PathLike):
+        if (tokenizer is None) == (prompt is None):
+            raise InputError(f"a model's name goes with just a prompt; {_USAGE}")
+        line = _line(tokenizer if prompt is None else prompt)
+        return _answer(*load(None if model is None else os.fspath(model)), line | settings)
+    check_model(model)
+    if tokenizer is None or prompt is None:
+        raise InputError(f"a loaded model needs its tokenizer and a prompt; {_USAGE}")
+    return _answer(model, check_tokenizer(tokenizer), _line(prompt) | settings)
+
+
+def _line(prompt: object) -> dict[str, Any]:
+    if isinstance(prompt, str):
+        return {"prompt": prompt}
+    if isinstance(prompt, list | tuple) and not any(isinstance(x, Integral) for x in prompt):
+        return {"messages": prompt}
+    raise InputError(
+        "the prompt is neither a text nor a list of messages; give one of those, or give ids to "
+        "PromptLookupDecoder.generate"
+    )
+
+
+def _answer(model: Target, tokenizer: Tokenizer, line: Mapping[str, Any]) -> str:
+    runner = Runner.of(model)
+    request = request_of(line, {"max_tokens": 4096}, runner, tokenizer)
+    # It is taken out while in use, so no other thread gets it, and nor does a call after Ctrl-C.
+    lasting = _lasting.pop(runner, None)
+    if not (lasting and lasting.tokenizer is tokenizer):
+        lasting = _Lasting(tokenizer, _auto(runner, tokenizer), _prefix_cache())
+    engine = Engine(runner, tokenizer, lasting.drafters, 1, lasting.prefix_cache)
+    reply = engine.submit(request)
+    while engine.replies:
+        engine.step()
+    if runner.traits.files:  # any other model is the caller's, who may train it between calls
+        _lasting[runner] = lasting
+
+    if reply.error:
+        raise reply.error
+    if reply.flaw:
+        raise InputError(reply.flaw)
+    if reply.finish_reason == "length":
+        message = "The answer was cut; raise max_tokens, if there is room."
+        logging.getLogger(__name__).warning(message)
+    return reply.thought_and_answer()[1]
 
 
 def generate_many(
@@ -51,23 +108,27 @@ def generate_many(
     A request is a prompt, or a mapping like a line of `--batch`, whose settings override
     `defaults`. One that fails yields an "error", and the others go on.
     """
+    check_model(model)
+    check_tokenizer(tokenizer)
     PARALLEL.check("parallel", parallel)
     check_keys(defaults, LINE_SETTINGS)
     if isinstance(requests, str | Mapping):
         raise InputError("requests is a single request; put it in a list")
-    if new_drafter is None:
-        drafters = DrafterFactory(
-            tokenizer=tokenizer, memory=Memory(), identity=Runner.of(model).traits.identity
-        )
-    else:
-        drafters = DrafterFactory(new_drafter)
-    batch = Batch(
-        Engine(model, tokenizer, drafters, parallel, PrefixCache(_CACHE_BYTES, has_one_user=True)),
-        defaults,
-    )
+    drafters = DrafterFactory(new_drafter) if new_drafter else _auto(Runner.of(model), tokenizer)
+    engine = Engine(model, tokenizer, drafters, parallel, _prefix_cache())
+    defaults = in_our_names(defaults)
+    batch = Batch(engine, defaults, None, defaults.get("max_tokens"))
     for request in requests:
         batch.add({"prompt": request} if isinstance(request, str) else request)
         while batch.is_full:
             yield from batch.step()
     while batch:
         yield from batch.step()
+
+
+def _auto(model: Runner, tokenizer: Tokenizer) -> DrafterFactory:
+    return DrafterFactory(tokenizer=tokenizer, memory=Memory(), identity=model.traits.identity)
+
+
+def _prefix_cache() -> PrefixCache:
+    return PrefixCache(_CACHE_BYTES, has_one_user=True)

@@ -1,4 +1,4 @@
-"""A line of a batch, in our form or in that of OpenAI's Batch API, as a `Request`."""
+"""A line of a batch in our own form, as a `Request`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,23 +11,33 @@ from prompt_lookup.core.target import Target
 from prompt_lookup.engine.request import SETTINGS, Request
 
 _OF_THE_PROMPT = ("system", "raw", "json_schema", "chat_template_kwargs", "prefill_response")
-LINE_SETTINGS = (*_OF_THE_PROMPT, *SETTINGS, "temperature", "top_logprobs", "max_completion_tokens")
-LABELS = ("id", "custom_id", "metadata")  # these come back in the result
-_KEYS = (*LABELS, "prompt", "messages", "model", "response_format", *LINE_SETTINGS)
 _OUR_NAMES = {"temperature": "temp", "top_logprobs": "logprobs"}
 _OUR_NAMES["max_completion_tokens"] = "max_tokens"
-_ROUTES = ("/v1/chat/completions", "/v1/completions")
+LINE_SETTINGS = (*_OF_THE_PROMPT, *SETTINGS, *_OUR_NAMES, "response_format")
+LABELS = ("id", "custom_id", "metadata")  # these come back in the result
+_KEYS = (*LABELS, "prompt", "messages", "model", *LINE_SETTINGS)
+ENVELOPE = (*LABELS, "method", "url", "body")  # the keys of a line in OpenAI's form
+
+
+def is_request(line: Mapping[str, Any]) -> bool:
+    """In either form, and not a record that only shares a key with one."""
+    if isinstance(line.get("body"), Mapping):
+        return line.keys() <= {*ENVELOPE}
+    return bool(line.keys() & {"prompt", "messages"}) and line.keys() <= {*_KEYS}
 
 
 def request_of(
-    line: object, defaults: Mapping[str, Any], model: Target, tokenizer: Tokenizer
+    line: object,
+    defaults: Mapping[str, Any],
+    model: Target,
+    tokenizer: Tokenizer,
+    instruction: str | None = None,
 ) -> Request:
-    """Among the `defaults`, an "instruction" follows the user's last words in every line."""
+    """The `instruction` follows the user's last words."""
     if not isinstance(line, Mapping):
         raise InputError('this is not an object; give one like {"prompt": "..."}')
-    line = _from_openai(line) if "body" in line else line
     check_keys(line, _KEYS)
-    asked = _stated(defaults) | _stated(line)
+    asked = in_our_names(defaults) | in_our_names(line)
     if not isinstance(options := asked.get("chat_template_kwargs", {}), Mapping):
         raise InputError('chat_template_kwargs is not an object; give one like {"name": true}')
     asked["chat_template_kwargs"] = {**(defaults.get("chat_template_kwargs") or {}), **options}
@@ -35,7 +45,7 @@ def request_of(
     schema = asked.get("json_schema")
     if prefix and (schema is not None or asked.get("raw") or not isinstance(prefix, str)):
         raise InputError("prefill_response must be text, with no schema and not raw; drop it")
-    request = Request.to(model, _prompt(asked, model, tokenizer), asked)
+    request = Request.to(model, _prompt(asked, instruction, model, tokenizer), asked)
     return request.held_to(tokenizer, schema)
 
 
@@ -44,29 +54,11 @@ def check_keys(settings: Mapping[str, Any], known: tuple[str, ...]) -> None:
         raise InputError(f"there is no setting {unknown[0]!r:.40}; use {', '.join(known)}")
 
 
-def _from_openai(line: Mapping[str, Any]) -> dict[str, Any]:
-    check_keys(line, (*LABELS, "method", "url", "body"))
-    if line.get("url", _ROUTES[0]) not in _ROUTES or not isinstance(line["body"], Mapping):
-        raise InputError(f"a line with a body needs an object there, for {' or '.join(_ROUTES)}")
-    idle = {"user": line["body"].get("user"), "stream": False, "store": False, "n": 1}
-    body = {key: x for key, x in line["body"].items() if key not in idle or x != idle[key]}
-    return body | ({"raw": True} if line.get("url") == _ROUTES[1] else {})
+def followed_by(text: str, instruction: str) -> str:
+    return f"{text.rstrip()}\n\n{instruction}"
 
 
-def openai_response(result: Mapping[str, Any], url: object) -> dict[str, Any]:
-    """The `response` that a reader of OpenAI's batch output looks for."""
-    message = {"role": "assistant", "content": result["answer"]}
-    message |= {"reasoning_content": result["thought"]} if result["thought"] else {}
-    said = {"text": result["text"]} if url == _ROUTES[1] else {"message": message}
-    usage = {"prompt_tokens": len(result["prompt_ids"]), "completion_tokens": len(result["tokens"])}
-    body = {"choices": [{"index": 0, **said, "finish_reason": result["finish_reason"]}]}
-    return {
-        "status_code": 200,
-        "body": body | {"usage": usage | {"total_tokens": sum(usage.values())}},
-    }
-
-
-def _stated(settings: Mapping[str, Any]) -> dict[str, Any]:
+def in_our_names(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Without the settings that are null, and with OpenAI's names translated."""
     stated = {name: value for name, value in settings.items() if value is not None}
     for theirs, ours in _OUR_NAMES.items():
@@ -74,10 +66,13 @@ def _stated(settings: Mapping[str, Any]) -> dict[str, Any]:
             stated[ours] = stated.pop(theirs)
     if (schema := schema_among(stated)) is not None:
         stated["json_schema"] = schema
+        stated.pop("response_format", None)
     return stated
 
 
-def _prompt(asked: dict[str, Any], model: Target, tokenizer: Tokenizer) -> Prompt:
+def _prompt(
+    asked: dict[str, Any], instruction: str | None, model: Target, tokenizer: Tokenizer
+) -> Prompt:
     prompt = asked.get("prompt")
     messages = asked.get("messages")
     system = asked.get("system")
@@ -91,10 +86,9 @@ def _prompt(asked: dict[str, Any], model: Target, tokenizer: Tokenizer) -> Promp
         raise InputError("system must be a string, and raw must be true or false")
     if asked.get("raw") and (messages or system):
         raise InputError("messages and system need the chat template; drop raw")
-    instruction = asked.get("instruction")
     prefix = asked.get("prefill_response", "")
     if prompt and instruction:
-        prompt = f"{prompt.rstrip()}\n\n{instruction}"
+        prompt = followed_by(prompt, instruction)
     if prompt and (asked.get("raw") or not (tokenizer.has_chat_template or system or prefix)):
         return raw_prompt(model, tokenizer, prompt)
     turns = prompt or _instructed([*map(_plain, messages or ())], instruction)
@@ -129,5 +123,5 @@ def _instructed(turns: list[Any], instruction: str | None) -> list[Any]:
         and last.get("role") == "user"
         and isinstance(last.get("content"), str)
     ):
-        return [*turns[:-1], last | {"content": f"{last['content'].rstrip()}\n\n{instruction}"}]
+        return [*turns[:-1], last | {"content": followed_by(last["content"], instruction)}]
     return [*turns, {"role": "user", "content": instruction}]

@@ -16,6 +16,7 @@ from prompt_lookup.chat.instruct import KNOWN_VERSIONS, Instruct
 from prompt_lookup.chat.messages import Conversation, read_messages
 from prompt_lookup.chat.template import Template, read_templates
 from prompt_lookup.core.errors import ContextFullError, InputError, reading
+from prompt_lookup.core.target import WRAP_THEIRS
 from prompt_lookup.system.files import matching, read_json
 
 _STRETCH = 50_000  # characters of a long text that are encoded at once, which bounds the memory
@@ -195,3 +196,12 @@ class Tokenizer:
         sample = self.encode(" It's 12345,  camelCase\n\n\tdéjà 私 (x);\n", bos=False)
         words = "\0".join(sorted(self.vocabulary, key=self.vocabulary.__getitem__))
         return hashlib.sha256(f"{words}{sample}{self.eos_id}".encode()).hexdigest()
+
+
+def check_tokenizer(given: object) -> Tokenizer:
+    if not isinstance(given, Tokenizer):
+        raise InputError(
+            f"the tokenizer is a {type(given).__name__}, and not one of ours; get one from "
+            f"load(name), or {WRAP_THEIRS}"
+        )
+    return given

@@ -1,27 +1,25 @@
-"""`--batch`: a file of requests in, and one line of JSON out for each."""
+"""`--batch`: a file of requests or records in, and one line of JSON out for each."""
 
 import json
-import shutil
 import sys
-from collections.abc import Iterator
-from io import BufferedIOBase
 from select import select
-from tempfile import TemporaryFile
 from time import monotonic
 from typing import Any
 
 from prompt_lookup.batch.batch import Batch
 from prompt_lookup.chat.tokenizer import Tokenizer
-from prompt_lookup.cli import from_flags, texts
+from prompt_lookup.cli import from_flags
+from prompt_lookup.cli.batch_input import BatchInput
 from prompt_lookup.cli.batch_output import Output
-from prompt_lookup.cli.command import at_end, run_idle_hooks
+from prompt_lookup.cli.command import run_idle_hooks
 from prompt_lookup.cli.inputs import Inputs
 from prompt_lookup.cli.results import provenance
 from prompt_lookup.cli.settings import Settings
 from prompt_lookup.cli.stderr import note, release_notes, say, to_stderr
-from prompt_lookup.core.errors import InputError, reading
+from prompt_lookup.core.errors import InputError
 from prompt_lookup.core.runner import Runner
 from prompt_lookup.engine.fingerprint import fingerprint
+from prompt_lookup.loading.hub import default_model
 from prompt_lookup.system import signals
 
 _PAUSE = 10  # seconds between two lines of progress, where stderr is not a terminal
@@ -31,20 +29,19 @@ _IDLE = 0.1  # seconds to wait for a pipe, when there is nothing else to do
 def run(args: Settings, given: Inputs, model: Runner, tokenizer: Tokenizer) -> int:
     assert given.requests
     defaults = args.of_a_request | {"system": args.system, "raw": args.raw}
-    defaults |= {"instruction": given.prompt, "prefill_response": args.prefill_response}
+    defaults |= {"prefill_response": args.prefill_response, "json_schema": given.schema}
     engine = from_flags.engine(args, given, model, tokenizer)
-    batch = Batch(engine, defaults | {"json_schema": given.schema})
-    requests = given.requests
+    batch = Batch(engine, defaults, args.model or default_model(), args.max_tokens)
     n_requests = None
     if given.output:
         settings = args.deciding() | {"prompt": given.prompt, "json_schema": given.schema}
-        requests, n_requests = _resumed(requests, given.output, fingerprint(model, settings))
+        n_requests = _resume(given.requests, given.output, fingerprint(model, settings))
     printer = _Printer(args, given.output, n_requests)
     release_notes()
     # A signal takes effect between passes, so that no result is lost or cut short on its way out.
     with signals.deferred():
         try:
-            _answer(requests, batch, printer)
+            _answer(given.requests, given.prompt, batch, printer)
         except (KeyboardInterrupt, SystemExit):
             for result in batch.finished():
                 printer.show(result)
@@ -57,29 +54,17 @@ def run(args: Settings, given: Inputs, model: Runner, tokenizer: Tokenizer) -> i
     return 1 if printer.failed else 0
 
 
-def _resumed(
-    requests: BufferedIOBase, output: Output, job: bytes
-) -> tuple[BufferedIOBase, int | None]:
-    """The requests from their start again, if the output fits them; and their number, if known."""
-    if not (requests.seekable() or output.done):
+def _resume(requests: BatchInput, output: Output, job: bytes) -> int | None:
+    """Refuse an output that does not fit the requests. Returns their number, if that is known."""
+    if not (requests.is_stored or output.done):
         output.resume(job, ())
-        return requests, None
-    if not requests.seekable():
-        piped = requests
-        requests = at_end.enter_context(TemporaryFile())  # noqa: SIM115
-        shutil.copyfileobj(piped, requests)
-        requests.seek(0)
-    start = requests.tell()
-
-    def lines() -> Iterator[bytes]:
-        yield from (line or b"" for line in texts.lines_as_they_come(requests))
-        requests.seek(start)
-
-    output.resume(job, lines())
-    return requests, sum(bool(line.strip()) for line in lines())
+        return None
+    requests.store()
+    output.resume(job, ((entry.number, entry.data) for entry in requests.entries() if entry))
+    return sum(1 for entry in requests.entries() if entry)
 
 
-def _answer(file: BufferedIOBase, batch: Batch, printer: "_Printer") -> None:
+def _answer(requests: BatchInput, instruction: str, batch: Batch, printer: "_Printer") -> None:
     output = printer.output
 
     def step() -> None:
@@ -89,34 +74,23 @@ def _answer(file: BufferedIOBase, batch: Batch, printer: "_Printer") -> None:
         printer.progress()
         run_idle_hooks()
 
-    number = 0
-    for data in texts.lines_as_they_come(file):
-        if data is None:  # more may come, but the replies must not wait for it
+    for entry in requests.entries():
+        if entry is None:  # more may come, but the replies must not wait for it
             step()
             if not batch:
-                select([file], [], [], _IDLE)
-            continue
-        number += 1
-        if data.removeprefix(b"\xef\xbb\xbf").strip() and not (output and number in output.done):
-            labels = {"line_hash": output.hash_of(data)} if output else {}
-            batch.add(_request(data, number), line=number, **labels)
+                select([requests.file], [], [], _IDLE)
+        elif not (output and entry.number in output.done):
+            labels: dict[str, Any] = {"line": entry.number}
+            if output:
+                labels["line_hash"] = output.hash_of(entry.data)
+            if entry.record is None:
+                batch.add(entry.request, instruction, **labels)
+            else:
+                batch.add(entry.request, id=entry.record.get("id"), record=entry.record, **labels)
         while batch.is_full:
             step()
     while batch:
         step()
-
-
-def _request(data: bytes, number: int) -> object:
-    """The line's JSON, or the error that says why it has none."""
-    try:
-        if len(data) > texts.MAX_BYTES:
-            raise InputError(f"line {number} is past the limit of {texts.LIMIT}; shorten it")
-        with reading(f"line {number}", "write each request as one line of JSON"):
-            request = json.loads(texts.as_text(data, f"line {number}"))
-            json.dumps(request, allow_nan=False)  # its id is printed, and NaN is not JSON
-        return request
-    except InputError as error:
-        return error
 
 
 class _Printer:
@@ -135,14 +109,14 @@ class _Printer:
         self._began = self._noted = monotonic()
 
     def show(self, result: dict[str, Any]) -> None:
-        result = result if "error" in result else result | self._provenance
+        result = result if result.get("error") else result | self._provenance
         if self.output:
             self.output.write(result)
         else:
             print(json.dumps(result), flush=True)
         self._reused += result.get("cached_tokens", 0)
         self.done += 1
-        self.failed += "error" in result
+        self.failed += bool(result.get("error"))
         self._n_cut += result.get("finish_reason") == "length"
         self._tokens += len(result.get("tokens", ()))
 

@@ -38,8 +38,8 @@ class Output:
         self._is_tidy = True  # it has only whole lines, and none that failed
         self._file = self._open_alone()
         for line, result in self._results():
-            self._is_tidy &= line.endswith(b"\n") and "error" not in result
-            if "error" not in result:
+            self._is_tidy &= line.endswith(b"\n") and not result.get("error")
+            if not result.get("error"):
                 self.done[result["line"]] = result["line_hash"]
                 self.n_cut += result.get("finish_reason") == "length"
 
@@ -74,14 +74,14 @@ class Output:
     def hash_of(self, line: bytes) -> str:
         return _VERSION + _hash(self._job, line)
 
-    def resume(self, job: bytes, lines: Iterable[bytes]) -> None:
-        """`job` is the fingerprint of all but the line. Results that failed are taken out.
+    def resume(self, job: bytes, lines: Iterable[tuple[int, bytes]]) -> None:
+        """`job` is the fingerprint of all but the line, and `lines` come with their numbers.
 
-        Nothing is changed unless every other result answers its line of this input.
+        Results that failed are taken out, but only if every other answers its line of this input.
         """
         self._job = job
         n_same = n_old = 0
-        for number, line in enumerate(lines, 1):
+        for number, line in lines:
             if stored := self.done.get(number):
                 n_same += stored == self.hash_of(line)
                 n_old += stored == _hash(self._job_of_version_1.encode(), line)
@@ -100,7 +100,7 @@ class Output:
         if not self._is_tidy:
             remove_leftovers(self._path.parent, re.escape(self._path.name), 0)
             with replacing(self._path, durable=True) as tidy:
-                kept = (line for line, result in self._results() if "error" not in result)
+                kept = (line for line, result in self._results() if not result.get("error"))
                 tidy.writelines(line.removesuffix(b"\n") + b"\n" for line in kept)
             self._file = self._open_alone()
 

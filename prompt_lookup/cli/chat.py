@@ -1,8 +1,4 @@
-"""A conversation in the terminal, or from a pipe.
-
-Each turn encodes the whole history afresh, so its reply is that of a new run. The decoder and
-the drafter skip the prefix that they have seen.
-"""
+"""A conversation in the terminal, or from a pipe."""
 
 import os
 import re
@@ -11,19 +7,22 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
-from typing import Any
 
+from prompt_lookup.chat.prompts import Prompt
 from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.cli.command import run_idle_hooks
+from prompt_lookup.cli.conversation import Messages, Round, how_many_to_drop, messages_of
 from prompt_lookup.cli.inputs import Inputs
 from prompt_lookup.cli.results import exit_status
 from prompt_lookup.cli.session import Session
-from prompt_lookup.cli.settings import RETRY_TEMP, Settings
+from prompt_lookup.cli.settings import MAX_TOKENS, RETRY_TEMP, Settings
 from prompt_lookup.cli.stderr import note, say, to_stderr
-from prompt_lookup.cli.texts import checked, join, read_files, read_lines
-from prompt_lookup.core.errors import InputError
+from prompt_lookup.cli.texts import File, checked, read_files, read_lines
+from prompt_lookup.core.errors import ContextFullError, InputError
 from prompt_lookup.core.runner import Runner
+from prompt_lookup.core.target import checked_prompt
 from prompt_lookup.system import signals
 
 _COMMANDS = {
@@ -41,61 +40,89 @@ class _Conversation:
         self.status = 0
         self._args = args
         self._session = session
-        self._files: list[str] = given.documents  # for the next message
-        self._turns: list[tuple[list[str], str, dict[str, Any]]] = []  # files, line, reply
+        self._files = given.files  # for the next message
+        self._rounds: list[Round] = []
+        self._n_dropped = 0  # of the first rounds, for which the context has no room
 
     def send(self, line: str, afresh: bool = False) -> None:
         if not checked(line).strip():
             return
-        messages: list[dict[str, Any]] = []
-        for files, said, reply_turn in self._turns:
-            messages.append({"role": "user", "content": join([*files, said])})
-            messages.append(reply_turn)
-        messages.append({"role": "user", "content": join([*self._files, line])})
+        prompt = self._prompt([*self._rounds, Round(self._files, line)])
         args = self._args
         if afresh:  # a greedy reply would only come again
             args = replace(args, temp=args.temp or RETRY_TEMP, seed=secrets.randbelow(10**6))
-        reply = self._session.answer(
-            args, self._session.prompt(messages, args.prefill_response or "")
-        )
+        reply = self._session.answer(args, prompt)
         if exit_status(reply) == 1:
             self.status = 1
         if reply.picks:
-            self._turns.append((self._files, line, reply.as_message(args.prefill_response or "")))
+            message = reply.as_message(args.prefill_response or "")
+            self._rounds.append(Round(self._files, line, message))
             self._files = []
         else:
             note("The reply had not begun, so that message is not in the conversation.")
         signals.check()
         run_idle_hooks()
 
+    def _prompt(self, rounds: list[Round]) -> Prompt:
+        """Old rounds are dropped to make room, unless the last one would not fit even then."""
+        model = self._session.model
+        context = model.args.max_position_embeddings
+        encode = partial(self._session.prompt, prefix=self._args.prefill_response or "")
+
+        def count(messages: Messages) -> int:
+            try:
+                return len(encode(messages).ids)
+            except ContextFullError:
+                return context
+
+        before = min(self._n_dropped, len(rounds) - 1)  # /undo and /clear take rounds away
+        n = how_many_to_drop(rounds, before, count, context, self._args.max_tokens or MAX_TOKENS)
+        try:
+            prompt = encode(messages_of(rounds, n))
+            checked_prompt(prompt.ids, model)
+        except ContextFullError as error:
+            if any(each.files for each in rounds):
+                raise InputError(
+                    f"{error}, or begin again with fewer files, as /clear does"
+                ) from None
+            raise
+        if n > before:
+            note(
+                f"The context is nearly full, so the model no longer sees your first {n:,} of "
+                f"{len(rounds):,} messages, or their replies. Any system prompt and files stay."
+            )
+        self._n_dropped = n
+        return prompt
+
     def _retry(self) -> None:
         """If no new reply begins, the old one stands."""
-        turns = self._turns
+        rounds = self._rounds
         waiting = self._files
-        self._turns = turns[:-1]
-        self._files = turns[-1][0]
+        self._rounds = rounds[:-1]
+        self._files = rounds[-1].files
         try:
-            self.send(turns[-1][1], afresh=True)
+            self.send(rounds[-1].said, afresh=True)
         finally:
-            self._turns = self._turns if len(self._turns) == len(turns) else turns
+            self._rounds = self._rounds if len(self._rounds) == len(rounds) else rounds
             self._files = waiting
 
     def obey(self, command: str, argument: str) -> None:
         if command == "/file" and argument not in ("", "-"):
             # A file that is dragged to a terminal arrives quoted or escaped.
             path = argument if os.path.exists(argument) else re.sub(r"\\(.)", r"\1", argument)
-            self._files = self._files + read_files([os.path.expanduser(path.strip("'\""))])
+            path = os.path.expanduser(path.strip("'\""))
+            self._files = [*self._files, File(path, read_files([path])[0])]
             say(f"{argument} will go before your next message.")
-        elif command == "/undo" and self._turns:
-            self._files = self._turns.pop()[0] + self._files
+        elif command == "/undo" and self._rounds:
+            self._files = self._rounds.pop().files + self._files
             say("Your last message and its reply are taken back.")
-        elif command == "/retry" and self._turns:
+        elif command == "/retry" and self._rounds:
             self._retry()
         elif command in ("/undo", "/retry"):
             say("There is nothing to take back.")
         elif command == "/clear":
             self._files = []
-            self._turns = []
+            self._rounds = []
             say("The conversation is cleared.")
         else:
             if command not in _COMMANDS:

@@ -32,6 +32,7 @@ def parse(arguments: list[str] | None = None) -> Settings:
         usage="%(prog)s (--prompt TEXT | --chat | --batch FILE | --serve | --report) [options]",
         description="Generate a model's own text in fewer passes, by guessing from text seen.",
     )
+    parser.prog = parser.prog.replace("__main__.py", "python -m prompt_lookup")
     parser.add_argument("--version", action="version", version=f"mlx-prompt-lookup {__version__}")
     for group in GROUPS:
         add_flags(parser, group)

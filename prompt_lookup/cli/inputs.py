@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass
-from io import BufferedIOBase
 from pathlib import Path
 from socket import socket
 from tempfile import TemporaryFile
@@ -15,12 +14,13 @@ from typing import Any
 
 import prompt_lookup as pl
 from prompt_lookup.cli import listening, texts
+from prompt_lookup.cli.batch_input import BatchInput
 from prompt_lookup.cli.batch_output import Output
 from prompt_lookup.cli.command import at_end
 from prompt_lookup.cli.drafting import find_drafter
 from prompt_lookup.cli.settings import Settings, spelt
 from prompt_lookup.cli.stderr import be_quiet, note, note_later
-from prompt_lookup.core.errors import InputError, reading
+from prompt_lookup.core.errors import InputError
 from prompt_lookup.editing.parts import Part, find_parts, path_and_selector
 from prompt_lookup.editing.saving import is_writable
 from prompt_lookup.editing.tree_sitter_outline import WHEELS, is_installed
@@ -30,13 +30,14 @@ from prompt_lookup.trace.page import refuse_another_kind
 @dataclass(frozen=True)
 class Inputs:
     prompt: str
-    documents: list[str]  # the texts of --file
+    files: list[texts.File]  # those of --file
+    documents: list[str]  # their texts, as the model is to get them
     sources: list[str]  # the texts of --draft-from
     schema: Any
     drafter: tuple[type[pl.Drafter], dict[str, object]]  # its class, and the arguments for that
     parts: list[Part]  # what to edit
     listener: socket | None
-    requests: BufferedIOBase | None  # the file of --batch, open
+    requests: BatchInput | None  # the file of --batch
     output: Output | None
 
     @property
@@ -48,7 +49,8 @@ class Inputs:
 def gather(settings: Settings) -> Inputs:
     if settings.quiet:
         be_quiet()
-    documents = texts.read_files(settings.file)
+    files = [*map(texts.File, settings.file, texts.read_files(settings.file))]
+    documents = texts.named(files, among=0 if settings.raw else len(files))
     sources = texts.read_files(settings.draft_from)
     is_piped = settings.prompt == "-"
     prompt = texts.read_files(["-"])[0] if is_piped else texts.checked(settings.prompt or "")
@@ -60,7 +62,7 @@ def gather(settings: Settings) -> Inputs:
         message = prompt if settings.edit else texts.join([*documents, prompt])
         if not message.strip():
             raise InputError("the prompt is empty; give it some text")
-    _note_surprises(settings, documents)
+    _note_surprises(settings, files)
     if settings.trace:
         check_output(settings.trace, "--trace", settings)
         refuse_another_kind(Path(settings.trace))
@@ -69,13 +71,14 @@ def gather(settings: Settings) -> Inputs:
     if settings.draft_from and ignores_sources:
         note_later(f"--draft-from has no effect, since {kind.__name__} has no add_source.")
     schema = None if settings.json_schema is None else texts.read_schema(settings.json_schema)
-    requests = _open_requests(settings.batch) if settings.batch else None
+    requests = BatchInput(settings.batch, prompt) if settings.batch else None
     output = None
     if requests and settings.output:
         check_output(settings.output, "--output", settings)
         output = Output(settings, prompt, schema)
     return Inputs(
         prompt,
+        files,
         documents,
         sources,
         parts=_parts_to_edit(settings),
@@ -104,11 +107,6 @@ def check_output(name: str, flag: str, settings: Settings) -> None:
         raise InputError(f"{cause}; give {flag} another path") from error
 
 
-def _open_requests(path: str) -> Any:
-    with reading(path, "name a file with one request on each line"):
-        return texts.stdin() if path == "-" else at_end.enter_context(open(path, "rb"))
-
-
 def _parts_to_edit(settings: Settings) -> list[Part]:
     def read(path: str) -> bytes:
         if path == "-" or (os.path.exists(path) and not os.path.isfile(path)):
@@ -134,11 +132,10 @@ def _parts_to_edit(settings: Settings) -> list[Part]:
     return parts
 
 
-def _note_surprises(settings: Settings, documents: list[str]) -> None:
-    for path, text in zip(settings.file, documents, strict=True):
-        if not text.strip():
-            name = "stdin" if path == "-" else path
-            note_later(f"{name} is empty, so the model gets nothing from it.")
+def _note_surprises(settings: Settings, files: list[texts.File]) -> None:
+    for file in files:
+        if not file.text.strip():
+            note_later(f"{file.name} is empty, so the model gets nothing from it.")
     if settings.temp == 0 and (settings.top_p < 1 or settings.top_k or settings.min_p):
         note_later("--top-p, --top-k and --min-p have no effect until --temp is above 0.")
     idle = ["no_prior"] * (settings.drafter != "auto")
@@ -148,8 +145,9 @@ def _note_surprises(settings: Settings, documents: list[str]) -> None:
             note_later(f"{spelt(name)} has no effect with --drafter {settings.drafter}.")
     by_name = {"/dev/stdin", "/dev/fd/0"} & {*settings.file, *settings.draft_from, settings.batch}
     is_used = settings.stdin_readers or by_name or settings.distributed  # mlx.launch pipes to it
-    if not is_used and texts.stdin_has_input():
-        note_later("The model has not seen what is on stdin; add --file - to give it that.")
+    if not is_used:  # a pipe may be slow to fill, so look as late as we can
+        message = "The model has not seen what is on stdin; add --file - to give it that."
+        note_later(message, texts.stdin_has_input)
 
 
 def is_raw(settings: Settings, tokenizer: pl.Tokenizer) -> bool:

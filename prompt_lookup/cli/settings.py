@@ -102,7 +102,12 @@ class InputFlags:
     )
     prefill_response: str | None = flag(None, "TEXT", "begin the reply with this")
     chat: bool = switch("hold a conversation")
-    batch: str | None = flag(None, "FILE", "answer each line; - reads stdin", type=_filled)
+    batch: str | None = flag(
+        None,
+        "FILE",
+        "answer each request, or each CSV or JSON record, whose {fields} --prompt names",
+        type=_filled,
+    )
     output: str | None = flag(None, "FILE", "with --batch, write here, and resume", type=_path)
     report: bool = switch("check and time this machine; print one page")
 

@@ -4,14 +4,14 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from queue import Full, Queue
 from threading import Thread
 from typing import TextIO
 
 _log = logging.getLogger("prompt_lookup")
-_waiting_notes: list[str] = []
+_waiting_notes: list[tuple[str, Callable[[], bool]]] = []
 _MOST_LINES_WAITING = 1000
 _backlogs: list[Queue[str]] = []
 
@@ -67,14 +67,16 @@ def note(message: str) -> None:
     _log.info(message)
 
 
-def note_later(message: str) -> None:
+def note_later(message: str, still_holds: Callable[[], bool] = lambda: True) -> None:
     """A note that waits until the reply has begun, so that a refusal stays a single line."""
-    _waiting_notes.append(message)
+    _waiting_notes.append((message, still_holds))
 
 
 def release_notes() -> None:
     while _waiting_notes:
-        note(_waiting_notes.pop(0))
+        message, still_holds = _waiting_notes.pop(0)
+        if still_holds():
+            note(message)
 
 
 def be_quiet() -> None:

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import fcntl
 import io
 import json
 import os
 import stat
 import sys
+import termios
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from io import BufferedIOBase, UnsupportedOperation
-from select import select
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import prompt_lookup as pl
 from prompt_lookup.core.errors import InputError, reading
@@ -54,6 +54,24 @@ def read_files(paths: Sequence[str]) -> list[str]:
     return texts
 
 
+class File(NamedTuple):
+    """One that the model is to read."""
+
+    path: str
+    text: str
+
+    @property
+    def name(self) -> str:
+        return "stdin" if self.path == "-" else os.fsencode(self.path).decode(errors="replace")
+
+
+def named(files: Sequence[File], among: int) -> list[str]:
+    """Their texts. If the model gets several files in all, it is told which is which."""
+    if among < 2:
+        return [file.text for file in files]
+    return [f"File: {file.name}\n{file.text}" for file in files if file.text.strip()]
+
+
 def read_schema(path: str) -> Any:
     from prompt_lookup.chat.grammars.grammar import compile_grammar
     from prompt_lookup.chat.grammars.wrappers import unwrapped
@@ -71,10 +89,12 @@ def stdin() -> BinaryIO:
 
 
 def stdin_has_input() -> bool:
-    """Whether something was piped or redirected to it. It is not read: shell loops rely on that."""
+    """Whether something waits there now. It is not read: shell loops rely on that."""
     with suppress(InputError, OSError):
         found = os.fstat(stdin().fileno())
-        return stat.S_ISFIFO(found.st_mode) or (stat.S_ISREG(found.st_mode) and found.st_size > 0)
+        if stat.S_ISFIFO(found.st_mode):
+            return any(fcntl.ioctl(stdin(), termios.FIONREAD, bytes(4)))  # the number of bytes
+        return stat.S_ISREG(found.st_mode) and found.st_size > 0
     return False
 
 
@@ -95,21 +115,3 @@ def join(parts: Sequence[str]) -> str:
     """One message, with a blank line between its parts."""
     parts = [part for part in parts if part]
     return "\n\n".join([part.rstrip("\n") for part in parts[:-1]] + parts[-1:])
-
-
-def lines_as_they_come(file: BufferedIOBase) -> Iterator[bytes | None]:
-    """Each line; or None while a pipe has nothing yet. An overlong line is cut past the limit."""
-    begun = b""
-    while True:
-        with suppress(UnsupportedOperation):
-            while not select([file], [], [], 0)[0]:
-                yield None
-        if not (chunk := file.read1(2**16)):
-            yield begun
-            return
-        *whole, rest = chunk.split(b"\n")
-        for end in whole:
-            yield begun + end
-            begun = b""
-        if len(begun) <= MAX_BYTES:
-            begun += rest

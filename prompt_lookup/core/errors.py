@@ -29,7 +29,7 @@ class ContextFullError(InputError):
     def __str__(self) -> str:
         return (
             f"the prompt has {self.args[0]} tokens, which fill the model's context of "
-            f"{self.args[1]:,}; shorten it, or start a new chat"
+            f"{self.args[1]:,}; shorten it"
         )
 
 

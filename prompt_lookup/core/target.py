@@ -8,6 +8,8 @@ import numpy as np
 
 from prompt_lookup.core.errors import ContextFullError, InputError
 
+WRAP_THEIRS = "call from_mlx_lm(model, tokenizer) on what mlx_lm.load returned"
+
 
 class Cache(Protocol):
     """What a model remembers of a text.
@@ -73,8 +75,18 @@ class Target(Protocol):
         """MLX or NumPy logits, (rows, V), or (1, V) with `last_only`."""
 
 
+def check_model(model: object) -> None:
+    """mlx-lm's functions have the same names as ours, so their models are easily mixed up."""
+    if not hasattr(model, "eos_ids"):
+        raise InputError(
+            f"the model is a {type(model).__name__}, and not one of ours; get one from "
+            f"load(name), or {WRAP_THEIRS}"
+        )
+
+
 def checked_prompt(prompt: Sequence[int], model: Target) -> list[int]:
     """The prompt as a new list of plain integers. One that the model cannot run is refused."""
+    check_model(model)
     try:
         ids = [*map(index, prompt.tolist() if hasattr(prompt, "tolist") else prompt)]
     except TypeError:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from prompt_lookup.chat.prompts import reply_format_after
 from prompt_lookup.chat.replies.reply_format import ReplyFormat
-from prompt_lookup.chat.tokenizer import Tokenizer
+from prompt_lookup.chat.tokenizer import Tokenizer, check_tokenizer
 from prompt_lookup.core.drafter import Step
 from prompt_lookup.core.errors import SettingError
 from prompt_lookup.core.sampling import Constraint, MayBeJson
@@ -60,6 +60,7 @@ def stream_text(
     Some tokenizers drop the space that begins a text. `continues` keeps it, for a reply that
     carries on where its prompt ends.
     """
+    check_tokenizer(tokenizer)
     reply_format = (
         reply_format_after(tokenizer, checked_prompt(prompt_ids, decoder.model)) if stop else None
     )

@@ -30,13 +30,14 @@ class Logprobs:
 class Answer:
     """The replies to one HTTP request, on their way from the engine's thread to the event loop."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, loop: asyncio.AbstractEventLoop | None) -> None:
+        """With no `loop`, its events may be read only once all the replies are over."""
         self.plan = plan
         self.replies = [  # each of several has the next seed
             Reply(plan.request.reseeded(i), partial(self._receive, i)) for i in range(plan.n)
         ]
         self.thought_tokens = 0  # in the passes that ended inside a thought
-        self._loop = asyncio.get_running_loop()
+        self._loop = loop
         self._received: asyncio.Queue[tuple[int, Piece] | Refusal] = asyncio.Queue()
 
     def _receive(self, i: int, event: Piece | Exception) -> None:
@@ -51,6 +52,9 @@ class Answer:
         else:
             _log.error(f"error: a request failed with {type(event).__name__}")
             received = Refusal(f"the request failed ({type(event).__name__}: {event})", status=500)
+        if not self._loop:
+            self._received.put_nowait(received)
+            return
         with suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(self._received.put_nowait, received)
 

@@ -28,12 +28,12 @@ from prompt_lookup.engine.engine import Engine
 from prompt_lookup.server import access, log
 from prompt_lookup.server.answer import Answer, never_silent
 from prompt_lookup.server.bodies import Refusal
-from prompt_lookup.server.chat_api import Chat, Completions
+from prompt_lookup.server.chat_api import Chat
 from prompt_lookup.server.exchange import Exchange
-from prompt_lookup.server.infill_api import Fim, Infill
 from prompt_lookup.server.messages_api import Messages
 from prompt_lookup.server.planner import Planner
 from prompt_lookup.server.responses_api import Responses
+from prompt_lookup.server.routes import ROUTES, read_request
 
 MAX_BODY = 32 * 2**20  # bytes
 MOST_WAITING = 16  # requests
@@ -59,7 +59,7 @@ class _Api:
         self._planner = Planner(
             engine.model, engine.tokenizer, settings.defaults, settings.control_tokens
         )
-        self._context = context = engine.model.args.max_position_embeddings
+        context = engine.model.args.max_position_embeddings
         self._model: dict[str, Any] = {"id": settings.name, "object": "model", "owned_by": "local"}
         self._model |= {"created": int(time.time()), "display_name": settings.name}
         started = datetime.fromtimestamp(self._model["created"], timezone.utc).isoformat()
@@ -88,13 +88,8 @@ class _Api:
         routes = [
             route("/v1/models", "GET", self._models),
             route("/v1/models/{name:path}", "GET", self._models),
-            route("/v1/chat/completions", "POST", partial(self._complete, Chat)),
-            route("/v1/completions", "POST", partial(self._complete, Completions)),
-            route("/v1/responses", "POST", partial(self._complete, Responses)),
-            route("/v1/messages", "POST", partial(self._complete, Messages)),
             route("/v1/messages/count_tokens", "POST", self._count),
-            route("/v1/fim/completions", "POST", partial(self._complete, Fim)),
-            route("/infill", "POST", partial(self._complete, Infill)),
+            *(route(path, "POST", partial(self._complete, each)) for path, each in ROUTES.items()),
             Route("/health", self._health),
         ]
         failures = Refusal, HTTPException, ClientDisconnect, Exception
@@ -125,11 +120,9 @@ class _Api:
         body = await _read_body(request)
         planner = self._planner
         async with self._turn(self._planning, request):
-            body = await asyncio.to_thread(planner.readable, body)
-            exchange = await asyncio.to_thread(protocol, body, self._settings.name)
+            options = self._settings.name, self._settings.max_tokens
+            exchange = await asyncio.to_thread(read_request, protocol, body, planner, *options)
             asked = exchange.request
-            if protocol is Responses:  # its clients send no limit, and retry a reply that is cut
-                asked.max_tokens = asked.max_tokens or self._settings.max_tokens or self._context
             self._check_room()
             try:
                 plan = await asyncio.to_thread(planner.plan, asked)
@@ -141,7 +134,7 @@ class _Api:
         if plan.has_tools or plan.schema is not None:
             async with self._turn(self._compiling, request):
                 await asyncio.to_thread(planner.add_grammar, plan)
-        answer = Answer(plan)
+        answer = Answer(plan, asyncio.get_running_loop())
         self._check_room()
         for reply in answer.replies:
             self._engine.enqueue(reply)

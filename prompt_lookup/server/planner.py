@@ -76,12 +76,12 @@ class Planner:
         self._model = model
         self._tokenizer = tokenizer
         self._defaults = defaults
-        self._context = model.args.max_position_embeddings
+        self.context = model.args.max_position_embeddings
 
     def readable(self, body: bytes) -> bytes:
         """The bytes to parse. A body that would take long to parse is refused."""
         with _blaming("messages"):
-            raw_body.check_size(body, self._context)
+            raw_body.check_size(body, self.context)
         return raw_body.with_whole_characters(body)
 
     def count(self, request: ChatBody) -> int:
@@ -190,7 +190,7 @@ class Planner:
         with _blaming("input_prefix"):
             check_length(self._model, tokenizer, prefix, body.input_suffix)
             ids, ends = encode_infill(tokenizer, prefix, body.input_suffix)
-            room = self._context - len(ids) - min(body.max_tokens or 256, self._context // 4)
+            room = self.context - len(ids) - min(body.max_tokens or 256, self.context // 4)
             snippets = [(each.filename or "", each.text) for each in body.input_extra or ()]
             ids, n_kept = after_snippets(tokenizer, ids, snippets, room)
         plan = self._keystroke(body, ids, ends)
@@ -209,7 +209,7 @@ class Planner:
     def _plan(self, body: Body, prompt: Prompt) -> Plan:
         settings = {**self._defaults, **_settings(body)}
         request = Request.to(self._model, prompt, settings, self._prediction(body))
-        return Plan(request, self._context, body.n or 1, _schema(body))
+        return Plan(request, self.context, body.n or 1, _schema(body))
 
     def _prediction(self, body: Body) -> list[int]:
         parts = body.prediction.content if body.prediction else ""
@@ -217,7 +217,7 @@ class Planner:
         prediction: list[int] = []
         for ids in self._tokenizer.stretches(text):
             prediction += ids
-            if len(prediction) >= self._context:
+            if len(prediction) >= self.context:
                 message = "prediction: it is longer than the model's context; shorten it"
                 raise Refusal(message, "prediction", "context_length_exceeded")
         return prediction

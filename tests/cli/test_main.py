@@ -61,7 +61,8 @@ def test_the_prompt_is_put_together_from_files_stdin_and_system(tmp_path, ask, m
     (tmp_path / "b").write_bytes(b"three")
     files = "--file", tmp_path / "a", "--file", tmp_path / "b"
     reply = ask(*files, "--prompt", "-", "--system", "S", stdin="föur".encode())
-    assert reply["prompt_ids"] == Tokenizer(mistral).encode_chat(["one\ntwo\n\nthree\n\nföur"], "S")
+    text = f"File: {tmp_path}/a\none\ntwo\n\nFile: {tmp_path}/b\nthree\n\nföur"
+    assert reply["prompt_ids"] == Tokenizer(mistral).encode_chat([text], "S")
     piped = ask("--file", "-", "--prompt", "b", stdin=b"a\n")
     assert piped["prompt_ids"] == ask("--prompt", "a\n\nb")["prompt_ids"]
     assert ask("--raw", "--prompt", "Hello")["prompt_ids"] == [1, 23325]
@@ -258,12 +259,48 @@ def test_each_chat_reply_is_that_of_a_fresh_run_on_the_same_history(command, mis
         turns += [message, reply["text"]]
 
 
-def test_a_chat_that_fills_the_context_says_so(command, mistral):
-    result = command(
-        "main", "--model", mistral, "--chat", "-m", 2, stdin=(b"a " * 1200 + b"\n") * 2
-    )
-    assert result.code == 1 and result.out
-    assert "start a new chat" in result.err.splitlines()[-1]
+def test_a_chat_goes_on_past_its_context_with_its_system_prompt_and_files(
+    command, mistral, tokenizer, tmp_path
+):
+    (path := tmp_path / "a.txt").write_text("FILE")
+    flags = "--model", mistral, "--chat", "--json", "--context", 256, "-m", 6, "--drafter", "none"
+    lines = "".join(f"turn {i}.\n" for i in range(60)).encode()
+    done = command("main", *flags, "--system", "SYSTEM", "--file", path, stdin=lines)
+    replies = [json.loads(line) for line in done.out.splitlines()]
+    assert done.code == 0 and [len(reply["tokens"]) for reply in replies] == [6] * 60
+    seen = [tokenizer.decode(reply["prompt_ids"]) for reply in replies]
+    turns = [[*map(int, re.findall(r"turn (\d+)\.", text))] for text in seen]
+    for i, (text, numbers) in enumerate(zip(seen, turns, strict=True)):
+        assert text.count("SYSTEM") == text.count("FILE") == 1
+        assert numbers == list(range(numbers[0], i + 1)) and len(numbers) >= min(i + 1, 6)
+    n_drops = len({numbers[0] for numbers in turns}) - 1
+    assert 3 <= n_drops == done.err.count("no longer sees") <= 9
+
+
+def test_a_message_that_cannot_fit_is_refused_and_only_a_chat_speaks_of_chats(command, mistral):
+    flags = "main", "--model", mistral, "--context", 64, "-m", 2
+    done = command(*flags, "--chat", stdin=b"Hi\n" + b"a " * 99)
+    assert done.code == 1 and done.err.endswith("shorten it\n") and "no longer" not in done.err
+    assert "chat" not in command(*flags, "--prompt", "a " * 99).err
+
+
+def test_several_files_have_names_unless_the_text_is_raw(ask, tokenizer, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.txt").write_text("one\n")
+    files = "--file", "a.txt", "--file", "-", "--prompt", "Which?"
+    named = tokenizer.encode_chat("File: a.txt\none\n\nFile: stdin\ntwo\n\nWhich?")
+    assert ask(*files, stdin=b"two")["prompt_ids"] == named
+    raw = ask(*files, "--raw", stdin=b"two")["prompt_ids"]
+    assert raw == tokenizer.encode("one\n\ntwo\n\nWhich?")
+    assert ask(*files[:2], *files[4:])["prompt_ids"] == tokenizer.encode_chat("one\n\nWhich?")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("piped", ["", "text"])
+def test_the_package_runs_as_a_module_and_only_a_pipe_with_text_gets_a_note(mistral, piped):
+    command = [sys.executable, "-m", "prompt_lookup", "--model", mistral, "-p", "Hi", "-m", "1"]
+    done = subprocess.run(command, cwd=ROOT, input=piped, text=True, capture_output=True)
+    assert done.returncode == 0 and ("stdin" in done.stderr) == bool(piped)
 
 
 def test_parsing_touches_nothing_and_its_result_cannot_change(tmp_path, monkeypatch):

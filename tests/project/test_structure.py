@@ -9,7 +9,7 @@ PACKAGE = Path(__file__).parents[2] / "prompt_lookup"
 MODULES = {
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): ast.parse(path.read_bytes())
     for path in PACKAGE.rglob("*.py")
-    if path.name != "__init__.py"
+    if path.name not in ("__init__.py", "__main__.py")
 }
 
 

@@ -28,13 +28,13 @@ def post(client, route, body):
     return response.status, json.load(response)
 
 
-def test_a_schema_that_would_take_long_is_refused_before_it_is_compiled(monkeypatch):
+def test_a_schema_that_would_take_long_is_refused_before_it_is_compiled(tokenizer, monkeypatch):
     monkeypatch.setattr("prompt_lookup.chat.grammars.grammar.compile_grammar", None)
     patterns = {"patternProperties": {f"^k{i}$": {} for i in range(60)}}
     twice = {"properties": {name: json.loads(json.dumps(patterns)) for name in "ab"}}
     for schema in (twice, {"enum": list(range(60_000))}):
         with pytest.raises(InputError, match="over"):
-            Grammar(None, schema)
+            Grammar(tokenizer, schema)
 
 
 def test_slow_schemas_delay_no_plain_request(tokenizer, monkeypatch):

@@ -12,7 +12,7 @@ import numpy as np
 
 from prompt_lookup.chat.grammars.schemas import restated
 from prompt_lookup.chat.grammars.wrappers import unwrapped
-from prompt_lookup.chat.tokenizer import Tokenizer
+from prompt_lookup.chat.tokenizer import Tokenizer, check_tokenizer
 from prompt_lookup.core.errors import InputError, require
 from prompt_lookup.core.target import Target
 
@@ -33,7 +33,7 @@ class Grammar:
     ) -> None:
         if (schema is None) == (lark is None):
             raise InputError("a Grammar takes a schema or a lark grammar; give one of them")
-        self._tokenizer = tokenizer
+        self._tokenizer = check_tokenizer(tokenizer)
         self.is_json = lark is None
         self._grammar = compile_grammar(lark or f"start: {self.json_rule(unwrapped(schema))}")
         self._starts: dict[tuple[int, frozenset[int]], LarkState] = {}

@@ -24,7 +24,7 @@ from zipfile import ZipFile, is_zipfile
 
 import numpy as np
 
-from prompt_lookup.chat.tokenizer import Tokenizer
+from prompt_lookup.chat.tokenizer import Tokenizer, check_tokenizer
 from prompt_lookup.core.errors import InputError, reading
 from prompt_lookup.drafters.followers import ANY, LISTED, MOST_CONTEXTS, Context, Entry
 from prompt_lookup.drafters.memory import MOST_TOKENS, Memory
@@ -41,6 +41,7 @@ _Arrays = dict[str, np.ndarray]
 
 def load_memory(tokenizer: Tokenizer, path: str | os.PathLike[str] | None = None) -> "Remembered":
     """A memory for `AutoDrafter`s to share. With a path, it starts from what was saved there."""
+    check_tokenizer(tokenizer)
     return Remembered(tokenizer, None if path is None else Path(path).expanduser())
 
 

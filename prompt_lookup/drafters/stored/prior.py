@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from prompt_lookup.chat.tokenizer import Tokenizer
+from prompt_lookup.chat.tokenizer import Tokenizer, check_tokenizer
 from prompt_lookup.drafters import prior
 from prompt_lookup.system.cache_folder import cache_path, fetch, store
 
@@ -18,6 +18,7 @@ _log = logging.getLogger(__name__)
 
 def load_prior(tokenizer: Tokenizer) -> prior.Prior:
     """The n-grams of the corpus that ships with the package, in this tokenizer's ids."""
+    check_tokenizer(tokenizer)
     corpus = (files("prompt_lookup") / "data" / "corpus.txt.xz").read_bytes()
     method = Path(prior.__file__).read_bytes() + Path(__file__).read_bytes()
     path = cache_path("priors", corpus, method, tokenizer.fingerprint)

@@ -1,0 +1,172 @@
+"""The file of `--batch`: requests or records as lines of JSON, or records as CSV."""
+
+import json
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from io import UnsupportedOperation
+from select import select
+from tempfile import TemporaryFile
+from typing import Any, NamedTuple
+
+from prompt_lookup.cli import texts
+from prompt_lookup.cli.command import at_end
+from prompt_lookup.cli.csv_rows import Sheet
+from prompt_lookup.cli.fields import Pattern, listed
+from prompt_lookup.cli.stderr import note, note_later
+from prompt_lookup.core.errors import InputError, reading
+
+_BOM = b"\xef\xbb\xbf"
+_CHUNK = 2**16
+_REMEDY = "name a file with one request or record on each line"
+
+
+class BatchLine(NamedTuple):
+    number: int  # of its line
+    data: bytes  # all that it says, for a hash
+    request: object  # or the error that says why there is none
+    record: dict[str, Any] | None = None  # the one that the request was made from
+
+
+class BatchInput:
+    def __init__(self, path: str, prompt: str) -> None:
+        """If the prompt has fields, the records are checked now, before the model loads."""
+        self._name = "stdin" if path == "-" else path
+        self._pattern = Pattern(prompt)
+        self._head = b""  # what has been read of a pipe
+        self._sheet: Sheet | None = None
+        self.file = _opened(path)
+        with reading(path, _REMEDY):
+            self._start = self.file.tell() if self.file.seekable() else 0
+            if not (self._pattern.fields or path.lower().endswith((".csv", ".tsv"))):
+                return
+            first = self._first_line()
+        if first and first[:1] not in b"{[":
+            self.store()
+            self.file.seek(self._start)
+            self._sheet = Sheet(self.file, self._name, self._pattern)
+        if not self._pattern.fields:
+            return
+        if self.is_stored:
+            self._check(filter(None, self.entries()))
+        elif (entry := self._entry(1, first)).record is not None:  # a pipe may have no end
+            self._check([entry])
+
+    @property
+    def is_stored(self) -> bool:
+        """Whether it can be read more than once."""
+        return self.file.seekable()
+
+    def store(self) -> None:
+        """Read a pipe to its end, into a temporary file."""
+        if not self.is_stored:
+            pipe = self.file
+            self.file = at_end.enter_context(TemporaryFile())  # noqa: SIM115
+            self.file.write(self._head)
+            shutil.copyfileobj(pipe, self.file)
+
+    def entries(self) -> Iterator[BatchLine | None]:
+        """From the first on; or None while a pipe has nothing yet."""
+        if self._sheet:
+            for number, row in self._sheet.records():
+                if isinstance(row, InputError):
+                    yield BatchLine(number, b"", row)
+                else:
+                    yield self._of_record(number, json.dumps(row).encode(), row)
+            return
+        number = 0
+        for data in self._lines():
+            if data is None:
+                yield None
+                continue
+            number += 1
+            if data.removeprefix(_BOM).strip():
+                yield self._entry(number, data)
+
+    def _first_line(self) -> bytes:
+        """The first that is not blank."""
+        while len(self._head) <= texts.MAX_BYTES and (chunk := self.file.read1(_CHUNK)):
+            self._head += chunk
+            if b"\n" in self._head.removeprefix(_BOM).lstrip():
+                break
+        return self._head.removeprefix(_BOM).lstrip().partition(b"\n")[0]
+
+    def _lines(self) -> Iterator[bytes | None]:
+        """An overlong line is cut just past the limit."""
+        if self.is_stored:
+            self.file.seek(self._start)
+        chunk = b"" if self.is_stored else self._head
+        begun = b""
+        while True:
+            *whole, rest = chunk.split(b"\n")
+            for end in whole:
+                yield begun + end
+                begun = b""
+            if len(begun) <= texts.MAX_BYTES:
+                begun += rest
+            with suppress(UnsupportedOperation):
+                while not select([self.file], [], [], 0)[0]:
+                    yield None
+            if not (chunk := self.file.read1(_CHUNK)):
+                yield begun
+                return
+
+    def _entry(self, number: int, data: bytes) -> BatchLine:
+        from prompt_lookup.batch.lines import is_request  # here, since it imports MLX
+
+        try:
+            line = _parsed(data, f"line {number}")
+        except InputError as error:
+            return BatchLine(number, data, error)
+        if not isinstance(line, dict) or is_request(line):
+            return BatchLine(number, data, line)
+        if self._pattern.fields:
+            return self._of_record(number, data, line)
+        if line.keys() & {"prompt", "messages", "url", "custom_id"}:  # a request with a mistake
+            return BatchLine(number, data, line)
+        remedy = f"give either a prompt or messages, or use some of {listed(line)} in --prompt"
+        return BatchLine(number, data, InputError(f"line {number} is no request; {remedy}"), line)
+
+    def _of_record(self, number: int, data: bytes, record: dict[str, Any]) -> BatchLine:
+        if absent := self._pattern.missing(record):
+            cause = f"line {number} of {self._name} has no field {{{absent}}}"
+            error = InputError(f"{cause}; add it, or in --prompt use some of {listed(record)}")
+            return BatchLine(number, data, error, record)
+        return BatchLine(number, data, {"prompt": self._pattern.filled(record)}, record)
+
+    def _check(self, entries: Iterable[BatchLine]) -> None:
+        """If no line can be answered, refuse. If only some cannot, say so, and go on."""
+        first_error = None
+        n_errors = n_sound = 0
+        unfilled: set[str] = set()
+        for entry in entries:
+            if isinstance(entry.request, InputError):
+                first_error = first_error or entry.request
+                n_errors += 1
+                continue
+            n_sound += 1
+            if entry.record is None and isinstance(entry.request, dict):
+                unfilled |= entry.request.keys() & self._pattern.fields
+        if first_error and not n_sound:
+            raise first_error
+        if first_error:
+            note(f"{n_errors:,} of the lines will get an error. The first: {first_error}.")
+        if unfilled:
+            note_later(
+                f"A line with only a request's keys is a request, so {listed(unfilled)} is not "
+                "filled in there. To make it a record, give it another key."
+            )
+
+
+def _opened(path: str) -> Any:
+    with reading(path, _REMEDY):
+        return texts.stdin() if path == "-" else at_end.enter_context(open(path, "rb"))
+
+
+def _parsed(data: bytes, name: str) -> object:
+    if len(data) > texts.MAX_BYTES:
+        raise InputError(f"{name} is past the limit of {texts.LIMIT}; shorten it")
+    with reading(name, "write each request or record as one line of JSON"):
+        line = json.loads(texts.as_text(data, name))
+        json.dumps(line, allow_nan=False)  # some of it is printed, and NaN is not JSON
+    return line

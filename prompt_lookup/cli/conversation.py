@@ -1,0 +1,58 @@
+"""A chat's history, and how much of it the model gets.
+
+Each turn encodes the whole history afresh, so its reply is that of a new run. The decoder and
+the drafter skip the prefix that they have seen. Dropping a turn changes that prefix, so when the
+context is nearly full, many turns are dropped at once.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from prompt_lookup.cli.texts import File, join, named
+
+Messages = list[dict[str, Any]]
+_REPLY_S_SHARE = 4  # one part in this many of the free context is kept for a reply
+
+
+class Round(NamedTuple):
+    files: list[File]
+    said: str
+    reply: dict[str, Any] | None = None  # as a message; none if it is still to come
+
+
+def messages_of(rounds: list[Round], n_dropped: int) -> Messages:
+    """Without the first rounds, whose files go before the first message that is left."""
+    n_files = sum(len(each.files) for each in rounds)
+    files = [file for each in rounds[:n_dropped] for file in each.files]
+    messages = []
+    for each in rounds[n_dropped:]:
+        content = join([*named([*files, *each.files], among=n_files), each.said])
+        messages.append({"role": "user", "content": content})
+        messages += [each.reply] if each.reply else []
+        files = []
+    return messages
+
+
+def how_many_to_drop(
+    rounds: list[Round],
+    n_dropped: int,
+    count: Callable[[Messages], int],
+    context: int,
+    max_tokens: int,
+) -> int:
+    """In all, so that the last round has room for its reply. `count` gives a prompt's tokens."""
+
+    def length(n: int) -> int:
+        return count(messages_of(rounds, n))
+
+    now = length(n_dropped)
+    if now + min(max_tokens, context // _REPLY_S_SHARE) <= context:
+        return n_dropped
+    most = len(rounds) - 1
+    least = length(most)  # the system prompt, the files and the new message
+    limit = context - min(max_tokens, max((context - least) // _REPLY_S_SHARE, 1))
+    if now <= limit:
+        return n_dropped
+    halfway = (least + limit) // 2
+    return bisect_left(range(most), True, n_dropped, key=lambda n: length(n) <= halfway)

@@ -1,0 +1,27 @@
+"""The routes that make replies, and the first step of each. A batch takes it too, with no HTTP."""
+
+from prompt_lookup.server.chat_api import Chat, Completions
+from prompt_lookup.server.exchange import Exchange
+from prompt_lookup.server.infill_api import Fim, Infill
+from prompt_lookup.server.messages_api import Messages
+from prompt_lookup.server.planner import Planner
+from prompt_lookup.server.responses_api import Responses
+
+ROUTES: dict[str, type[Exchange]] = {
+    "/v1/chat/completions": Chat,
+    "/v1/completions": Completions,
+    "/v1/responses": Responses,
+    "/v1/messages": Messages,
+    "/v1/fim/completions": Fim,
+    "/infill": Infill,
+}
+
+
+def read_request(
+    protocol: type[Exchange], body: bytes, planner: Planner, name: str, max_tokens: int | None
+) -> Exchange:
+    """`name` is the model's, and `max_tokens` is the user's own limit, if any."""
+    exchange = protocol(planner.readable(body), name)
+    if protocol is Responses:  # its clients send no limit, and retry a reply that is cut
+        exchange.request.max_tokens = exchange.request.max_tokens or max_tokens or planner.context
+    return exchange
