@@ -41,7 +41,8 @@ class BatchInput:
             if not (self._pattern.fields or path.lower().endswith((".csv", ".tsv"))):
                 return
             first = self._first_line()
-        if first and first[:1] not in b"{[":
+        is_json = first[:1] in b"{[" or path.lower().endswith((".json", ".jsonl", ".ndjson"))
+        if first and not is_json:
             self.store()
             self.file.seek(self._start)
             self._sheet = Sheet(self.file, self._name, self._pattern)

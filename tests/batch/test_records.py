@@ -102,6 +102,8 @@ def test_one_bad_row_is_named_first_and_the_others_go_on(batch):
     short, long, good = done.results
     assert "no field {review}" in short["error"] and "more cells" in long["error"]
     assert done.code == 1 and good["line"] == 4 and done.err.startswith("2 of the lines")
+    comment, record = batch('# March\n{"review": "Fine"}', *ASK, name="in.jsonl").results
+    assert "line of JSON" in comment["error"] and record["prompt_ids"] == good["prompt_ids"]
 
 
 def test_requests_stay_requests_and_a_record_may_share_their_keys(batch):
