@@ -21,7 +21,7 @@ from mlx_lm.generate import generate_step
 from mlx_lm.utils import load_model
 
 from benchmarks.random_mistral import NARROW, write_mistral
-from prompt_lookup import AutoDrafter, Drafter, PromptLookupDecoder, Sampler, load
+from prompt_lookup import AutoDrafter, Drafter, PromptLookup, PromptLookupDecoder, Sampler, load
 from prompt_lookup.cli.command import Parser
 from prompt_lookup.cli.tables import print_table, spread
 from prompt_lookup.core.runner import Runner
@@ -70,6 +70,7 @@ def _measure(folder: Path) -> None:
     wide = Runner(Mistral(sizes), ours.traits)
     prompt = tokenizer.encode(TASKS["open chat"])
     plain = DrafterFactory(Drafter)
+    lookup = DrafterFactory(PromptLookup, {"n_draft": 1})
     auto = DrafterFactory(AutoDrafter, {"n_draft": 7}, tokenizer=tokenizer)
 
     def reply(model: Runner, drafters: DrafterFactory, sampler: Sampler) -> Iterator[Any]:
@@ -79,6 +80,7 @@ def _measure(folder: Path) -> None:
     cases: dict[str, Callable[[], Iterator[Any]]] = {
         "mlx-lm itself": lambda: iter(generate_step(mx.array(prompt), theirs)),
         "plain": partial(reply, ours, plain, Sampler()),
+        "`lookup`, 1 guess": partial(reply, ours, lookup, Sampler()),
         "`auto`, 7 guesses": partial(reply, ours, auto, Sampler()),
         "mlx-lm's model, plain": partial(reply, adapted, plain, Sampler()),
         "mlx-lm's model, `auto`": partial(reply, adapted, auto, Sampler()),
