@@ -111,7 +111,7 @@ def test_every_way_in_runs_the_one_loop(way, command, mistral, monkeypatch, tmp_
 def test_only_decode_takes_the_four_steps():
     for path in (ROOT / "prompt_lookup").rglob("*.py"):
         source = path.read_text("utf-8")
-        if path.name != "decoder.py":
+        if path.name not in ("decoder.py", "ahead.py"):  # that only passes on what `decode` asks
             assert ".rewind(" not in source and ".draft()" not in source, path
 
 

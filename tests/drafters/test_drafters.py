@@ -126,7 +126,8 @@ def speedup(replies, make, curve):
 def test_auto_beats_or_nears_plain_decoding_and_the_fixed_draft_on_every_curve(curve):
     rng = random.Random(0)
     replies = [Recording(prompt := prose(rng, 400), copying(rng, prompt)) for _ in range(5)]
-    floor = max(speedup(replies, PromptLookup, curve), 0.96 if curve == "linear" else 1.2)
+    steep = {"linear": 0.96, "per-row-4bit": 0.94, "quarter-a-row": 1.1}  # exploring costs more
+    floor = max(speedup(replies, PromptLookup, curve), steep.get(curve, 1.2))
     assert speedup(replies, AutoDrafter, curve) > floor
 
 

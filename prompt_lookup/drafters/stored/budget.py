@@ -12,8 +12,7 @@ from prompt_lookup.system.cache_folder import cache_path, fetch, store
 from prompt_lookup.system.machine import hardware
 
 _PERIOD = 32  # passes after which a cost curve fades and is saved
-# Where guesses do not pay, each new try is a loss. So a plain pass counts as less than a whole one.
-_PLAIN_AGE = 1 / 8
+_LONGEST_PERIOD = 256  # for fading, where guesses have been tried in vain again and again
 
 
 class RememberedBudget(Budget):
@@ -24,17 +23,26 @@ class RememberedBudget(Budget):
         versions = __version__, mx.__version__  # type: ignore[attr-defined]
         self._path = cache_path("costs", model, hardware(), versions)
         self._passes = 0
-        self._age = 0.0
+        self._period = _PERIOD
+        self._guessed: list[bool] = []  # for each pass since it last faded
         with suppress(Exception), np.load(BytesIO(fetch(self._path))) as saved:
             self.resume(saved["belief"])
 
     def learn(self, n: int, seconds: float) -> None:
         super().learn(n, seconds)
         self._passes += 1
-        self._age += 1 if n else _PLAIN_AGE
-        if self._age >= _PERIOD:
-            self._age = 0.0
-            self.fade()
+        self._guessed.append(n > 0)
+        if len(self._guessed) == self._period:
+            self._end_period()
         if self._passes in (4, 8, 16) or self._passes % _PERIOD == 0:
             np.savez(packed := BytesIO(), belief=self.belief())
             store(self._path, packed.getvalue())
+
+    def _end_period(self) -> None:
+        """Fading leads to new tries of the dear sizes. If they fail, wait twice as long."""
+        if sum(self._guessed) > self._period / 4:
+            self._period = _PERIOD
+        elif any(self._guessed):
+            self._period = min(2 * self._period, _LONGEST_PERIOD)
+        self._guessed = []
+        self.fade()
