@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
+from threading import Thread, current_thread
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -30,6 +31,7 @@ _USAGE = "call generate(name, prompt), or generate(model, tokenizer, prompt) aft
 class _Lasting(NamedTuple):
     """What `generate` keeps from one call to the next, for as long as the caller has the model."""
 
+    thread: Thread  # a cache may hold work that MLX can finish only on the thread that began it
     tokenizer: Tokenizer
     drafters: DrafterFactory
     prefix_cache: PrefixCache
@@ -76,8 +78,8 @@ def _answer(model: Target, tokenizer: Tokenizer, line: Mapping[str, Any]) -> str
     request = request_of(line, {"max_tokens": 4096}, runner, tokenizer)
     # It is taken out while in use, so no other thread gets it, and nor does a call after Ctrl-C.
     lasting = _lasting.pop(runner, None)
-    if not (lasting and lasting.tokenizer is tokenizer):
-        lasting = _Lasting(tokenizer, _auto(runner, tokenizer), _prefix_cache())
+    if not (lasting and lasting.thread is current_thread() and lasting.tokenizer is tokenizer):
+        lasting = _Lasting(current_thread(), tokenizer, _auto(runner, tokenizer), _prefix_cache())
     engine = Engine(runner, tokenizer, lasting.drafters, 1, lasting.prefix_cache)
     reply = engine.submit(request)
     while engine.replies:

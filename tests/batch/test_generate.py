@@ -2,11 +2,13 @@
 
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import mlx_lm
 import pytest
 
 import prompt_lookup as pl
+from families import KINDS, write_folder
 from prompt_lookup import compat
 from prompt_lookup.core.runner import Runner
 from servers import HELLO
@@ -79,3 +81,22 @@ def test_a_wrong_mix_is_told_what_to_call(mistral):
         for call in wrong:
             with pytest.raises(pl.InputError, match=remedy):
                 call()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["ours", *KINDS])
+def test_threads_may_share_a_model_and_dropping_it_frees_it(kind, mistral, tmp_path):
+    folder = mistral if kind == "ours" else write_folder(tmp_path, KINDS[kind])
+    pair = list(pl.load(folder, pure_mlx=True))
+
+    def ask(_=None):
+        return pl.generate(*pair, "one two " * 30, max_tokens=8)
+
+    right = ask()
+    for n_threads in (1, 1, 3):
+        with ThreadPoolExecutor(n_threads) as pool:
+            assert set(pool.map(ask, range(n_threads))) == {right}
+    assert ask() == right
+    model = weakref.ref(pair.pop(0))
+    gc.collect()
+    assert model() is None
