@@ -15,8 +15,7 @@ from prompt_lookup.chat.formats import TAGGED, Brackets, ChatFormat, borrowed_fo
 from prompt_lookup.chat.instruct import KNOWN_VERSIONS, Instruct
 from prompt_lookup.chat.messages import Conversation, read_messages
 from prompt_lookup.chat.template import Template, read_templates
-from prompt_lookup.core.errors import ContextFullError, InputError, reading
-from prompt_lookup.core.target import WRAP_THEIRS
+from prompt_lookup.core.errors import ContextFullError, InputError, not_ours, reading
 from prompt_lookup.system.files import matching, read_json
 
 _STRETCH = 50_000  # characters of a long text that are encoded at once, which bounds the memory
@@ -200,8 +199,5 @@ class Tokenizer:
 
 def check_tokenizer(given: object) -> Tokenizer:
     if not isinstance(given, Tokenizer):
-        raise InputError(
-            f"the tokenizer is a {type(given).__name__}, and not one of ours; get one from "
-            f"load(name), or {WRAP_THEIRS}"
-        )
+        raise not_ours("tokenizer", given)
     return given

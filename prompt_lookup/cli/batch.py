@@ -60,8 +60,7 @@ def _resume(requests: BatchInput, output: Output, job: bytes) -> int | None:
         output.resume(job, ())
         return None
     requests.store()
-    output.resume(job, ((entry.number, entry.data) for entry in requests.entries() if entry))
-    return sum(1 for entry in requests.entries() if entry)
+    return output.resume(job, ((entry.number, entry.data) for entry in requests.entries() if entry))
 
 
 def _answer(requests: BatchInput, instruction: str, batch: Batch, printer: "_Printer") -> None:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from io import UnsupportedOperation
@@ -16,7 +17,6 @@ from prompt_lookup.cli.fields import Pattern, listed
 from prompt_lookup.cli.stderr import note, note_later
 from prompt_lookup.core.errors import InputError, reading
 
-_BOM = b"\xef\xbb\xbf"
 _CHUNK = 2**16
 _REMEDY = "name a file with one request or record on each line"
 
@@ -81,16 +81,16 @@ class BatchInput:
                 yield None
                 continue
             number += 1
-            if data.removeprefix(_BOM).strip():
+            if data.removeprefix(BOM_UTF8).strip():
                 yield self._entry(number, data)
 
     def _first_line(self) -> bytes:
         """The first that is not blank."""
         while len(self._head) <= texts.MAX_BYTES and (chunk := self.file.read1(_CHUNK)):
             self._head += chunk
-            if b"\n" in self._head.removeprefix(_BOM).lstrip():
+            if b"\n" in self._head.removeprefix(BOM_UTF8).lstrip():
                 break
-        return self._head.removeprefix(_BOM).lstrip().partition(b"\n")[0]
+        return self._head.removeprefix(BOM_UTF8).lstrip().partition(b"\n")[0]
 
     def _lines(self) -> Iterator[bytes | None]:
         """An overlong line is cut just past the limit."""

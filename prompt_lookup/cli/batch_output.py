@@ -8,6 +8,7 @@ import hashlib
 import json
 import os
 import re
+from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -74,14 +75,16 @@ class Output:
     def hash_of(self, line: bytes) -> str:
         return _VERSION + _hash(self._job, line)
 
-    def resume(self, job: bytes, lines: Iterable[tuple[int, bytes]]) -> None:
+    def resume(self, job: bytes, lines: Iterable[tuple[int, bytes]]) -> int:
         """`job` is the fingerprint of all but the line, and `lines` come with their numbers.
 
         Results that failed are taken out, but only if every other answers its line of this input.
+        Returns how many lines there are.
         """
         self._job = job
-        n_same = n_old = 0
+        n_lines = n_same = n_old = 0
         for number, line in lines:
+            n_lines += 1
             if stored := self.done.get(number):
                 n_same += stored == self.hash_of(line)
                 n_old += stored == _hash(self._job_of_version_1.encode(), line)
@@ -103,6 +106,7 @@ class Output:
                 kept = (line for line, result in self._results() if not result.get("error"))
                 tidy.writelines(line.removesuffix(b"\n") + b"\n" for line in kept)
             self._file = self._open_alone()
+        return n_lines
 
     def write(self, result: Result) -> None:
         self._file.write(json.dumps({"line": result["line"]} | result).encode() + b"\n")
@@ -111,4 +115,4 @@ class Output:
 
 
 def _hash(job: bytes, line: bytes) -> str:
-    return hashlib.sha256(job + line.removeprefix(b"\xef\xbb\xbf").strip()).hexdigest()[:16]
+    return hashlib.sha256(job + line.removeprefix(BOM_UTF8).strip()).hexdigest()[:16]

@@ -7,13 +7,13 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache
 from importlib.util import find_spec
 
 from prompt_lookup.chat.prompts import Prompt
 from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.cli.command import run_idle_hooks
-from prompt_lookup.cli.conversation import Messages, Round, how_many_to_drop, messages_of
+from prompt_lookup.cli.conversation import Round, how_many_to_drop, messages_of
 from prompt_lookup.cli.inputs import Inputs
 from prompt_lookup.cli.results import exit_status
 from prompt_lookup.cli.session import Session
@@ -67,18 +67,23 @@ class _Conversation:
         """Old rounds are dropped to make room, unless the last one would not fit even then."""
         model = self._session.model
         context = model.args.max_position_embeddings
-        encode = partial(self._session.prompt, prefix=self._args.prefill_response or "")
 
-        def count(messages: Messages) -> int:
+        @cache
+        def without(n_first: int) -> Prompt:
+            prefix = self._args.prefill_response or ""
+            return self._session.prompt(messages_of(rounds, n_first), prefix=prefix)
+
+        def length(n_first: int) -> int:
             try:
-                return len(encode(messages).ids)
+                return len(without(n_first).ids)
             except ContextFullError:
                 return context
 
-        before = min(self._n_dropped, len(rounds) - 1)  # /undo and /clear take rounds away
-        n = how_many_to_drop(rounds, before, count, context, self._args.max_tokens or MAX_TOKENS)
+        most = len(rounds) - 1
+        before = min(self._n_dropped, most)  # /undo and /clear take rounds away
+        n = how_many_to_drop(length, before, most, context, self._args.max_tokens or MAX_TOKENS)
         try:
-            prompt = encode(messages_of(rounds, n))
+            prompt = without(n)
             checked_prompt(prompt.ids, model)
         except ContextFullError as error:
             if any(each.files for each in rounds):

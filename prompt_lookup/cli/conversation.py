@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 from prompt_lookup.cli.texts import File, join, named
 
-Messages = list[dict[str, Any]]
 _REPLY_S_SHARE = 4  # one part in this many of the free context is kept for a reply
 
 
@@ -21,7 +20,7 @@ class Round(NamedTuple):
     reply: dict[str, Any] | None = None  # as a message; none if it is still to come
 
 
-def messages_of(rounds: list[Round], n_dropped: int) -> Messages:
+def messages_of(rounds: list[Round], n_dropped: int) -> list[dict[str, Any]]:
     """Without the first rounds, whose files go before the first message that is left."""
     n_files = sum(len(each.files) for each in rounds)
     files = [file for each in rounds[:n_dropped] for file in each.files]
@@ -35,21 +34,15 @@ def messages_of(rounds: list[Round], n_dropped: int) -> Messages:
 
 
 def how_many_to_drop(
-    rounds: list[Round],
-    n_dropped: int,
-    count: Callable[[Messages], int],
-    context: int,
-    max_tokens: int,
+    length: Callable[[int], int], n_dropped: int, most: int, context: int, max_tokens: int
 ) -> int:
-    """In all, so that the last round has room for its reply. `count` gives a prompt's tokens."""
+    """From `n_dropped` to `most` rounds, so that the last one has room for its reply.
 
-    def length(n: int) -> int:
-        return count(messages_of(rounds, n))
-
+    `length` gives the prompt's tokens without so many of the first rounds.
+    """
     now = length(n_dropped)
     if now + min(max_tokens, context // _REPLY_S_SHARE) <= context:
         return n_dropped
-    most = len(rounds) - 1
     least = length(most)  # the system prompt, the files and the new message
     limit = context - min(max_tokens, max((context - least) // _REPLY_S_SHARE, 1))
     if now <= limit:

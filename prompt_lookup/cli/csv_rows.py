@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from prompt_lookup.cli.fields import Pattern, listed
 from prompt_lookup.cli.texts import LIMIT, MAX_BYTES
@@ -19,7 +19,11 @@ from prompt_lookup.core.errors import InputError, reading
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # for one column, where a comma in a cell may have no quotes around it
 _HEADER_WITHIN = 50  # rows
-_Row = tuple[int, list[str]]  # the line on which it begins, and its cells
+
+
+class _SheetRow(NamedTuple):
+    line: int  # on which it begins
+    cells: list[str]
 
 
 class Sheet:
@@ -29,20 +33,27 @@ class Sheet:
         self._file = file
         self._start = file.tell()
         self._name = name
-        rows = [(row, each) for each in _DELIMITERS for row in self._first_rows(each)]
-        headers = [x for x in rows if pattern.fields and not pattern.missing(_names(x[0][1]))]
-        if not headers:
-            _, cells = max((row for row, _ in rows), key=_width, default=(0, []))
-            absent = pattern.missing(_names(cells))
-            cause = f"has no column {{{absent}}}" if absent else "needs a --prompt with a field"
-            raise InputError(f"{name} {cause}; in --prompt, use some of {listed(_names(cells))}")
-        (self._header_line, cells), delimiter = min(headers, key=lambda x: (x[0][0], -len(x[0][1])))
+        header, delimiter = self._header(pattern)
+        self._header_line, cells = header
         self._columns = _names(cells)
         if twice := [key for key, n in Counter(self._columns).items() if key and n > 1]:
             raise InputError(f"{name} has two columns named {twice[0]:.80}; rename one")
         self._dialect: dict[str, Any] = {"strict": True}
         self._dialect["delimiter"] = delimiter if len(cells) > 1 else _NO_DELIMITER
         self._dialect["skipinitialspace"] = any(cell.startswith(" ") for cell in cells[1:])
+
+    def _header(self, pattern: Pattern) -> tuple[_SheetRow, str]:
+        """The first row that has the fields, and the delimiter that gives it the most cells."""
+        delimited = [(row, each) for each in _DELIMITERS for row in self._first_rows(each)]
+        delimited.sort(key=lambda pair: (pair[0].line, -len(pair[0].cells)))
+        for row, delimiter in delimited:
+            if pattern.fields and not pattern.missing(_names(row.cells)):
+                return row, delimiter
+        widest = max((row for row, _ in delimited), key=_width, default=_SheetRow(0, []))
+        columns = _names(widest.cells)
+        absent = pattern.missing(columns)
+        cause = f"has no column {{{absent}}}" if absent else "needs a --prompt with a field"
+        raise InputError(f"{self._name} {cause}; in --prompt, use some of {listed(columns)}")
 
     def records(self) -> Iterator[tuple[int, dict[str, str] | InputError]]:
         """Each with the number of its line. Rows with nothing in them are no records."""
@@ -57,10 +68,10 @@ class Sheet:
                 pairs = enumerate(zip(self._columns, cells, strict=False), 1)
                 yield number, {key or f"column {i}": x for i, (key, x) in pairs if key or x}
 
-    def _first_rows(self, delimiter: str) -> list[_Row]:
+    def _first_rows(self, delimiter: str) -> list[_SheetRow]:
         return list(islice(self._rows({"delimiter": delimiter}), _HEADER_WITHIN))
 
-    def _rows(self, dialect: dict[str, Any], after: int = 0) -> Iterator[_Row]:
+    def _rows(self, dialect: dict[str, Any], after: int = 0) -> Iterator[_SheetRow]:
         self._file.seek(self._start)
         text = io.TextIOWrapper(self._file, "utf-8-sig")
         reader = csv.reader(self._lines(text), **dialect)
@@ -68,7 +79,7 @@ class Sheet:
         try:
             for cells in reader:
                 if number > after:
-                    yield number, cells
+                    yield _SheetRow(number, cells)
                 number = reader.line_num + 1
         except csv.Error as error:
             if "strict" in dialect:  # otherwise this was only the wrong delimiter
@@ -92,6 +103,6 @@ def _names(cells: list[str]) -> list[str]:
     return [cell.strip() for cell in cells]
 
 
-def _width(row: _Row) -> tuple[int, int]:
+def _width(row: _SheetRow) -> tuple[int, int]:
     """Of the rows that are as wide, the first is the likeliest header."""
-    return sum(map(bool, row[1])), -row[0]
+    return sum(map(bool, row.cells)), -row.line

@@ -20,7 +20,9 @@ class Pattern:
         """A field that a record with these keys cannot fill in. It must fill in at least one."""
         absent = [name for name in self.fields if name not in keys]
         needed = [name for name in absent if _PLAIN_NAME.fullmatch(name)]
-        return next(iter(needed or absent * (absent == self.fields)), None)
+        if needed:
+            return needed[0]
+        return absent[0] if absent and absent == self.fields else None
 
     def filled(self, record: Mapping[str, Any]) -> str:
         """In one pass, so that braces in a record's text are never taken for fields."""

@@ -46,6 +46,14 @@ def reading(what: object, remedy: str = "download or convert the model again") -
         raise InputError(f"cannot read {what} ({cause}); {remedy}") from error
 
 
+def not_ours(what: str, given: object) -> InputError:
+    """mlx-lm's functions have the same names as ours, so their objects are easily mixed up."""
+    return InputError(
+        f"the {what} is a {type(given).__name__}, and not one of ours; get one from load(name), "
+        "or call from_mlx_lm(model, tokenizer) on what mlx_lm.load returned"
+    )
+
+
 def require(purpose: str, extra: str, *modules: str) -> None:
     """Refuse if an optional extra is not installed."""
     if missing := [name.replace("_", "-") for name in modules if not find_spec(name)]:

@@ -6,9 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from prompt_lookup.core.errors import ContextFullError, InputError
-
-WRAP_THEIRS = "call from_mlx_lm(model, tokenizer) on what mlx_lm.load returned"
+from prompt_lookup.core.errors import ContextFullError, InputError, not_ours
 
 
 class Cache(Protocol):
@@ -76,12 +74,8 @@ class Target(Protocol):
 
 
 def check_model(model: object) -> None:
-    """mlx-lm's functions have the same names as ours, so their models are easily mixed up."""
     if not hasattr(model, "eos_ids"):
-        raise InputError(
-            f"the model is a {type(model).__name__}, and not one of ours; get one from "
-            f"load(name), or {WRAP_THEIRS}"
-        )
+        raise not_ours("model", model)
 
 
 def checked_prompt(prompt: Sequence[int], model: Target) -> list[int]:

@@ -142,7 +142,7 @@ class LiteralArguments:
         self.done = False
         self._value = re.compile(rf"\s*(?:{self._STRINGS[style]}|{self._OTHERS})", re.DOTALL)
         self._key = re.compile(rf"\s*(?:(?P<sign>[)}}])|{self._KEYS[style]})", re.DOTALL)
-        self._has_bare_keys = "{" if style == "gemma" else "("  # within these brackets
+        self._before_bare_keys = "{" if style == "gemma" else "("
         self._brackets: list[str] = []  # those that are open
         self._next = self._value
 
@@ -168,7 +168,7 @@ class LiteralArguments:
         elif sign in ")]}":
             del self._brackets[-1:]
         self.done = not self._brackets
-        if sign in "({," and self._brackets[-1:] == [self._has_bare_keys]:
+        if sign in "({," and self._brackets[-1:] == [self._before_bare_keys]:
             self._next = self._key
         return {"(": "{", ")": "}", ",": ", ", ":": ": "}.get(sign, sign)
 

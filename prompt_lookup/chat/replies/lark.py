@@ -267,10 +267,10 @@ class ArgumentRules:
         return rf'({begun} "\n" | ({begun} & ~{in_doubt}))'
 
     def _text_until(self, text: str, end: str) -> str:
-        name = self._name()
         closing = self._literal(end)
         if closing.startswith("<["):  # no text can spell a control token
-            self.lines += [f"{name}: {name.upper()} {closing}", f"{name.upper()}: {text}"]
-        else:
-            self.lines += [f"{name}[lazy]: {name.upper()}", f"{name.upper()}: {text} {closing}"]
+            return self._rule(f"{self._terminal(text)} {closing}")
+        name = self._name()
+        whole = self._terminal(f"{text} {closing}")
+        self.lines.append(f"{name}[lazy]: {whole}")
         return name

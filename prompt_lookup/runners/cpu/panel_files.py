@@ -34,11 +34,11 @@ def mapped(path: Path, size: int) -> np.ndarray | None:
     """Those bytes, unless the file is missing or damaged."""
     with suppress(OSError, ValueError), path.open("rb") as file:
         whole = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
-        with suppress(OSError):  # not every system has huge pages, or lets us write here
+        with suppress(OSError):  # not every system has huge pages
             whole.madvise(mmap.MADV_HUGEPAGE)
         memory = np.frombuffer(whole, np.uint8, size)
         if whole[size:] == _checksum(path, memory):
-            with suppress(OSError):
+            with suppress(OSError):  # we may have no leave to write here
                 os.utime(path)
             return memory
     return None
