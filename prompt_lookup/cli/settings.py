@@ -105,7 +105,7 @@ class InputFlags:
     batch: str | None = flag(
         None,
         "FILE",
-        "answer each request, or each CSV or JSON record, whose {fields} --prompt names",
+        "answer each request, or each record whose {fields} --prompt names; - reads stdin",
         type=_filled,
     )
     output: str | None = flag(None, "FILE", "with --batch, write here, and resume", type=_path)

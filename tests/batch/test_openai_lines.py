@@ -98,6 +98,15 @@ def test_the_batch_s_defaults_hold_for_such_a_line_too(defaults, tmp_path):
     assert theirs["response"]["body"]["choices"][0]["message"]["content"] == ours["answer"]
 
 
+def test_a_format_of_text_does_not_drop_the_batch_s_schema(tmp_path):
+    tokenizer = tokenizer_for(DIALECTS["smollm3"], tmp_path)
+    body = {"messages": HELLO, "response_format": {"type": "text"}}
+    results = pl.generate_many(
+        Actor(tokenizer, "Four."), tokenizer, [body, line(body)], json_schema={"enum": ["no"]}
+    )
+    assert [result["text"] for result in results] == ['"no"', '"no"']
+
+
 def test_a_null_error_is_a_success_and_a_real_one_is_tried_again(command, mistral, tmp_path):
     lines = [line({"messages": HELLO}), line({"input": "a"}, "/v1/embeddings")]
     flags = "--model", mistral, "--batch", "-", "-m", 2, "--output", (path := tmp_path / "out")
