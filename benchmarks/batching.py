@@ -16,6 +16,7 @@ import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from importlib.util import find_spec
 from itertools import cycle, islice
 from pathlib import Path
 from statistics import mean, median
@@ -127,6 +128,8 @@ def main(parser: Parser, arguments: list[str]) -> None:
     )
     parser.add_argument("--picture", type=Path, help="draw the speeds here; it needs matplotlib")
     args = parser.parse_args(arguments)
+    if args.picture and not find_spec("matplotlib"):
+        parser.error("--picture needs matplotlib; run: pip install matplotlib")
     folder = locate(args.model)
     prompts = cycle(_prompts(args.work))
     most = max(args.clients)
