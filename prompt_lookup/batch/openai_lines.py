@@ -11,7 +11,6 @@ from uuid import uuid4
 
 from prompt_lookup.batch.job import Job, Result, outcome
 from prompt_lookup.batch.lines import ENVELOPE, check_keys, followed_by
-from prompt_lookup.chat.grammars.wrappers import schema_among
 from prompt_lookup.core.errors import InputError
 from prompt_lookup.engine.engine import Engine
 from prompt_lookup.server.answer import Answer
@@ -56,8 +55,6 @@ def _add_defaults(body: Body, defaults: Mapping[str, Any], instruction: str | No
     """Those that a batch has and a server lacks. The planner knows the rest."""
     if body.stop is None and body.stop_sequences is None and (stop := defaults.get("stop")):
         body.stop = stop if isinstance(stop, str) else list(stop)
-    if defaults.get("json_schema") is not None and schema_among(vars(body)) is None:
-        body.json_schema = defaults["json_schema"]
     system = defaults.get("system")
     prefix = defaults.get("prefill_response")
     if not isinstance(body, ChatBody):

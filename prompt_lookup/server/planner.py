@@ -96,7 +96,7 @@ class Planner:
 
     def _encode(self, request: ChatBody) -> Prompt:
         messages, prefix = history.messages_of(request)
-        if prefix and _is_held(request):
+        if prefix and self._is_held(request):
             raise InputError("a schema cannot go on from the assistant's text; drop that turn")
         tools = history.tools_of(request)
         return chat_prompt(
@@ -106,8 +106,18 @@ class Planner:
             tools=tools,
             prefix=prefix,
             options=_template_options(request, self._defaults.get("chat_template_kwargs") or {}),
-            holds_calls=bool(tools) and _is_held(request),
+            holds_calls=bool(tools) and self._is_held(request),
         )
+
+    def _is_held(self, request: ChatBody) -> bool:
+        """Whether a grammar decides the whole answer."""
+        has_schema = self._schema(request) is not None
+        return has_schema or request.tool_choice not in (None, "auto", "none")
+
+    def _schema(self, request: Body) -> Any:
+        with _blaming("response_format"):
+            own = schema_among(vars(request))
+        return self._defaults.get("json_schema") if own is None else own
 
     def plan(self, body: Body) -> Plan:
         if isinstance(body, ChatBody):
@@ -139,7 +149,7 @@ class Planner:
             one_call = bool(named) or body.parallel_tool_calls is False
             reply_format = replace(prompt.reply_format, tools=tools, one_call=one_call)
             # Where a grammar holds the whole answer, a stop string could only cut a call short.
-            stop = () if _is_held(body) else plan.request.stop
+            stop = () if self._is_held(body) else plan.request.stop
             plan.request = replace(plan.request, reply_format=reply_format, stop=stop)
             plan.must_call = required
         return plan
@@ -209,7 +219,7 @@ class Planner:
     def _plan(self, body: Body, prompt: Prompt) -> Plan:
         settings = {**self._defaults, **_settings(body)}
         request = Request.to(self._model, prompt, settings, self._prediction(body))
-        return Plan(request, self.context, body.n or 1, _schema(body))
+        return Plan(request, self.context, body.n or 1, self._schema(body))
 
     def _prediction(self, body: Body) -> list[int]:
         parts = body.prediction.content if body.prediction else ""
@@ -266,13 +276,3 @@ def _template_options(request: ChatBody, defaults: Mapping[str, Any]) -> dict[st
     if stated := [wish for wish in wishes if isinstance(wish, bool)]:
         options["enable_thinking"] = options["thinking"] = all(stated)
     return {**defaults, **options}
-
-
-def _is_held(request: ChatBody) -> bool:
-    """Whether a grammar decides the whole answer."""
-    return _schema(request) is not None or request.tool_choice not in (None, "auto", "none")
-
-
-def _schema(request: Body) -> Any:
-    with _blaming("response_format"):
-        return schema_among(vars(request))

@@ -107,6 +107,14 @@ def test_a_format_of_text_does_not_drop_the_batch_s_schema(tmp_path):
     assert [result["text"] for result in results] == ['"no"', '"no"']
 
 
+def test_a_bad_schema_gets_the_server_s_refusal_though_the_batch_has_one(tmp_path):
+    tokenizer = tokenizer_for(DIALECTS["smollm3"], tmp_path)
+    lines = [line({"messages": HELLO, "json_schema": "{oops"})]
+    (result,) = pl.generate_many(Actor(tokenizer, "Four."), tokenizer, lines, json_schema={})
+    assert result["response"]["status_code"] == 400
+    assert result["response"]["body"]["error"]["param"] == "response_format"
+
+
 def test_a_null_error_is_a_success_and_a_real_one_is_tried_again(command, mistral, tmp_path):
     lines = [line({"messages": HELLO}), line({"input": "a"}, "/v1/embeddings")]
     flags = "--model", mistral, "--batch", "-", "-m", 2, "--output", (path := tmp_path / "out")
