@@ -11,12 +11,14 @@ from types import SimpleNamespace
 from uuid import uuid4
 
 import pytest
+from filelock import FileLock
 
 os.environ["MLX_ENABLE_TF32"] = "0"  # on GPUs that would round float32 matmuls
 # The tests keep their priors, costs and kernels apart from the user's, and share only the models.
 _usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 os.environ.setdefault("HF_HOME", str(_usual / "huggingface"))
-os.environ["XDG_CACHE_HOME"] = str(Path(__file__).parent.parent / ".pytest_cache" / "user")
+_CACHE = Path(__file__).parent.parent / ".pytest_cache" / "user"
+os.environ["XDG_CACHE_HOME"] = str(_CACHE)
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # each of pytest's workers has one core
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each command would compile the package again
 gc.set_threshold(100_000)  # as the commands do
@@ -56,8 +58,15 @@ def mistral(tmp_path_factory):
     from prompt_lookup import load, load_prior
 
     folder = save(random_model(vocab_size=32768), tmp_path_factory.mktemp("mistral"))
-    load_prior(load(folder)[1])  # now, so that no test hears of indexing or compiling
+    with FileLock(_CACHE / "prior.lock"):  # one worker does it, and the others wait
+        load_prior(load(folder)[1])  # now, so that no test hears of indexing or compiling
     return folder
+
+
+@pytest.fixture
+def no_prior(monkeypatch):
+    """For a test with a tokenizer of its own, since each new one takes seconds to index."""
+    monkeypatch.setattr("prompt_lookup.drafters.factory.load_prior", lambda tokenizer: None)
 
 
 @pytest.fixture(scope="session")

@@ -98,6 +98,7 @@ def test_the_batch_s_defaults_hold_for_such_a_line_too(defaults, tmp_path):
     assert theirs["response"]["body"]["choices"][0]["message"]["content"] == ours["answer"]
 
 
+@pytest.mark.usefixtures("no_prior")
 def test_a_format_of_text_does_not_drop_the_batch_s_schema(tmp_path):
     tokenizer = tokenizer_for(DIALECTS["smollm3"], tmp_path)
     body = {"messages": HELLO, "response_format": {"type": "text"}}

@@ -88,7 +88,8 @@ def test_a_model_may_lay_out_its_json_but_not_write_blanks_for_ever(tokenizer):
 
 def test_a_real_model_gives_valid_json(command, smol):
     path = ROOT / "examples" / "outage.schema.json"
-    flags = "--model", smol, "--file", path.with_name("outage.txt"), "--json-schema", path, "--json"
+    prompt = "Report this in few words: a full disk took the shop down for 9 minutes."
+    flags = "--model", smol, "--prompt", prompt, "--json-schema", path, "--json"
     whole = json.loads(command("main", *flags, "-m", 900).out)
     jsonschema.validate(json.loads(whole["text"]), json.loads(path.read_text()))
     assert whole["finish_reason"] == "stop"

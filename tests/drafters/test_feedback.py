@@ -8,7 +8,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from fakes import BACKENDS, Scripted, generate, tiny
+from fakes import BACKENDS, Scripted, generate, reciting, tiny
 from prompt_lookup import AutoDrafter, PromptLookupDecoder, Sampler, load, load_prior
 from prompt_lookup.core import logits as logits_module
 from prompt_lookup.core.logits import Logits
@@ -102,6 +102,7 @@ def test_with_a_real_model_it_saves_passes_and_its_probabilities_are_true(smol):
     model, tokenizer = load(smol)
     prompt, prior = tokenizer.encode_chat("Why do leaves change colour?"), load_prior(tokenizer)
     steps = passes(model, AutoDrafter(7, prior=prior), prompt, 100)
-    assert len(steps) < len(passes(model, blind(7, prior=prior), prompt, 100))
+    again = reciting(prompt, [token for step in steps for token in step.tokens], vocab=49152)
+    assert len(steps) < len(passes(again, blind(7, prior=prior), prompt, 100))
     promised = sum(sum(step.draft.probabilities) for step in steps)
     assert sum(len(step.tokens) - 1 for step in steps) == pytest.approx(promised, rel=0.35)

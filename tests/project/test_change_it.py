@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from recipes import RECIPES, apply, command_of, copy_project, replace_once
+from recipes import RECIPES, ROOT, apply, command_of, copy_project, replace_once
 
 
 @pytest.fixture
@@ -89,9 +89,14 @@ def test_lenience_saves_passes_and_changes_the_reply_unless_it_is_zero(follow, t
 
 
 @pytest.mark.slow
-def test_t5_prints_what_the_recipe_shows(follow):
-    done = follow(name := "A model of your own")()
-    assert done.stdout.count("passes") == 2 and done.stdout in RECIPES[name], done.stderr
+def test_t5_prints_what_the_recipe_shows(capsys):
+    from examples import t5
+
+    recipe = RECIPES["A model of your own"]
+    assert command_of(recipe) == 'python examples/t5.py "summarize: $(cat examples/tides.txt)"'
+    t5.main("summarize: " + (ROOT / "examples/tides.txt").read_text("utf-8").rstrip("\n"))
+    printed = capsys.readouterr().out
+    assert printed.count("passes") == 2 and printed in recipe
 
 
 @pytest.mark.slow

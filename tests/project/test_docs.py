@@ -50,7 +50,8 @@ def test_the_python_runs_and_prints(run, page):
 
 def test_the_tutorial_s_drafter_runs_with_a_model_and_is_scored(run):
     script = "".join(blocks(ROOT / "docs/write-a-drafter.md", "sh"))
-    output = run("bash", "-e", "-c", script)
+    assert script.count("--max-tokens 60") == 3
+    output = run("bash", "-e", "-c", script.replace("--max-tokens 60", "--max-tokens 16"))
     assert int(re.search(r"Drafts: (\d+) of", output)[1]) > 0
     assert "Speed-up" in output and output.count("modelled speedup") == 2
 

@@ -29,12 +29,14 @@ def run(*arguments, cwd, path=""):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("way", ["sdist", "git", "zip"])  # pip makes a wheel of each
+@pytest.mark.parametrize("way", ["sdist", "zip"])  # pip makes a wheel of each
 def test_only_the_package_is_installed_and_byte_for_byte(tmp_path, clone, way):
-    if way in ("git", "zip"):
+    if (
+        way == "zip"
+    ):  # it has the links as plain files. The next test installs a clone, with real ones
         for step in ("init -q", "add -A", "commit -qm all", "archive -o all.zip HEAD"):
             run(*GIT, *step.split(), cwd=clone)
-        source = f"git+file://{clone}" if way == "git" else clone / "all.zip"
+        source = clone / "all.zip"
     else:
         run(sys.executable, "-m", "build", "--no-isolation", "--sdist", cwd=clone)
         (source,) = (clone / "dist").iterdir()

@@ -162,6 +162,6 @@ def test_as_a_draft_model_it_reads_no_text_twice(model, make):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", OTHERS)
-def test_every_other_family_rewinds_shares_passes_and_goes_back(family, tokenizer):
-    test_four_replies_share_their_passes(Watched(model_called(family)), tokenizer)
+def test_every_other_family_goes_back(family):
+    """test_known_families.py has them rewind and share passes."""
     test_a_decoder_or_its_copy_goes_on_or_back_to_any_later_prompt(Watched(model_called(family)))

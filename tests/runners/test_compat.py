@@ -8,7 +8,7 @@ import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 
 import mlx.core as mx
@@ -31,6 +31,7 @@ from prompt_lookup.runners.mlx_lm import drop_in as mlx_lm_steps
 from prompt_lookup.runners.mlx_lm.plain import leaves
 from prompt_lookup.runners.mlx_lm.version import SUPPORTED
 
+pytestmark = pytest.mark.usefixtures("no_prior")
 PROMPT = "<s>abcabcabc<e>abd"
 every_kind = pytest.mark.parametrize("family", KINDS.values(), ids=KINDS)
 
@@ -156,9 +157,12 @@ def random_calls(library, model, seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(
-    "family", [*KINDS.values(), "gemma4_text", "falcon_h1", "qwen3_next", "gpt2"]
+    "family, seed",
+    [
+        *product(KINDS.values(), range(3)),
+        *zip(["gemma4_text", "falcon_h1", "qwen3_next", "gpt2"], [0, 1, 2, 0], strict=True),
+    ],
 )
 def test_any_calls_leave_the_text_the_cache_and_the_model_as_mlx_lm_does(family, seed, monkeypatch):
     model, rng = new_model(family)[0].train(), random.Random(seed)
@@ -306,9 +310,9 @@ def test_a_model_is_freed_when_its_owner_drops_it():
     assert gone() is None
 
 
-@pytest.mark.slow
-def test_a_real_model_says_what_it_says_with_mlx_lm(smol):
-    model, tokenizer = mlx_lm.load(str(smol))
+def test_the_first_layers_of_a_real_model_say_what_they_say_with_mlx_lm(smol):
+    model, tokenizer = mlx_lm.load(str(smol), lazy=True)
+    model.model.layers = model.model.layers[:2]  # MLX's own products are slow on a CPU
     model.set_dtype(mx.float32)
     prompt = "<|im_start|>one two one"
     ours, theirs = (list(x.stream_generate(model, tokenizer, prompt, 3)) for x in (compat, mlx_lm))

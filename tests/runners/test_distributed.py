@@ -55,16 +55,11 @@ def answers(launch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "drafting, sampling",
-    [(("--drafter", "none"), ("--temp", 0.8, "--seed", 1)), (("--n-draft", 9), ())],
-    ids=["plain and sampled", "drafted"],
-)
-def test_two_ranks_give_the_tokens_of_one(answers, ask, mistral, drafting, sampling):
-    flags = "--prompt", "one two one three one two", "-m", 24, *sampling
-    (reply,) = answers(mistral, *flags, *drafting)
+def test_two_ranks_give_the_tokens_of_one(answers, ask, mistral):
+    flags = "--prompt", "one two one three one two", "-m", 24
+    (reply,) = answers(mistral, *flags, "--n-draft", 9)
     assert reply["tokens"] == ask(*flags, "--pure-mlx", "--drafter", "none")["tokens"]
-    assert bool(reply["drafted"]) == (drafting[1] == 9)
+    assert reply["drafted"]
 
 
 @pytest.mark.slow
@@ -97,7 +92,8 @@ def test_quantized_weights_are_split_if_their_groups_divide(
             size,
         )
         assert command("convert", *flags).code == 0
-    flags = "--prompt", "Hi", "--dtype", "float32", "-m", 6
+    flags = "--prompt", "Hi", "--dtype", "float32", "-m", 6, "--drafter", "none"
+    flags += "--temp", 0.8, "--seed", 1
     alone = command("main", "--model", tmp_path / "64", "--pure-mlx", "--json", *flags)
     assert answers(tmp_path / "64", *flags)[0]["tokens"] == json.loads(alone.out)["tokens"]
     assert "groups" in refusal(launch(*[[*MAIN, "--model", tmp_path / "128", *flags]] * 2))

@@ -218,7 +218,7 @@ def write_folder(folder, family, **changes):
     folder.mkdir(exist_ok=True)
     mx.save_safetensors(str(folder / "model"), dict(tree_flatten(model.parameters())))
     (folder / "config.json").write_text(json.dumps(config))
-    pieces = mistral_tokenizer("mistral_instruct_tokenizer_241114.model.v7")
+    pieces = mistral_tokenizer("mistral_instruct_tokenizer_240216.model.v2")
     shutil.copy(pieces, folder / "tokenizer.model")
     settings = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
