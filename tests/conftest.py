@@ -51,16 +51,36 @@ def own_backups(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.getbasetemp() / uuid4().hex))
 
 
+def prepared(folder):
+    """Compile, lay out and index for this model now, so that no test hears of that."""
+    from prompt_lookup import load, load_prior
+
+    with FileLock(_CACHE / f"{folder.name}.lock"):  # one worker does it, while the others wait
+        load_prior(load(folder)[1])
+    return folder
+
+
 @pytest.fixture(scope="session")
 def mistral(tmp_path_factory):
     """A folder with a tiny random Mistral and the real tokenizer. Do not change it."""
     from folders import random_model, save
-    from prompt_lookup import load, load_prior
 
-    folder = save(random_model(vocab_size=32768), tmp_path_factory.mktemp("mistral"))
-    with FileLock(_CACHE / "prior.lock"):  # one worker does it, and the others wait
-        load_prior(load(folder)[1])  # now, so that no test hears of indexing or compiling
-    return folder
+    return prepared(save(random_model(vocab_size=32768), tmp_path_factory.mktemp("mistral")))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def priors_read_once():
+    """Or each command in this process would read 24 MB again."""
+    from prompt_lookup.drafters import factory
+
+    priors, load_prior = {}, factory.load_prior
+
+    def load_once(tokenizer):
+        if tokenizer.fingerprint not in priors:
+            priors[tokenizer.fingerprint] = load_prior(tokenizer)
+        return priors[tokenizer.fingerprint]
+
+    factory.load_prior = load_once
 
 
 @pytest.fixture
@@ -101,7 +121,7 @@ def smol():
     from folders import SMOL
     from prompt_lookup.loading.hub import locate
 
-    return locate(SMOL)
+    return prepared(locate(SMOL))
 
 
 @pytest.fixture

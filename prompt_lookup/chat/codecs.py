@@ -4,6 +4,7 @@ import re
 import uuid
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 
 import tokenizers
@@ -33,9 +34,11 @@ def _any_of(names: Iterable[str]) -> str:
 class SentencePiece:
     def __init__(self, path: Path) -> None:
         self.model = model = SentencePieceProcessor(model_file=str(path))
-        self.vocabulary = {model.id_to_piece(i): i for i in range(model.vocab_size())}
+        ids = list(range(model.vocab_size()))
+        names = model.id_to_piece(ids)
+        self.vocabulary = dict(zip(names, ids, strict=True))
         self.size = len(self.vocabulary)
-        self.controls = {i: name for name, i in self.vocabulary.items() if model.is_control(i)}
+        self.controls = {i: names[i] for i in compress(ids, model.is_control(ids))}
 
     @cached_property
     def control_names(self) -> re.Pattern[str]:

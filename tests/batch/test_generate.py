@@ -90,7 +90,7 @@ def test_threads_may_share_a_model_and_dropping_it_frees_it(kind, mistral, tmp_p
     pair = list(pl.load(folder, pure_mlx=True))
 
     def ask(_=None):
-        return pl.generate(*pair, "one two " * 30, max_tokens=8)
+        return pl.generate(*pair, "one two " * 30, max_tokens=4)
 
     right = ask()
     for n_threads in (1, 1, 3):

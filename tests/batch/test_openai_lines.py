@@ -17,6 +17,7 @@ from dialects import DIALECTS, Actor, tokenizer_for
 from folders import ROOT
 from servers import HELLO, serving
 
+pytestmark = pytest.mark.usefixtures("no_prior")
 CHAT = "/v1/chat/completions"
 RING = {"name": "ring", "parameters": {"type": "object", "properties": {}}}
 
@@ -98,7 +99,6 @@ def test_the_batch_s_defaults_hold_for_such_a_line_too(defaults, tmp_path):
     assert theirs["response"]["body"]["choices"][0]["message"]["content"] == ours["answer"]
 
 
-@pytest.mark.usefixtures("no_prior")
 def test_a_format_of_text_does_not_drop_the_batch_s_schema(tmp_path):
     tokenizer = tokenizer_for(DIALECTS["smollm3"], tmp_path)
     body = {"messages": HELLO, "response_format": {"type": "text"}}

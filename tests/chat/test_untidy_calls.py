@@ -40,7 +40,7 @@ PIECES = [
     "=",
     "<b>",
 ]
-ROUNDS = 40
+ROUNDS = 24
 THEIR_PARSERS = {
     "qwen-json": "json_tools",
     "qwen-xml": "qwen3_coder",

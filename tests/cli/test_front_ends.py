@@ -2,6 +2,7 @@
 
 import json
 from functools import cache
+from itertools import product
 from types import SimpleNamespace
 
 import numpy as np
@@ -98,12 +99,11 @@ def plain_decoding(model, tokenizer, ids, settings, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", SETTINGS)
 @pytest.mark.parametrize(
-    "kind, way",
+    "kind, way, name",
     [
-        *(("ours", way) for way in WAYS),
-        *zip(KINDS, ["command", "chat", "server"], strict=True),
+        *product(["ours"], WAYS, SETTINGS),
+        *zip(KINDS, ["command", "chat", "server"], SETTINGS, strict=True),
     ],
 )
 def test_a_front_end_gives_plain_decoding_s_reply(loaded, ways, way, name):

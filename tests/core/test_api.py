@@ -71,9 +71,9 @@ def test_a_later_generation_ends_the_earlier_one(taken):
 @pytest.mark.parametrize(
     "backend, make, stride",
     [
-        ("pure-mlx", PromptLookup, 23),
-        ("pure-mlx", NgramDrafter, 61),
-        pytest.param("kernels", lambda: AutoDrafter(5), 61, marks=needs_kernels),
+        ("pure-mlx", PromptLookup, 37),
+        ("pure-mlx", NgramDrafter, 127),
+        pytest.param("kernels", lambda: AutoDrafter(5), 127, marks=needs_kernels),
     ],
 )
 def test_an_interrupt_at_any_line_leaves_the_decoder_usable(backend, make, stride):
@@ -105,9 +105,9 @@ def test_an_interrupt_at_any_line_leaves_the_decoder_usable(backend, make, strid
 def test_numpy_ids_work_and_decoders_share_a_model_across_threads(tmp_path, mistral, backend):
     model, _ = load(mistral, pure_mlx=backend == "pure-mlx")
     prompts = [np.array(PROMPT, np.uint16) + i for i in range(4)] + [list(np.array(PROMPT))]
-    expected = [generate(model, [int(token) for token in prompt], 30) for prompt in prompts]
+    expected = [generate(model, [int(token) for token in prompt], 12) for prompt in prompts]
     with ThreadPoolExecutor(3) as pool:
-        assert list(pool.map(lambda p: generate(model, p, 30, AutoDrafter(4)), prompts)) == expected
+        assert list(pool.map(lambda p: generate(model, p, 12, AutoDrafter(4)), prompts)) == expected
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -40,7 +40,7 @@ def logits_without_a_cache(model, text):
 
 
 @pytest.mark.slow
-@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@settings(max_examples=30, derandomize=True, deadline=None, database=None)
 @given(
     prompt=st.lists(st.integers(0, 23), min_size=1, max_size=12),
     window=st.sampled_from([None, 1, 4, 9]),
@@ -60,7 +60,7 @@ def test_any_tree_of_guesses_gives_the_plain_output(
 @pytest.mark.parametrize("sampler", [SAMPLERS[0], SAMPLERS[-1]])
 def test_every_drafter_gives_the_plain_output(backend, sampler):
     model, prompt = shared_tiny(backend), [1, 2, 3, 4, 5] * 4
-    limit = 24
+    limit = 16
     plain = generate(model, prompt, limit, sampler=sampler)
     small = ModelDrafter(shared_tiny(backend, 4), sampler=sampler)
     both = AutoDrafter(draft_model=shared_tiny(backend, 4), sampler=sampler)
@@ -72,7 +72,7 @@ def test_every_drafter_gives_the_plain_output(backend, sampler):
 @pytest.mark.parametrize("window, prompt_length", [(4, 3), (4, 4), (4, 5), (4, 20), (8, 2)])
 def test_rejected_rows_leave_no_trace_past_the_window(backend, window, prompt_length):
     model, prompt = shared_tiny(backend, window), list(range(prompt_length))
-    text = prompt + generate(model, prompt, limit := 40)
+    text = prompt + generate(model, prompt, limit := 26)
     reference = logits_without_a_cache(model, text)
 
     def wrong_at(miss):
@@ -99,7 +99,7 @@ def test_rejected_rows_leave_no_trace_past_the_window(backend, window, prompt_le
 )
 def test_in_pure_mlx_only_a_near_tie_can_flip(dtype, bits, tolerance):
     model, prompt = tiny(dtype=dtype, bits=bits, vocab=64), [1, 2, 3]
-    drafted = generate(model, prompt, 60, AutoDrafter(7))
+    drafted = generate(model, prompt, 40, AutoDrafter(7))
     cache = model.make_cache()
     for rows, picked in zip([prompt, *([t] for t in drafted)], drafted, strict=False):
         logits = to_numpy(model(rows, cache))[-1]

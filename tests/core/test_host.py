@@ -41,16 +41,16 @@ def test_a_seed_gives_the_token_that_sorting_the_whole_vocabulary_would(vocab):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "settings",
+    "family, settings",
     [
-        {},
-        {"sampler": Sampler(1.0, 0.9, 20, repetition_penalty=1.2)},
-        {"sampler": Sampler(prompt_length=3, frequency_penalty=1.0), "logprobs": 2},
-        {"grammar": {"type": "string", "minLength": 500}},
+        (None, {}),
+        (None, {"sampler": Sampler(1.0, 0.9, 20, repetition_penalty=1.2)}),
+        (None, {"sampler": Sampler(prompt_length=3, frequency_penalty=1.0), "logprobs": 2}),
+        (None, {"grammar": {"type": "string", "minLength": 500}}),
+        *((family, {"sampler": Sampler(1.0, 0.9, 20)}) for family in KINDS.values()),
     ],
-    ids=["greedy", "sampled", "penalised", "schema"],
+    ids=["greedy", "sampled", "penalised", "schema", *KINDS],
 )
-@pytest.mark.parametrize("family", [None, *KINDS.values()])
 def test_a_pass_waits_for_the_device_once(tokenizer, monkeypatch, family, settings):
     model = wrapped(new_model(family, vocab_size=2000)[0]) if family else tiny(vocab=2000)
     model.eos_ids = frozenset([2])

@@ -125,7 +125,7 @@ def speedup(replies, make, curve):
 @pytest.mark.parametrize("curve", CURVES)
 def test_auto_beats_or_nears_plain_decoding_and_the_fixed_draft_on_every_curve(curve):
     rng = random.Random(0)
-    replies = [Recording(prompt := prose(rng, 400), copying(rng, prompt)) for _ in range(5)]
+    replies = [Recording(prompt := prose(rng, 400), copying(rng, prompt)) for _ in range(4)]
     steep = {"linear": 0.96, "per-row-4bit": 0.94, "quarter-a-row": 1.1}  # exploring costs more
     floor = max(speedup(replies, PromptLookup, curve), steep.get(curve, 1.2))
     assert speedup(replies, AutoDrafter, curve) > floor

@@ -35,11 +35,15 @@ def score(tokenizer, prompt, reply, curve, use_prior):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("curve", ["m5-max-4bit", "flat"])
 @pytest.mark.parametrize(
-    "prompt, reply, least",
-    [("Tides?", TIDES, 1.02), (EXAMPLES, EXAMPLES, 0.97), ("Kerro.", FINNISH, 0.99)],
-    ids=["new text", "a copy", "another language"],
+    "prompt, reply, curve, least",
+    [
+        ("Tides?", TIDES, "m5-max-4bit", 1.02),
+        ("Tides?", TIDES, "flat", 1.02),
+        (EXAMPLES, EXAMPLES, "m5-max-4bit", 0.97),
+        ("Kerro.", FINNISH, "m5-max-4bit", 0.99),
+    ],
+    ids=["new text", "new text and free rows", "a copy", "another language"],
 )
 def test_the_prior_helps_new_text_and_harms_no_other(tokenizer, curve, prompt, reply, least):
     with_it, without = (score(tokenizer, prompt, reply, curve, use) for use in (True, False))
@@ -58,7 +62,8 @@ def test_the_longest_known_context_decides():
 @pytest.mark.slow
 def test_the_index_is_built_once_and_again_only_if_it_is_damaged(tmp_path, monkeypatch, tokenizer):
     builds, count = [], prior.count_ngrams
-    monkeypatch.setattr(prior, "count_ngrams", lambda ids: builds.append(1) or count(ids[:5000]))
+    monkeypatch.setattr(prior, "count_ngrams", lambda ids: builds.append(1) or count(ids))
+    monkeypatch.setattr(lzma, "decompress", lambda _: EXAMPLES.encode())  # a small corpus
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     built, stored = load_prior(tokenizer), load_prior(tokenizer)
     expected = built.after([5])

@@ -113,8 +113,7 @@ def test_the_diff_is_coloured_and_harmless_on_a_terminal_and_a_key_in_json(edit)
     assert record["written"] and record["diff"].endswith("-c\n+d\n")
 
 
-@pytest.mark.slow
-def test_smollm2_renames_a_method_in_one_line(tmp_path, command):
+def test_smollm2_renames_a_method_in_one_line(tmp_path, command, smol):
     old = (ROOT / "examples" / "inventory.py").read_bytes().replace(b"\n", b"\r\n")
     (path := tmp_path / "inventory.py").write_bytes(old)
     flags = "--model", "HuggingFaceTB/SmolLM2-360M-Instruct", "--edit", path, "--write"

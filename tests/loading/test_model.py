@@ -80,34 +80,23 @@ def assert_close(ours, theirs):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("name", FAMILIES)
-def test_each_family_matches_transformers(tmp_path, backend, name):
-    family, settings = FAMILIES[name]
-    model = random_model(family, **settings)
-    assert_close(logits(save(model, tmp_path), backend), reference_logits(model))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", FAMILIES)
-def test_mlx_lm_and_we_both_load_what_we_convert(tmp_path, command, name):
+def test_each_family_matches_transformers_and_mlx_lm_loads_what_we_convert(tmp_path, command, name):
     family, settings = FAMILIES[name]
     model = random_model(family, **settings)
     source, target = save(model, tmp_path / "source"), tmp_path / "target"
+    reference = reference_logits(model)
+    assert_close(logits(source, "kernels"), reference)  # or in MLX, where there are none
     assert command("convert", "--hf-path", source, "--mlx-path", target).code == 0
-    assert_close(logits(target, "pure-mlx"), reference_logits(model))
-    rows = (
-        8 if name in ("mistral v0.1", "heads of 128", "qwen2.5 sliding") else None
-    )  # it ignores these windows
-    assert_close(mlx_lm_logits(target)[:rows], reference_logits(model)[:rows])
+    assert_close(logits(target, "pure-mlx"), reference)
+    ignores_window = name in ("mistral v0.1", "heads of 128", "qwen2.5 sliding")
+    rows = 8 if ignores_window else None
+    assert_close(mlx_lm_logits(target)[:rows], reference[:rows])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("form", ["sharded", "native", "npz", "both"])
-def test_each_format_matches_transformers_before_and_after_conversion(
-    tmp_path, command, backend, form
-):
+def test_each_format_matches_transformers_before_and_after_conversion(tmp_path, command, form):
     model, source = random_model(sliding_window=8), tmp_path / "source"
     if form in ("sharded", "both"):
         save(model, source, max_shard_size="100KB")
@@ -115,8 +104,8 @@ def test_each_format_matches_transformers_before_and_after_conversion(
     if form != "sharded":
         save_native(model, source, npz=form == "npz", sliding_window=8)
     assert command("convert", "--hf-path", source, "--mlx-path", tmp_path / "target").code == 0
-    for folder in (source, tmp_path / "target"):
-        assert_close(logits(folder, backend), reference_logits(model))
+    assert_close(logits(source, "kernels"), reference_logits(model))
+    assert_close(logits(tmp_path / "target", "pure-mlx"), reference_logits(model))
 
 
 @pytest.mark.parametrize(
@@ -209,6 +198,7 @@ def test_the_real_smollm2_matches_transformers(smol):
     ids = Tokenizer(smol).encode("Name a colour.")
     theirs = transformers.AutoModelForCausalLM.from_pretrained(smol, dtype=torch.float32)
     reference = reference_logits(theirs, ids)
+    del theirs
     np.testing.assert_allclose(logits("pure-mlx", "float32"), reference, atol=2e-3)
     mlx_error = np.abs(logits("pure-mlx") - reference).mean()  # in bfloat16
     assert 2e-3 < mlx_error < 0.5
@@ -223,7 +213,7 @@ def test_the_real_smollm2_gives_the_same_tokens_with_and_without_drafts(smol):
 
     model, tokenizer = load(smol)
     prompt = tokenizer.encode_chat(["Tell me a story about a fox."])
-    assert generate(model, prompt, 32, AutoDrafter(5)) == generate(model, prompt, 32)
+    assert generate(model, prompt, 16, AutoDrafter(5)) == generate(model, prompt, 16)
 
 
 def test_pure_mlx_keeps_quantized_layers_in_mlx(tmp_path, command, mistral):

@@ -140,6 +140,9 @@ def test_mlx_lm_is_timed_where_there_is_a_gpu(command, mistral, quick, monkeypat
     loaded = load(mistral, pure_mlx=True)
     monkeypatch.setattr("prompt_lookup.runners.load.load", lambda *_: loaded)
     monkeypatch.setattr("prompt_lookup.system.machine.has_gpu", lambda: True)
+    monkeypatch.setattr(report, "TASKS", {task: text[:40] for task, text in report.TASKS.items()})
+    monkeypatch.setattr(report, "_LONG", 100)
+    monkeypatch.setattr(report, "_USUAL", 50)
     found = json.loads(command("main", "--model", mistral, *quick, "-m", 3, "--json").out)
     assert found["passed"] and [gain["engine"] for gain in found["gains"]].count("mlx-lm") == 3
 

@@ -3,8 +3,10 @@
 import inspect
 import os
 import re
+import shlex
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,7 @@ import prompt_lookup
 from benchmarks.replay import Recording, read_curves, replay
 from fakes import generate, tiny
 from folders import ROOT
+from prompt_lookup import load
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -56,16 +59,22 @@ def test_the_tutorial_s_drafter_runs_with_a_model_and_is_scored(run):
     assert "Speed-up" in output and output.count("modelled speedup") == 2
 
 
-def test_the_passes_that_the_lesson_prints_are_those_that_its_command_makes(run):
+def test_the_passes_that_the_lesson_prints_are_those_that_its_command_makes(
+    smol, command, monkeypatch
+):
     def passes(text):  # another CPU may round a percentage the other way
         found = re.findall(r"^pass \d+:.*\n(?:  .*\n)+", text, re.M)
         return {re.sub(r"\d+%", "%", x): [*map(int, re.findall(r"(\d+)%", x))] for x in found}
 
+    monkeypatch.setattr("prompt_lookup.runners.load.load", cache(load))  # it takes 1.4 GB
+    monkeypatch.setattr("prompt_lookup.runners.cpu.panel_files.save", lambda *_: None)
     page = ROOT / "docs/how-it-works.md"
     examples = [*zip(blocks(page, "sh"), blocks(page, "text"), strict=False)]
     assert [len(passes(printed)) for _, printed in examples] == [1, 2]
-    for command, printed in examples:
-        made = passes(run("bash", "-c", command))
+    for line, printed in examples:
+        python, script, *flags = shlex.split(line.replace("\\\n", ""))
+        assert (python, script) == ("python", "main.py")
+        made = passes(command("main", *flags).err)
         for text, percentages in passes(printed).items():
             assert made[text] == pytest.approx(percentages, abs=1)
 

@@ -12,6 +12,7 @@ import pytest
 from folders import ROOT
 
 PIP = sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation"
+PIP += ("--no-compile",)
 GIT = "git", "-c", "user.name=test", "-c", "user.email=test@localhost"
 
 
@@ -28,19 +29,9 @@ def run(*arguments, cwd, path=""):
     return subprocess.check_output(arguments, cwd=cwd, env=environment, stdin=subprocess.DEVNULL)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("way", ["sdist", "zip"])  # pip makes a wheel of each
-def test_only_the_package_is_installed_and_byte_for_byte(tmp_path, clone, way):
-    if (
-        way == "zip"
-    ):  # it has the links as plain files. The next test installs a clone, with real ones
-        for step in ("init -q", "add -A", "commit -qm all", "archive -o all.zip HEAD"):
-            run(*GIT, *step.split(), cwd=clone)
-        source = clone / "all.zip"
-    else:
-        run(sys.executable, "-m", "build", "--no-isolation", "--sdist", cwd=clone)
-        (source,) = (clone / "dist").iterdir()
-    run(*PIP, "--target", site := tmp_path / "site", source, cwd=tmp_path)
+def install(archive, clone, tmp_path):
+    """pip makes a wheel of it. That must hold the package alone, and byte for byte."""
+    run(*PIP, "--target", site := tmp_path / "site", archive, cwd=tmp_path)
     assert {p.name for p in site.iterdir() if p.suffix != ".dist-info"} == {"prompt_lookup", "bin"}
     for path in (clone / "prompt_lookup").rglob("*.*"):
         if path.suffix != ".pyc":
@@ -48,13 +39,23 @@ def test_only_the_package_is_installed_and_byte_for_byte(tmp_path, clone, way):
     (package,) = distributions(path=[str(site)])
     needed = [line for line in package.requires if "extra ==" not in line]
     assert len(needed) == len((ROOT / "requirements.txt").read_text().splitlines())
+    return site
 
 
 @pytest.mark.slow
-def test_the_commands_and_the_import_work_beside_files_of_the_same_names(
+def test_a_zip_installs_though_pip_unpacks_its_links_as_text(tmp_path, clone):
+    for step in ("init -q", "add -A", "commit -qm all", "archive -o all.zip HEAD"):
+        run(*GIT, *step.split(), cwd=clone)
+    install(clone / "all.zip", clone, tmp_path)
+
+
+@pytest.mark.slow
+def test_an_sdist_s_commands_and_import_work_beside_files_of_the_same_names(
     tmp_path, clone, mistral, ask, monkeypatch
 ):
-    run(*PIP, "--target", site := tmp_path / "site", clone, cwd=tmp_path)
+    run(sys.executable, "-m", "build", "--no-isolation", "--sdist", cwd=clone)
+    (sdist,) = (clone / "dist").iterdir()
+    site = install(sdist, clone, tmp_path)
     for path in ROOT.glob("*.py"):
         (tmp_path / path.name).write_text("raise SystemExit('the user\\'s own file was run')")
     there = {"cwd": tmp_path, "path": site}

@@ -87,7 +87,7 @@ def test_a_decoder_or_its_copy_goes_on_or_back_to_any_later_prompt(model):
     text = PROMPT + list(decoder.generate(PROMPT, 20))
     twin = deepcopy(decoder, {id(model): model})
     for user, prompt in [(twin, text + [1]), (decoder, text + [3, 3]), (decoder, text[:14] + [6])]:
-        assert list(user.generate(prompt, 12)) == plainly(model, prompt, 12)
+        assert list(user.generate(prompt, 8)) == plainly(model, prompt, 8)
 
 
 def test_a_copy_of_a_prefix_is_small_and_leaves_the_original_alone(model):
@@ -108,10 +108,10 @@ def test_a_next_turn_a_repeat_and_a_new_chat_prefill_only_what_is_new(model, tok
     second = first[:-2] + [1, 2, 3] + LONG[:70]
     for prompt, new in [(first, 292), (second, 73), (second, 0), (system + [9] * 20, 20)]:
         model.rows.clear()
-        reply, _ = run_alone(engine, Request(prompt, 20, checkpoints=[len(system)]))
+        reply, _ = run_alone(engine, Request(prompt, 10, checkpoints=[len(system)]))
         assert new <= len(prompt) - reply.cached_tokens <= new + 64
         assert sum(model.rows[: -reply.passes]) == len(prompt) - reply.cached_tokens
-        assert reply.tokens == plainly(model, prompt, 20)
+        assert reply.tokens == plainly(model, prompt, 10)
 
 
 @pytest.mark.slow

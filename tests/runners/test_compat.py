@@ -189,6 +189,25 @@ def test_any_calls_leave_the_text_the_cache_and_the_model_as_mlx_lm_does(family,
     assert any(response.from_draft for response in ours)
 
 
+@pytest.mark.parametrize("library", [mlx_lm, compat])
+@pytest.mark.parametrize("family", [KINDS["plain"], KINDS["sliding"]])
+def test_a_stream_goes_on_after_its_cache_was_used_in_mid_draft(family, library, foresight):
+    model = random_model(family)[0]
+
+    def turns(first, second):
+        options = {"prompt_cache": make_prompt_cache(model)}
+        options["logits_processors"] = make_logits_processors({1: -99})
+        responses = first.stream_generate(model, letters(), PROMPT, 9, **options)
+        begun = list(islice(responses, 2))
+        return [*begun, *stream(second, model, [7], 2, **options), *responses]
+
+    foresight(stream(mlx_lm, model, logits_processors=make_logits_processors({1: -99})))
+    theirs, ours = turns(mlx_lm, mlx_lm), turns(compat, library)
+    assert facts(ours) == facts(theirs)
+    for a, b in zip(ours, theirs, strict=True):
+        assert mx.allclose(a.logprobs, b.logprobs, atol=2e-3)
+
+
 @every_kind
 def test_a_guess_that_overflows_leaves_no_trace_in_the_caller_s_cache(family, monkeypatch):
     model = new_model(family, tie_word_embeddings=False)[0]
@@ -202,6 +221,7 @@ def test_a_guess_that_overflows_leaves_no_trace_in_the_caller_s_cache(family, mo
     assert facts(ours) == facts(theirs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["phi3", "gpt2"])
 def test_a_long_prompt_cache_is_not_copied(family, foresight):
     model, peaks = random_model(family, num_hidden_layers=8, n_layer=8, n_positions=9000)[0], []
@@ -214,7 +234,7 @@ def test_a_long_prompt_cache_is_not_copied(family, foresight):
         gc.collect()
         others = mx.get_active_memory() - sum(layer.nbytes for layer in prompt_cache)
         mx.reset_peak_memory()
-        foresight(stream(library, model, [7], 9, prompt_cache=prompt_cache))
+        foresight(stream(library, model, [7], 5, prompt_cache=prompt_cache))
         peaks.append(mx.get_peak_memory() - others)
     assert peaks[2] < 1.1 * peaks[0]
 

@@ -55,14 +55,6 @@ def answers(launch):
 
 
 @pytest.mark.slow
-def test_two_ranks_give_the_tokens_of_one(answers, ask, mistral):
-    flags = "--prompt", "one two one three one two", "-m", 24
-    (reply,) = answers(mistral, *flags, "--n-draft", 9)
-    assert reply["tokens"] == ask(*flags, "--pure-mlx", "--drafter", "none")["tokens"]
-    assert reply["drafted"]
-
-
-@pytest.mark.slow
 def test_a_chat_and_a_batch_with_forked_caches_match_one_process(answers, command, mistral):
     opening = "a long opening that all of them share " * 60  # too long for one message
     requests = [json.dumps({"prompt": opening + end, "temp": 1, "seed": 1}) for end in "abc"]
@@ -203,12 +195,15 @@ def first_of_two_free_ports():
 
 
 @pytest.mark.slow
-def test_mlx_launch_starts_it(ask, mistral):
+def test_two_ranks_from_mlx_launch_give_the_tokens_of_one(ask, mistral):
     port = first_of_two_free_ports()
     launcher = [Path(sys.executable).with_name("mlx.launch"), "-n", 2, "--backend", "ring"]
-    flags = "--model", mistral, "--prompt", "Hi", "-m", 12, "--json"
+    asked = "--prompt", "one two one three one two", "-m", 16
+    flags = "--model", mistral, *asked, "--n-draft", 9, "--json"
     command = [*map(str, [*launcher, "--starting-port", port, "--", *MAIN, *flags])]
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     done = subprocess.run(command, input=b"", env=env, capture_output=True, timeout=120)
     assert done.stdout, done.stderr.decode()
-    assert json.loads(done.stdout)["tokens"] == ask("--prompt", "Hi")["tokens"]
+    reply = json.loads(done.stdout)
+    assert reply["tokens"] == ask(*asked, "--pure-mlx", "--drafter", "none")["tokens"]
+    assert reply["drafted"]

@@ -91,7 +91,7 @@ def test_a_narrower_vector_passes_the_same_tests(lanes, cpu):
     environment["PYTHONPATH"] = os.pathsep.join(sys.path)
     code = f"""
 from test_kernels import *
-for name in ("float32", "float16", "bfloat16", "4 bits", "8 bits"):
+for name in ("float16", "bfloat16", "4 bits", "8 bits"):  # attention has float32
     test_logits_are_those_of_the_same_weights_in_float32(name)
     test_logits_are_the_same_to_the_bit_for_any_draft_chunk_and_threads(name, 21, 30)
 from prompt_lookup.runners.cpu.formats import LANES

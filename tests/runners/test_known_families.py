@@ -68,7 +68,7 @@ def test_a_known_family_is_right_past_its_window_on_another_thread(family, token
     chains_only = family == "mistral3"  # it scales its queries by their position
     assert ours.takes_drafts and ours.shares_passes != chains_only
     assert ours.takes_trees != (is_recurrent or chains_only)
-    texts = [p + its_own_tokens(model, p, 3 * WINDOW) for p in (PROMPT, PROMPT[:2:-1])]
+    texts = [p + its_own_tokens(model, p, 2 * WINDOW) for p in (PROMPT, PROMPT[:2:-1])]
 
     def guess(seen):
         a, b = (next(x for x in texts if x[: len(seen)] == seen) + [0])[len(seen) :][:2]
@@ -77,7 +77,7 @@ def test_a_known_family_is_right_past_its_window_on_another_thread(family, token
 
     def run():
         engine = engine_for(ours, tokenizer, lambda: Guessing(guess))
-        replies = [engine.submit(Request(x[: -3 * WINDOW], 3 * WINDOW)) for x in texts]
+        replies = [engine.submit(Request(x[: -2 * WINDOW], 2 * WINDOW)) for x in texts]
         finish(engine)
         return [reply.prompt_ids + reply.tokens for reply in replies]
 

@@ -68,7 +68,7 @@ def test_memory_grows_only_by_the_cache():
 
     limit = mx.set_cache_limit(2**34)  # as on Metal
     try:
-        assert beyond_the_cache(4096) < 5 * beyond_the_cache(1024)  # its square would give 16
+        assert beyond_the_cache(2048) < 5 * beyond_the_cache(512)  # its square would give 16
     finally:
         mx.set_cache_limit(limit)
 

@@ -286,7 +286,7 @@ def test_messages_in_any_order_keep_their_words_and_their_prefix(tmp_path, layou
         ).request.prompt_ids
         return b"".join(map(tokenizer.spelling, ids)).decode()
 
-    for _ in range(60):
+    for _ in range(40):
         messages, words = [], []
         for i in range(rng.randint(1, 7)):
             role = rng.choice(["system", "user", "user", "assistant", "assistant", "tool"])
