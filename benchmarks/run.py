@@ -27,18 +27,18 @@ from prompt_lookup.measuring.timing import Contender, Run, speed
 from prompt_lookup.runners.load import locate_any
 from prompt_lookup.system.machine import has_gpu
 
-_settings: dict[str, Contender] = {}  # in an engine's process
+_settings: dict[str, dict[str, Contender]] = {}  # of an engine, in its own process
 
 
 def _load(engine: str, folder: Path, args: Namespace, sample: list[int]) -> list[str]:
-    _settings.update(ENGINES[engine](folder, args))
-    for setting in _settings.values():
+    _settings[engine] = ENGINES[engine](folder, args)
+    for setting in _settings[engine].values():
         setting(sample[:8], 4)  # warm up
-    return list(_settings)
+    return list(_settings[engine])
 
 
-def _run(setting: str, prompt: list[int], limit: int) -> tuple[Run, int]:
-    run = _settings[setting](prompt, limit)
+def _run(engine: str, setting: str, prompt: list[int], limit: int) -> tuple[Run, int]:
+    run = _settings[engine][setting](prompt, limit)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return run, max(peak * (1 if sys.platform == "darwin" else 1024), mx.get_peak_memory())
 
@@ -130,7 +130,7 @@ def run_benchmark(args: Namespace) -> list[dict[str, Any]]:
             for engine, name in shuffler.sample(jobs, len(jobs)):
                 # Without a GPU, mlx-lm would take minutes to read each longer prompt.
                 if engine != "mlx-lm" or has_gpu() or ids is shortest:
-                    job = workers[engine].submit(_run, name, ids, args.max_tokens)
+                    job = workers[engine].submit(_run, engine, name, ids, args.max_tokens)
                     trial.runs[engine, name], peaks[engine] = job.result()
     rows = list(filter(None, (summarise(trials, engine, name) for engine, name in jobs)))
     for row in rows:

@@ -21,6 +21,8 @@ _CACHE = Path(__file__).parent.parent / ".pytest_cache" / "user"
 os.environ["XDG_CACHE_HOME"] = str(_CACHE)
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # each of pytest's workers has one core
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each command would compile the package again
+# glibc then keeps freed memory for the next tiny model, and the system need not clear it again.
+os.environ.update(MALLOC_MMAP_THRESHOLD_=str(2**25), MALLOC_TRIM_THRESHOLD_=str(2**30))
 gc.set_threshold(100_000)  # as the commands do
 
 

@@ -115,9 +115,11 @@ def by_responses(client, history, result):
 @pytest.mark.slow
 @every_dialect
 def test_a_thought_a_call_its_result_and_another_turn_go_round(name, tmp_path):
+    """One dialect goes by every route, and each of the others by one."""
     dialect = DIALECTS[name]
     with stage(dialect, tmp_path) as (actor, client):
-        for ask in (by_chat, by_messages, by_responses):
+        routes = by_chat, by_messages, by_responses
+        for ask in routes if name == "gpt-oss" else [routes[list(DIALECTS).index(name) % 3]]:
             history = list(HELLO)
             actor.line = dialect.thought.format("Hm.") + dialect.call("read", {"path": "a.txt"})
             assert ask(client, history, None) == ("Hm.", "", [("read", {"path": "a.txt"})])

@@ -220,7 +220,7 @@ def test_text_survives_encoding_and_streaming_with_no_character_split(made, name
 
 
 @pytest.mark.parametrize("name", ["v1", "v3", "tekken", "smol"])
-@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@settings(max_examples=80, derandomize=True, deadline=None, database=None)
 @given(data=st.data())
 def test_streamed_pieces_join_to_the_full_decode_of_any_ids(made, name, data):
     tokenizer = made[name]

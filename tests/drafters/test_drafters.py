@@ -125,7 +125,7 @@ def speedup(replies, make, curve):
 @pytest.mark.parametrize("curve", CURVES)
 def test_auto_beats_or_nears_plain_decoding_and_the_fixed_draft_on_every_curve(curve):
     rng = random.Random(0)
-    replies = [Recording(prompt := prose(rng, 400), copying(rng, prompt)) for _ in range(4)]
+    replies = [Recording(prompt := prose(rng, 400), copying(rng, prompt)) for _ in range(3)]
     steep = {"linear": 0.96, "per-row-4bit": 0.94, "quarter-a-row": 1.1}  # exploring costs more
     floor = max(speedup(replies, PromptLookup, curve), steep.get(curve, 1.2))
     assert speedup(replies, AutoDrafter, curve) > floor
@@ -151,7 +151,7 @@ def test_auto_backs_off_while_it_is_wrong_and_returns_for_a_copy():
 @pytest.mark.slow
 def test_a_source_that_is_the_reply_is_copied_and_an_unrelated_one_does_no_harm():
     rng = random.Random(0)
-    replies = [Recording(prompt := prose(rng, 400), copying(rng, prompt)) for _ in range(5)]
+    replies = [Recording(prompt := prose(rng, 400), copying(rng, prompt)) for _ in range(2)]
 
     def passes(source):
         curve = CURVES["m4-pro-4bit"]

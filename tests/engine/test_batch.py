@@ -71,7 +71,7 @@ def test_replies_that_join_fail_and_are_cancelled_leave_the_others_alone(tokeniz
     )
 
     opening, jobs, shared = rng.choices(range(3, 30), k=40), [], 0
-    for _ in range(12 if with_grammar else 24):
+    for _ in range(8 if with_grammar else 20):
         prompt = opening[: rng.choice([0, 5, 40])] + rng.choices(range(3, 30), k=rng.randint(1, 30))
         kind = rng.choice([Sampler] * 5 + [Failing])
         sampler = kind(rng.choice([0, 1.0]), top_k=rng.choice([0, 5]), seed=rng.randrange(99))

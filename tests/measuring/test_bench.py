@@ -2,6 +2,7 @@
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -113,7 +114,11 @@ def test_speedups_are_ratios_of_total_speed_and_changes_are_counted():
 
 
 @pytest.mark.slow
-def test_run_times_every_drafter_and_peer_on_a_spec_bench_file(tmp_path, command, mistral):
+def test_run_times_every_drafter_and_peer_on_a_spec_bench_file(
+    tmp_path, command, mistral, monkeypatch
+):
+    # A process for each would import its library again. The next test has a real one.
+    monkeypatch.setattr("benchmarks.run.ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
     lines = [json.dumps({"category": c, "turns": ["Hello", "Unused"]}) for c in "aab"]
     (tmp_path / "d").write_text("\n".join(lines))
     flags = "--model", mistral, "--data", tmp_path / "d", "--per-category", 1, "-m", 6, "--json"

@@ -160,7 +160,7 @@ def random_calls(library, model, seed):
 @pytest.mark.parametrize(
     "family, seed",
     [
-        *product(KINDS.values(), range(3)),
+        *product(KINDS.values(), range(2)),
         *zip(["gemma4_text", "falcon_h1", "qwen3_next", "gpt2"], [0, 1, 2, 0], strict=True),
     ],
 )

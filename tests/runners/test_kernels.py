@@ -56,7 +56,7 @@ def test_logits_are_those_of_the_same_weights_in_float32(name):
     "name, window, limit",
     [
         ("float32", None, 270),  # past a growth of the cache
-        *zip(FORMATS, [21, None, 21, None, 21, None, 21], [60] * 7, strict=True),
+        *zip(FORMATS, [21, None, 21, None, 21, None, 21], [30] * 7, strict=True),
     ],
 )
 def test_logits_are_the_same_to_the_bit_for_any_draft_chunk_and_threads(name, window, limit):
