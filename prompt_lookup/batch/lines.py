@@ -102,13 +102,10 @@ def _plain(turn: Any) -> Any:
         return turn
     turn = {**turn, "role": "system"} if turn.get("role") == "developer" else dict(turn)
     parts = turn.get("content")
-    texts = (
-        [x.get("text") if isinstance(x, Mapping) else None for x in parts or ()]
-        if isinstance(parts, list)
-        else []
-    )
-    if texts and all(isinstance(text, str) for text in texts):
-        turn["content"] = "\n\n".join(map(str, texts))
+    if parts and isinstance(parts, list):
+        texts = [part.get("text") if isinstance(part, Mapping) else None for part in parts]
+        if all(isinstance(text, str) for text in texts):
+            turn["content"] = "\n\n".join(map(str, texts))
     return turn
 
 
@@ -118,10 +115,7 @@ def _instructed(turns: list[Any], instruction: str | None) -> list[Any]:
     last = turns[-1]
     if isinstance(last, str) and len(turns) % 2:
         last = {"role": "user", "content": last}
-    if (
-        isinstance(last, dict)
-        and last.get("role") == "user"
-        and isinstance(last.get("content"), str)
-    ):
+    is_user_s = isinstance(last, dict) and last.get("role") == "user"
+    if is_user_s and isinstance(last.get("content"), str):
         return [*turns[:-1], last | {"content": followed_by(last["content"], instruction)}]
     return [*turns, {"role": "user", "content": instruction}]

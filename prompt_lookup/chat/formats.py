@@ -14,13 +14,14 @@ python    <|tool_call_start|>[f(x='a')]<|tool_call_end|>                      LF
 channels  <|channel|>commentary to=functions.f <|constrain|>json<|message|>{"x": "a"}   gpt-oss
 """
 
-import json
 import pkgutil
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, NamedTuple
+
+from prompt_lookup.chat.messages import as_json
 
 GEMMA_QUOTE = '<|"|>'
 # A value that opens such an element of its own ends only at a closing tag that begins a line.
@@ -186,7 +187,7 @@ def spelt_calls(
             for f in functions
         )
         return f"{format.openers[0]}[{protect(', '.join(calls))}]{format.closer}"
-    dumped = (protect(json.dumps(function, ensure_ascii=False)) for function in functions)
+    dumped = (protect(as_json(function)) for function in functions)
     return "\n".join(f"<tool_call>\n{function}\n</tool_call>" for function in dumped)
 
 

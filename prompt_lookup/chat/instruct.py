@@ -4,24 +4,18 @@ The templates in Mistral's MLX repos put spaces in the wrong places, so they are
 stretch of text is encoded apart, and the ids are joined.
 """
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
-from functools import reduce
 from itertools import groupby
 from typing import Any
 
 from prompt_lookup.chat.codecs import SentencePiece, TokenizerJSON
 from prompt_lookup.chat.formats import nearest_effort
-from prompt_lookup.chat.messages import Message, parsed
-from prompt_lookup.chat.order import joined, with_late_system_as_user
+from prompt_lookup.chat.messages import Message, as_json, parsed
+from prompt_lookup.chat.order import with_late_system_as_user, with_neighbours_joined
 from prompt_lookup.core.errors import InputError
 
 KNOWN_VERSIONS = (1, 2, 3, 7, 11, 13, 15)
 _ARGS_VERSION = 11  # from here on a call is a name and [ARGS], and no longer a list in JSON
-
-
-def _dump(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
 
 
 class Instruct:
@@ -67,7 +61,7 @@ class Instruct:
             return []
         return [
             self._control("[MODEL_SETTINGS]"),
-            _dump(chosen),
+            as_json(chosen),
             self._control("[/MODEL_SETTINGS]"),
         ]
 
@@ -76,13 +70,12 @@ class Instruct:
         merged: list[Message] = []
         if self._version < 7:
             messages = with_late_system_as_user(messages)
+        messages = with_neighbours_joined(messages, "user", "assistant")
         for role, group in groupby(messages, lambda message: message.role):
             run = list(group)
             if role == "tool" and self._version >= 13 and merged:  # in the order of the calls
                 order = {call.get("id"): i for i, call in enumerate(merged[-1].calls)}
                 run.sort(key=lambda m: order.get(m.extras.get("tool_call_id"), len(order)))
-            if role in ("user", "assistant") and len(run) > 1:
-                run = [reduce(joined, run)]
             merged += run
         if self._version >= 7:
             return merged
@@ -105,7 +98,7 @@ class Instruct:
         yield control("<s>")
         for i, message in enumerate(messages):
             if tools and i == users[0 if version >= 13 else -1]:
-                listed = _dump([_described(tool["function"]) for tool in tools])
+                listed = as_json([_described(tool["function"]) for tool in tools])
                 yield from (control("[AVAILABLE_TOOLS]"), listed, control("[/AVAILABLE_TOOLS]"))
             if i == users[0]:
                 yield from settings
@@ -143,21 +136,21 @@ class Instruct:
         if calls and version < _ARGS_VERSION:
             ids = [{"id": call["id"]} if version > 2 and call.get("id") else {} for call in calls]
             yield control("[TOOL_CALLS]")
-            yield _dump([call["function"] | i for call, i in zip(calls, ids, strict=True)])
+            yield as_json([call["function"] | i for call, i in zip(calls, ids, strict=True)])
             return
         for call in calls:
             yield from (control("[TOOL_CALLS]"), call["function"]["name"])
             if version < 13 and call.get("id"):
                 yield from (control("[CALL_ID]"), call["id"])
-            yield from (control("[ARGS]"), _dump(call["function"]["arguments"]))
+            yield from (control("[ARGS]"), as_json(call["function"]["arguments"]))
 
     def _result(self, message: Message) -> list[str | int]:
         call_id = message.extras.get("tool_call_id", "")
         content = parsed(message.text or "{}")
         if self._version == 2:
-            return [_dump([{"name": message.extras.get("name"), "content": content}])]
+            return [as_json([{"name": message.extras.get("name"), "content": content}])]
         if self._version < 7:
-            return [_dump({"content": content, "call_id": call_id})]
+            return [as_json({"content": content, "call_id": call_id})]
         if self._version < 13:
             return [call_id, self._control("[TOOL_CONTENT]"), message.text]
         return [message.text]

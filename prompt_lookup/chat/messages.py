@@ -53,6 +53,10 @@ def _read_parts(content: Any, controls: Collection[int], i: int) -> list[str | i
     given = content if isinstance(content, list | tuple) else [content]
     if not all(isinstance(x, str) or (isinstance(x, int) and x in controls) for x in given):
         raise InputError(f"the content of message {i} is not text; give a string")
+    return with_texts_joined(given)
+
+
+def with_texts_joined(given: Sequence[Any]) -> list[str | int]:
     parts: list[str | int] = []
     for is_text, run in groupby(given, lambda part: isinstance(part, str)):
         parts += ["".join(run)] if is_text else run
@@ -70,7 +74,12 @@ def parsed(value: Any) -> Any:
     """The JSON that a string holds, if it does."""
     try:
         result = json.loads(value)
-        json.dumps(result, ensure_ascii=False).encode()  # an escape may spell half a character
+        as_json(result).encode()  # an escape may spell half a character
         return result
     except (TypeError, ValueError, RecursionError):
         return value
+
+
+def as_json(value: object) -> str:
+    """As models write it, with no escapes for the letters of other languages."""
+    return json.dumps(value, ensure_ascii=False)

@@ -4,12 +4,11 @@ Each keeps every word, and treats a message the same whatever comes after it. So
 longer conversation begins with that of the shorter one, and its cache can be used again.
 """
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from prompt_lookup.chat.formats import TAGGED, ChatFormat, spelt_calls
-from prompt_lookup.chat.messages import Message
+from prompt_lookup.chat.messages import Message, as_json, with_texts_joined
 
 # What stands in for a turn that a strict template demands and the client did not send.
 _FILLERS = {"user": "Go on.", "assistant": "Understood."}
@@ -25,17 +24,12 @@ The result comes back between <tool_response> and </tool_response>."""
 
 def joined(first: Message, second: Message) -> Message:
     """Two messages as one, with a blank line between them."""
-    parts = [*first.parts, "\n\n", *second.parts] if first.text and second.text else None
-    merged: list[str | int] = []
-    for part in parts or [*first.parts, *second.parts]:
-        if merged and isinstance(part, str) and isinstance(merged[-1], str):
-            merged[-1] += part
-        else:
-            merged.append(part)
+    gap = ["\n\n"] if first.text and second.text else []
+    parts = with_texts_joined([*first.parts, *gap, *second.parts])
     thoughts = (m.extras.get("reasoning_content") for m in (first, second))
     both = {"tool_calls": first.calls + second.calls}
     extras = first.extras | both | {"reasoning_content": "\n\n".join(filter(None, thoughts))}
-    return Message(first.role, merged, {key: value for key, value in extras.items() if value})
+    return Message(first.role, parts, {key: value for key, value in extras.items() if value})
 
 
 def with_neighbours_joined(messages: list[Message], *roles: str) -> list[Message]:
@@ -132,7 +126,7 @@ def with_tools_as_text(
             spelt = Message(message.role, [calls])
             result.append(joined(Message(message.role, message.parts, rest), spelt))
     if tools:
-        listed = "\n".join(_dump(tool["function"]) for tool in tools)
+        listed = "\n".join(as_json(tool["function"]) for tool in tools)
         described = Message("system", [_TOOLS.format(listed)])
         has_system = result[0].role == "system"
         result[:has_system] = [joined(result[0], described) if has_system else described]
@@ -141,7 +135,3 @@ def with_tools_as_text(
 
 def _result_as_text(message: Message) -> Message:
     return Message("user", [f"<tool_response>\n{message.text}\n</tool_response>"])
-
-
-def _dump(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)

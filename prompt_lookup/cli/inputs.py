@@ -20,7 +20,7 @@ from prompt_lookup.cli.command import at_end
 from prompt_lookup.cli.drafting import find_drafter
 from prompt_lookup.cli.settings import Settings, spelt
 from prompt_lookup.cli.stderr import be_quiet, note, note_later
-from prompt_lookup.core.errors import InputError
+from prompt_lookup.core.errors import InputError, writing
 from prompt_lookup.editing.parts import Part, find_parts, path_and_selector
 from prompt_lookup.editing.saving import is_writable
 from prompt_lookup.editing.tree_sitter_outline import WHEELS, is_installed
@@ -96,15 +96,12 @@ def check_output(name: str, flag: str, settings: Settings) -> None:
     inputs = [*settings.file, *settings.draft_from, settings.json_schema, settings.remember]
     inputs += [settings.drafter.rpartition(":")[0]]
     inputs += [settings.batch, *settings.edit, *(part.partition(":")[0] for part in settings.edit)]
-    try:
+    with writing(name, f"give {flag} another path"):
         if path in [Path(each).resolve() for each in inputs if each]:
             raise OSError(0, "this command reads it")
         if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):
             raise OSError(0, "it is read-only, or not a file")
         TemporaryFile(dir=path.parent).close()
-    except OSError as error:
-        cause = f"cannot write {name} ({error.strerror})"
-        raise InputError(f"{cause}; give {flag} another path") from error
 
 
 def _parts_to_edit(settings: Settings) -> list[Part]:

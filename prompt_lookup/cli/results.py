@@ -10,7 +10,7 @@ from prompt_lookup.cli.command import INTERRUPTED
 from prompt_lookup.cli.compare import compare
 from prompt_lookup.cli.settings import Settings
 from prompt_lookup.cli.stderr import note, say
-from prompt_lookup.core.errors import InputError
+from prompt_lookup.core.errors import writing
 from prompt_lookup.core.target import Target
 from prompt_lookup.engine.reply import Reply
 from prompt_lookup.loading.hub import default_model
@@ -55,12 +55,8 @@ def _write_trace(args: Settings, tokenizer: Tokenizer, reply: Reply) -> None:
         about["plain_seconds"] = round(speedup / reply.speed, 5)
     html = page(reply_record(reply, reply.trace, tokenizer, **about))
     refuse_another_kind(Path(args.trace))
-    try:
-        with signals.deferred():
-            write_atomically(Path(args.trace).resolve(), html.encode())
-    except OSError as error:
-        cause = f"cannot write {args.trace} ({error.strerror})"
-        raise InputError(f"{cause}; give --trace another path") from error
+    with writing(args.trace, "give --trace another path"), signals.deferred():
+        write_atomically(Path(args.trace).resolve(), html.encode())
     note(f"Wrote {args.trace}; open it in a browser. It holds your prompt and the reply.")
 
 

@@ -46,6 +46,14 @@ def reading(what: object, remedy: str = "download or convert the model again") -
         raise InputError(f"cannot read {what} ({cause}); {remedy}") from error
 
 
+@contextmanager
+def writing(what: object, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot write {what} ({error.strerror}); {remedy}") from error
+
+
 def not_ours(what: str, given: object) -> InputError:
     """mlx-lm's functions have the same names as ours, so their objects are easily mixed up."""
     return InputError(

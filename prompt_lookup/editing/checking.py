@@ -45,10 +45,7 @@ def run_check(command: str, seconds: float, poll: Callable[[], None]) -> FailedC
                 os.killpg(child.pid, signal.SIGKILL)
         if status == 0:
             return None
-        how = (
-            f"ended with status {status}"
-            if status
-            else f"took over {seconds:g} s (see --check-timeout)"
-        )
+        too_slow = f"took over {seconds:g} s (see --check-timeout)"
+        how = f"ended with status {status}" if status else too_slow
         output.seek(max(output.seek(0, os.SEEK_END) - _MOST_OUTPUT, 0))
         return FailedCheck(how, output.read().decode(errors="replace").strip())

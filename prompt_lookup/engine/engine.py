@@ -197,7 +197,7 @@ class Engine:
     def _prefill(self, prefilling: list[_Running], others_wait: bool) -> None:
         """The shortest prompt and the oldest take turns: one answers soon, and none starves."""
         self._is_oldest_s_turn = not self._is_oldest_s_turn
-        run = min(prefilling, key=lambda run: len(run.generation.tokens) - _offset(run))
+        run = min(prefilling, key=lambda x: x.generation.prompt_length - x.generation.cache.offset)
         run = prefilling[0] if self._is_oldest_s_turn else run
         most = self.model.prefill_step
         generation = run.generation
@@ -257,7 +257,8 @@ class Engine:
         n_rows = sum(len(each.rows.tokens) for each in generations)
         if pending.rows:
             with self._failing_together(pending):
-                shared_pass.wait_for_all(generations)
+                for each in generations:
+                    each.promised.wait()
             seconds_per_row = (self._clock() - pending.began) / n_rows
             for each in generations:
                 each.share_of_seconds = seconds_per_row * len(each.rows.tokens)
@@ -324,7 +325,3 @@ class Engine:
                 cause = f"{type(error).__name__}: {error}"
                 _log.warning(f"A shared pass failed ({cause}), so its replies ran one by one.")
             self._sharing_has_failed = True
-
-
-def _offset(run: _Running) -> int:
-    return run.generation.cache.offset

@@ -24,7 +24,7 @@ import mlx.core as mx
 import numpy as np
 
 from prompt_lookup.core.caches import Checkpointed, Storable, checkpoints_of
-from prompt_lookup.core.errors import InputError
+from prompt_lookup.core.errors import writing
 from prompt_lookup.core.last_cache import LastCache
 from prompt_lookup.core.runner import Runner
 from prompt_lookup.core.target import Cache, Target
@@ -51,12 +51,8 @@ class PromptStore:
         self, folder: Path, limit: int, model: Runner, settings: Mapping[str, object] | None = None
     ) -> None:
         """`settings` are those that may change the keys and values of a token."""
-        try:
+        with writing(folder, "give --prompt-cache another folder"):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(
-                f"cannot make the folder {folder} ({error.strerror}); give --prompt-cache another"
-            ) from error
         self._folder = folder
         self._limit = limit
         self._model = model

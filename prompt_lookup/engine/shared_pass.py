@@ -70,11 +70,6 @@ def start_together(model: Target, generations: Sequence[SharingGeneration]) -> N
         use_the_wait(generation, len(generation.rows.tokens))
 
 
-def wait_for_all(generations: Sequence[SharingGeneration]) -> None:
-    for generation in generations:
-        generation.promised.wait()
-
-
 def give_up_sharing(generations: Sequence[SharingGeneration]) -> None:
     """Each will run its own rows when it reads its logits."""
     for generation in generations:

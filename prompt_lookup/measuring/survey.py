@@ -144,22 +144,15 @@ def _gains(runs: _Runs) -> list[dict[str, Any]]:
     gains = []
     for (task, name), each in runs.items():
         pairs = list(zip(each, runs[task, "plain"], strict=True))
-        if all(len(run.tokens) > 1 for pair in pairs for run in pair):
-            passes = sum(run.passes or 0 for run in each)
-            host = sum(run.host_seconds for run in each) / sum(run.decode_seconds for run in each)
-            gains.append(
-                {
-                    "task": task,
-                    "engine": name,
-                    "tokens_per_second": speed(each),
-                    "speedups": [speed([run]) / speed([plain]) for run, plain in pairs],
-                    "tokens_per_pass": sum(len(r.tokens) - 1 for r in each) / passes
-                    if passes
-                    else None,
-                    "host_ms": 1000 * sum(r.host_seconds for r in each) / passes
-                    if passes
-                    else None,
-                    "host_share": host if passes else None,
-                }
-            )
+        if any(len(run.tokens) <= 1 for pair in pairs for run in pair):
+            continue
+        gain = {"task": task, "engine": name, "tokens_per_second": speed(each)}
+        gain["speedups"] = [speed([run]) / speed([plain]) for run, plain in pairs]
+        gain |= dict.fromkeys(("tokens_per_pass", "host_ms", "host_share"))
+        if passes := sum(run.passes or 0 for run in each):  # a peer may not count them
+            host_seconds = sum(run.host_seconds for run in each)
+            gain["tokens_per_pass"] = sum(len(run.tokens) - 1 for run in each) / passes
+            gain["host_ms"] = 1000 * host_seconds / passes
+            gain["host_share"] = host_seconds / sum(run.decode_seconds for run in each)
+        gains.append(gain)
     return gains

@@ -59,19 +59,7 @@ class _Api:
         self._planner = Planner(
             engine.model, engine.tokenizer, settings.defaults, settings.control_tokens
         )
-        context = engine.model.args.max_position_embeddings
-        self._model: dict[str, Any] = {"id": settings.name, "object": "model", "owned_by": "local"}
-        self._model |= {"created": int(time.time()), "display_name": settings.name}
-        started = datetime.fromtimestamp(self._model["created"], timezone.utc).isoformat()
-        self._model |= {
-            "type": "model",
-            "created_at": started,
-            "lifecycle": "active",
-        }  # Anthropic's
-        # Clients look for the context's length under several names.
-        self._model |= dict.fromkeys(
-            ("context_length", "max_model_len", "max_input_tokens"), context
-        )
+        self._model = _described(settings.name, engine.model.args.max_position_embeddings)
         self._planning = asyncio.Semaphore(2)  # a long prompt takes much memory to encode
         self._compiling = asyncio.Semaphore(2)  # so that a slow schema delays no plain request
         self._open: dict[Answer, asyncio.Task[None]] = {}  # each with what watches its client
@@ -166,6 +154,16 @@ class _Api:
         if sum(answer.replies[-1].is_queued for answer in self._open) >= MOST_WAITING:
             message = f"{MOST_WAITING} requests are waiting already; try again shortly"
             raise Refusal(message, code="rate_limit_exceeded", status=429)
+
+
+def _described(name: str, context: int) -> dict[str, Any]:
+    """The model, as /v1/models lists it for the clients of both protocols."""
+    now = int(time.time())
+    date = datetime.fromtimestamp(now, timezone.utc).isoformat()
+    openai = {"id": name, "object": "model", "owned_by": "local", "created": now}
+    anthropic = {"type": "model", "display_name": name, "created_at": date, "lifecycle": "active"}
+    names = "context_length", "max_model_len", "max_input_tokens"  # each client has its own
+    return {**openai, **anthropic, **dict.fromkeys(names, context)}
 
 
 def _json(content: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

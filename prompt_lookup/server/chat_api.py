@@ -25,20 +25,14 @@ class Chat(Exchange):
         self._calls = [0] * (self.request.n or 1)
 
     async def whole(self, answer: Answer) -> Json:
-        choices = [
-            {"index": i, **self._said(message), "finish_reason": message.end.reason}
-            | {
-                "logprobs": None
-                if answer.plan.request.logprobs is None
-                else self._scores(i, message.logprobs)
-            }
-            for i, message in enumerate(await whole_choices(answer))
-        ]
-        return self._head | {
-            "object": self.whole_name,
-            "choices": choices,
-            "usage": await _usage(answer),
-        }
+        choices = []
+        for i, message in enumerate(await whole_choices(answer)):
+            choice = {"index": i, **self._said(message), "finish_reason": message.end.reason}
+            has_scores = answer.plan.request.logprobs is not None
+            choice["logprobs"] = self._scores(i, message.logprobs) if has_scores else None
+            choices.append(choice)
+        usage = await _usage(answer)
+        return self._head | {"object": self.whole_name, "choices": choices, "usage": usage}
 
     async def stream(self, answer: Answer) -> AsyncIterator[str]:
         counts = self.request.stream_options and self.request.stream_options.include_usage
@@ -76,9 +70,8 @@ class Chat(Exchange):
 
     def _delta(self, i: int, event: Event | Logprobs) -> Json:
         if isinstance(event, Text | Thought):
-            return {
-                "delta": {"content" if isinstance(event, Text) else "reasoning_content": event.text}
-            }
+            key = "content" if isinstance(event, Text) else "reasoning_content"
+            return {"delta": {key: event.text}}
         if isinstance(event, Call):
             self._calls[i] += 1
             return {"delta": {"tool_calls": [{"index": self._calls[i] - 1, **_call(event, "")}]}}
@@ -132,6 +125,7 @@ def _call(call: Call, arguments: str) -> Json:
 
 
 async def _usage(answer: Answer) -> Json:
+    predicted = answer.plan.n * len(answer.plan.request.prediction)
     accepted = await answer.accepted_prediction()
     return {
         "prompt_tokens": answer.prompt_tokens,
@@ -140,7 +134,6 @@ async def _usage(answer: Answer) -> Json:
         "prompt_tokens_details": {"cached_tokens": answer.cached_tokens},
         "completion_tokens_details": {
             "accepted_prediction_tokens": accepted,
-            "rejected_prediction_tokens": answer.plan.n * len(answer.plan.request.prediction)
-            - accepted,
+            "rejected_prediction_tokens": predicted - accepted,
         },
     }

@@ -51,13 +51,9 @@ def _as_chat(body: Json) -> Json:
 
 
 def _blocks(content: Any) -> list[Json]:
-    return (
-        [{"type": "text", "text": content}]
-        if content and isinstance(content, str)
-        else [content]
-        if isinstance(content, dict)
-        else content or []
-    )
+    if content and isinstance(content, str):
+        return [{"type": "text", "text": content}]
+    return [content] if isinstance(content, dict) else content or []
 
 
 def _turns(role: str, blocks: list[Json]) -> Iterator[Json]:
@@ -74,9 +70,8 @@ def _turns(role: str, blocks: list[Json]) -> Iterator[Json]:
             function = {"name": block["name"], "arguments": block.get("input")}
             turn["tool_calls"].append({"id": block.get("id"), "function": function})
         elif block["type"] == "thinking":
-            turn["reasoning_content"] = turn.get("reasoning_content", "") + (
-                block.get("thinking") or ""
-            )
+            earlier = turn.get("reasoning_content", "")
+            turn["reasoning_content"] = earlier + (block.get("thinking") or "")
         elif block["type"] == "text" or role != "assistant":  # else it is a hosted tool's doing
             turn["content"].append(block)
     if turn["content"] or not has_results:

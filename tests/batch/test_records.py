@@ -151,3 +151,21 @@ def test_a_pipe_of_records_is_read_as_it_comes_and_a_piped_table_whole(monkeypat
         writing = piped(b"a\n1\n")
         threading.Timer(0.05, lambda: (os.write(writing, b"2\n"), os.close(writing))).start()
         assert [x.record for x in BatchInput("-", "{a}").entries()] == [{"a": "1"}, {"a": "2"}]
+
+
+def test_an_instruction_follows_the_user_s_last_words_in_every_form(batch):
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    system = {"role": "developer", "content": "S"}
+    lines = [
+        {"messages": ["a\n\nb"], "system": "S"},
+        {"messages": [system, {"role": "user", "content": parts}]},
+        {"body": {"messages": [system, {"role": "user", "content": "a\n\nb"}]}},
+        {"messages": ["a", "b"]},
+        {"body": {"messages": [{"role": "assistant", "content": "b"}]}},
+    ]
+    done = batch("\n".join(map(json.dumps, lines)), "--prompt", "Why?", name="in.jsonl")
+    assert [result["prompt_ids"] for result in done.results] == [
+        *[batch.encoded("a\n\nb\n\nWhy?", "S")] * 3,
+        batch.encoded(["a", "b", "Why?"]),
+        batch.encoded([{"role": "assistant", "content": "b"}, {"role": "user", "content": "Why?"}]),
+    ]

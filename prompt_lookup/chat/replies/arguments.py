@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from prompt_lookup.chat.formats import GEMMA_QUOTE, OWN_ELEMENT, ChatFormat, Tags
+from prompt_lookup.chat.messages import as_json
 from prompt_lookup.chat.replies.parameters import ParameterKinds, kind_of
 
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
@@ -74,7 +75,7 @@ class TaggedArguments:
                 if self._open is not None:
                     break
             elif found := self._key.match(text):
-                out += (", " if self._count else "{") + _dump(found[1]) + ": "
+                out += (", " if self._count else "{") + as_json(found[1]) + ": "
                 text = text[found.end() :]
                 self._open = self._kinds.of(found[1])
                 self._has_own_element = False
@@ -97,14 +98,14 @@ class TaggedArguments:
             if self._has_own_element or value.endswith("\n"):
                 value, end, rest = text.partition(f"\n{closer}")
         if end:
-            out = _dump(value)[1:] if self._in_string else _typed(value, kinds)
+            out = as_json(value)[1:] if self._in_string else _typed(value, kinds)
             self._open = None
             self._in_string = False
             return out, rest
         n = certain_part(text, *markers)
         if not (self._in_string or (kinds - {"null"} == {"string"} and n > len("null"))):
             return "", text
-        out = _dump(text[:n])[int(self._in_string) : -1]
+        out = as_json(text[:n])[int(self._in_string) : -1]
         self._in_string = True
         return out, text[n:]
 
@@ -119,7 +120,7 @@ def _typed(text: str, kinds: set[str]) -> str:
         is_allowed = kind in kinds or (kind == "integer" and "number" in kinds)
         if "string" not in kinds or (is_allowed and kind != "string"):
             return spelt
-    return _dump(text)
+    return as_json(text)
 
 
 class LiteralArguments:
@@ -159,7 +160,8 @@ class LiteralArguments:
             elif kind == "word":
                 out += _PYTHON_WORDS.get(word, word)
             else:
-                out += _dump(_unquoted(word) if kind == "quoted" else word) + ": " * (kind == "key")
+                out += as_json(_unquoted(word) if kind == "quoted" else word)
+                out += ": " if kind == "key" else ""
         return out, text[start:]
 
     def _sign(self, sign: str) -> str:
@@ -192,7 +194,3 @@ def reader_for(format: ChatFormat, schema: Any) -> Reader:
     if format.style in ("gemma", "python"):
         return LiteralArguments(format.style)
     return JsonArguments()
-
-
-def _dump(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)

@@ -1,6 +1,5 @@
 """Lark for whole tool calls, in each of the formats that chat/formats.py describes."""
 
-import json
 import logging
 import re
 from collections.abc import Mapping
@@ -9,6 +8,7 @@ from typing import Any
 
 from prompt_lookup.chat.formats import ChatFormat
 from prompt_lookup.chat.grammars.grammar import compile_grammar
+from prompt_lookup.chat.messages import as_json
 from prompt_lookup.chat.replies.lark import GAP, ArgumentRules, literal
 from prompt_lookup.chat.replies.reply_format import ReplyFormat
 from prompt_lookup.chat.tokenizer import Tokenizer
@@ -66,7 +66,7 @@ def _function_rules(
     rules = ArgumentRules(tokenizer, {"type": "object", **(schema or _NO_ARGUMENTS)}, f"f{i}")
     style = format.style
     spelt = partial(literal, tokenizer)
-    named = json.dumps(name, ensure_ascii=False)
+    named = as_json(name)
     if format.tags:
         head = spelt(f"<function={name}>") if style == "xml" else named
         call = f"{head} {rules.between_tags(format.tags)}"

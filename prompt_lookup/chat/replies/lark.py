@@ -12,6 +12,7 @@ from typing import Any
 from prompt_lookup.chat.formats import GEMMA_QUOTE, OWN_ELEMENT, Tags
 from prompt_lookup.chat.grammars.grammar import LAYOUT, Grammar
 from prompt_lookup.chat.grammars.schemas import restated
+from prompt_lookup.chat.messages import as_json
 from prompt_lookup.chat.replies.parameters import (
     ALL_KINDS,
     choices_of,
@@ -45,15 +46,11 @@ def literal(tokenizer: Tokenizer, text: str) -> str:
     for part in re.split(r"(<[^<>\s]+>|\[/?[A-Z_]+\])", text):
         token = tokenizer.vocabulary.get(part, -1)
         if tokenizer.control_name(token):
-            pieces += [_quoted(plain)] * bool(plain) + [f"<[{token}]>"]
+            pieces += [as_json(plain)] * bool(plain) + [f"<[{token}]>"]
             plain = ""
         else:
             plain += part
-    return " ".join(pieces + [_quoted(plain)] * bool(plain))
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return " ".join(pieces + [as_json(plain)] * bool(plain))
 
 
 class ArgumentRules:
@@ -82,12 +79,12 @@ class ArgumentRules:
         if tags.before_value:
             after += f" {GAP} {self._literal(tags.before_value)}"
         pairs = {
-            key: f"{before} {_quoted(key)} {after} {self._bare(schema, tags)}"
+            key: f"{before} {as_json(key)} {after} {self._bare(schema, tags)}"
             for key, schema in self._properties(whole).items()
         }
         extra = ""
         if (others := whole.get("additionalProperties", not pairs)) is not False:
-            key = self._other_key(r"/[^<>\n]+/", [*map(_quoted, pairs)])
+            key = self._other_key(r"/[^<>\n]+/", [*map(as_json, pairs)])
             extra = f"{before} {key} {after} {self._bare(others, tags)}"
         end = f"{GAP} {self._literal(tags.end)}"
         return self._any_order(pairs, whole.get("required", ()), extra, "", end)
@@ -181,9 +178,9 @@ class ArgumentRules:
     def _object(self, schema: Mapping[str, Any], style: str, is_call: bool = False) -> str:
         def spellings(key: str) -> str:
             if is_call or style == "gemma":
-                return _quoted(key + ("=" if is_call else ":"))
-            forms = {_quoted(key), json.dumps(key), *[repr(key)] * (style == "python")}
-            return "(" + " | ".join(_quoted(form + ":") for form in sorted(forms)) + ")"
+                return as_json(key + ("=" if is_call else ":"))
+            forms = {as_json(key), json.dumps(key), *[repr(key)] * (style == "python")}
+            return "(" + " | ".join(as_json(form + ":") for form in sorted(forms)) + ")"
 
         listed = self._properties(schema)
         pairs = {k: f'{spellings(k)} " "? {self._value(x, style)}' for k, x in listed.items()}
@@ -219,15 +216,15 @@ class ArgumentRules:
         for kind in sorted(kinds_of(schema, self._root) or ALL_KINDS):
             if kind == "string" and listed:
                 for text in (x for x in listed if isinstance(x, str)):
-                    in_gemma = [self._literal(GEMMA_QUOTE), _quoted(text) * bool(text), quote]
-                    in_python = [_quoted(repr(text)), "|", _quoted(_quoted(text))]
+                    in_gemma = [self._literal(GEMMA_QUOTE), as_json(text) * bool(text), quote]
+                    in_python = [as_json(repr(text)), "|", as_json(as_json(text))]
                     forms.append(" ".join(in_gemma if style == "gemma" else in_python))
             elif kind == "string" and style == "gemma":
                 forms.append(f"{quote} {self._text_until('/(?s:.*)/', GEMMA_QUOTE)}")
             elif kind == "string":
                 forms.append(f"/{_PYTHON_STRING}/")
             elif kind in _WORDS:
-                forms += map(_quoted, _WORDS[kind])
+                forms += map(as_json, _WORDS[kind])
             elif kind in ("array", "object"):
                 forms.append((self._array if kind == "array" else self._object)(schema, style))
             else:
@@ -244,19 +241,19 @@ class ArgumentRules:
         kinds = kinds_of(schema, self._root) or {"string"}
         words = [word for kind in sorted(kinds) for word in _WORDS.get(kind, ())]
         if "string" not in kinds:
-            in_python = [_quoted(w) for w in words if w.istitle() and not listed_values(schema)]
+            in_python = [as_json(w) for w in words if w.istitle() and not listed_values(schema)]
             return f"{pad} ({' | '.join([self._value(schema, 'json'), *in_python])}) {end}"
         schema = real[0] if len(real) == 1 else schema
         if listed := listed_values(schema):
             spelt = [x if isinstance(x, str) else json.dumps(x) for x in listed] + words
-            return f"{pad} ({' | '.join(map(_quoted, spelt))}) {end}"
+            return f"{pad} ({' | '.join(map(as_json, spelt))}) {end}"
         text = f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/"
         if pattern := schema.get("pattern"):
             whole = re.sub(r"^\^|\$$", "", pattern).replace("\\/", "/").replace("/", "\\/")
             before = "(?s:.*)" * (pattern[0] != "^")
             after = "(?s:.*)" * (pattern[-1] != "$")
             text = f"({text} & /{before}(?:{whole}){after}/)"
-        text = f"({' | '.join([text, *map(_quoted, words)])})"
+        text = f"({' | '.join([text, *map(as_json, words)])})"
         return self._text_until(self._padded(text) if tags.pads else text, tags.after_value)
 
     def _padded(self, text: str) -> str:

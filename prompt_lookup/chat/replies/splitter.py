@@ -4,13 +4,12 @@ A whole message is built from the same events as a streamed one, so streaming ca
 """
 
 import hashlib
-import json
 import re
 from collections.abc import Iterator
 from dataclasses import replace
 
 from prompt_lookup.chat.formats import CHANNEL, MESSAGE, TAGGED
-from prompt_lookup.chat.messages import parsed
+from prompt_lookup.chat.messages import as_json, parsed
 from prompt_lookup.chat.replies.arguments import JsonArguments, Reader, certain_part, reader_for
 from prompt_lookup.chat.replies.events import Arguments, Call, End, Event, Text, Thought
 from prompt_lookup.chat.replies.reply_format import ReplyFormat
@@ -195,7 +194,7 @@ class Splitter:
         try:
             found = format.parser(inside.removeprefix(format.openers[0]), tools) if closer else []
             calls = [
-                (call["name"], json.dumps(dict(call["arguments"]), ensure_ascii=False))
+                (call["name"], as_json(dict(call["arguments"])))
                 for call in (found if isinstance(found, list) else [found])
             ]
         except Exception:  # each parser fails in a way of its own

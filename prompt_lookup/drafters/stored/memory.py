@@ -16,7 +16,6 @@ import hashlib
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
 from io import BytesIO
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -25,7 +24,7 @@ from zipfile import ZipFile, is_zipfile
 import numpy as np
 
 from prompt_lookup.chat.tokenizer import Tokenizer, check_tokenizer
-from prompt_lookup.core.errors import InputError, reading
+from prompt_lookup.core.errors import reading, writing
 from prompt_lookup.drafters.followers import ANY, LISTED, MOST_CONTEXTS, Context, Entry
 from prompt_lookup.drafters.memory import MOST_TOKENS, Memory
 from prompt_lookup.system.files import locked, remove_leftovers, write_atomically
@@ -36,6 +35,7 @@ _PAD = -1
 _MOST_BYTES = 8_000_000  # a full memory takes 4.4 MB
 _LONG_AGO = -1000  # when a stored row was written, by the clock of this run
 _REMEDY = "it is left as it is, so move it away or name another file"
+_OTHER_FOLDER = "name a file in a folder that you can write to"
 _Arrays = dict[str, np.ndarray]
 
 
@@ -55,7 +55,7 @@ class Remembered(Memory):
         tokens = sorted(tokenizer.vocabulary, key=tokenizer.vocabulary.__getitem__)
         self._vocabulary = hashlib.sha256("\0".join(tokens).encode()).hexdigest()
         stored = self._read()
-        with self._writing():  # find out now, while there is nothing to lose
+        with writing(self._path, _OTHER_FOLDER):  # find out now, while there is nothing to lose
             self._target.parent.mkdir(0o700, parents=True, exist_ok=True)
             TemporaryFile(dir=self._target.parent).close()
         self.add(stored["replies"].tolist())
@@ -73,7 +73,7 @@ class Remembered(Memory):
         new["replies"] = np.array(self.replies.tokens[max(saved_tokens - self.dropped, 0) :], "i4")
         label = {"format": _FORMAT, "version": _VERSION, "vocabulary": self._vocabulary}
         # The lock is on the folder, because saving puts a new file in place of the old.
-        with self._writing(), locked(self._target.parent, wait=True):
+        with writing(self._path, _OTHER_FOLDER), locked(self._target.parent, wait=True):
             remove_leftovers(self._target.parent, re.escape(self._target.name), 0)
             merged = _merged(self._read(), new)
             np.savez(packed := BytesIO(), allow_pickle=False, **label, **merged)  # type: ignore[arg-type]
@@ -99,14 +99,6 @@ class Remembered(Memory):
                 raise ValueError("it was made with another tokenizer")
             _check(stored)
             return stored
-
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            cause = f"cannot write {self._path} ({error.strerror})"
-            raise InputError(f"{cause}; name a file in a folder that you can write to") from error
 
 
 def _unpacked(path: Path) -> _Arrays:

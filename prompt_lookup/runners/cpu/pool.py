@@ -17,9 +17,7 @@ class Pool(NamedTuple):
 @cache
 def start_pool(size: int | None = None) -> Pool:
     size = size or threads()
-    memory = aligned(
-        128 * (8 + size)
-    )  # two cache lines for each of its fields, and for each thread
+    memory = aligned(128 * (8 + size))  # two cache lines for each field, and for each thread
     pool = Pool(memory.ctypes.data, size)
     set_up, live, stop = (task("threads", name) for name in ("set_up", "live", "stop"))
 

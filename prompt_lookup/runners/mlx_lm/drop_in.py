@@ -100,7 +100,6 @@ def token_steps(
     stream: Any,
     options: Mapping[str, Any],
 ) -> Iterator[Output]:
-    """Each token, with the logprobs that it was picked from, and whether it was a guess."""
     runner: Any = copy(_prepare(model, tokenizer).runner)
     if (theirs := options.get("prompt_cache")) is not None:
         runner = Runner(OnCallersCache(runner.target, theirs), runner.traits)

@@ -20,9 +20,8 @@ from prompt_lookup.core.target import Cache, Target
 from prompt_lookup.decoder import Generation, decode
 from prompt_lookup.runners.mlx_lm.callers_cache import CallersCache
 
-Output = tuple[
-    int, mx.array, bool
-]  # a token, the logprobs that it came from, and if it was a guess
+# A token, the logprobs that it was picked from, and whether it was a guess.
+Output = tuple[int, mx.array, bool]
 
 
 class _Draw(NamedTuple):
