@@ -58,6 +58,7 @@ class Screen:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> bool:
         self._deferred.__exit__(None, None, None)
         self._transcriber.flush()
+        self._generation = None  # or whoever keeps the reply would keep its cache too
         self._status("")
         if self.reply.picks and self._prints_text:
             self._write(self._withheld, "stop")

@@ -1,10 +1,12 @@
 """The command line, as a user meets it."""
 
+import gc
 import json
 import random
 import re
 import subprocess
 import sys
+import weakref
 
 import pytest
 
@@ -314,3 +316,13 @@ def test_parsing_touches_nothing_and_its_result_cannot_change(tmp_path, monkeypa
         assert hash(settings) == hash(settings)  # it holds no list
         with pytest.raises(AttributeError):
             settings.temp = 1.0
+
+
+def test_a_reply_that_is_kept_does_not_keep_its_cache(command, say, monkeypatch):
+    model, replies, caches = say("Hello there"), [], weakref.WeakSet()
+    make_cache = model.make_cache
+    model.make_cache = lambda: caches.add(cache := make_cache()) or cache
+    monkeypatch.setattr("prompt_lookup.cli.session.print_results", lambda *x: replies.append(x[-1]))
+    assert command("main", "--chat", stdin=b"Hi").code == 0
+    gc.collect()
+    assert [reply.text for reply in replies] == ["Hello there"] and not caches
