@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import sys
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
@@ -21,8 +22,6 @@ _CACHE = Path(__file__).parent.parent / ".pytest_cache" / "user"
 os.environ["XDG_CACHE_HOME"] = str(_CACHE)
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # each of pytest's workers has one core
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each command would compile the package again
-# glibc then keeps freed memory for the next tiny model, and the system need not clear it again.
-os.environ.update(MALLOC_MMAP_THRESHOLD_=str(2**25), MALLOC_TRIM_THRESHOLD_=str(2**30))
 gc.set_threshold(100_000)  # as the commands do
 
 
@@ -33,6 +32,10 @@ def pytest_sessionstart(session):
         # It would call a C++ compiler for each new model. One test of the install leaves it on.
         mx.disable_compile()
         os.environ["MLX_DISABLE_COMPILE"] = "1"
+        with suppress(AttributeError, OSError):  # only Linux has this
+            # MLX hands each operation to another thread. That one now waits its turn, and takes
+            # many at once, which saves a quarter of a tiny model's time.
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         if sys.platform == "linux" and not hasattr(session.config, "workerinput"):
             import_module("prompt_lookup.runners.cpu.leaves")  # compile once, for all the workers
 

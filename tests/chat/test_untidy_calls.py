@@ -164,6 +164,7 @@ def is_let_through(tokenizer, reply_format, text, must_call):
     return True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in DIALECTS if name != "smollm3"])
 def test_random_arguments_and_white_space_come_back_as_they_went_in(name, tmp_path):
     tokenizer, draw = tokenizer_for(DIALECTS[name], tmp_path), random.Random(0)

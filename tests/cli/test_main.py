@@ -261,6 +261,7 @@ def test_each_chat_reply_is_that_of_a_fresh_run_on_the_same_history(command, mis
         turns += [message, reply["text"]]
 
 
+@pytest.mark.slow
 def test_a_chat_goes_on_past_its_context_with_its_system_prompt_and_files(
     command, mistral, tokenizer, tmp_path
 ):

@@ -38,6 +38,7 @@ def test_nothing_is_queued_for_another_kind_of_model_or_a_pick_on_the_host(runs_
     assert not any(model.early)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["ours", *KINDS.values()])
 def test_any_rests_ends_and_breaks_leave_the_replies_and_the_cache_right(kind):
     target, rng = tiny() if kind == "ours" else runner(kind).target, random.Random(0)

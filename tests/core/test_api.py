@@ -177,6 +177,7 @@ def write_version_1(folder):
     shutil.copy(V2, folder / "tokenizer.model")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags, tokens",
     [

@@ -37,6 +37,7 @@ def post(client, route="chat/completions", **fields):
     return client.post(route, body=said | fields, cast_to=object)
 
 
+@pytest.mark.slow
 def test_the_server_honours_a_schema_in_any_form_or_refuses_it(tokenizer):
     with serving(replying(tokenizer, WRONG), tokenizer) as client:
         for fields in [*FIELDS, {"structured_outputs": {"json": SCHEMA}}, {"guided_json": SCHEMA}]:

@@ -33,6 +33,7 @@ def test_a_stream_of_short_requests_does_not_starve_a_long_prompt(tokenizer):
     assert 3 < overtook < 15
 
 
+@pytest.mark.slow
 def test_requests_that_share_a_prefix_with_a_long_one_stay_within_the_bound(tokenizer):
     model, system = tiny(), [i % 20 for i in range(300)]
     model.cache_type, bound = PortableKVCache, 2_000_000  # the long one takes 1.2 MB

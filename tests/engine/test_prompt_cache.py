@@ -48,6 +48,7 @@ def test_the_longest_stored_prefix_is_not_read_again(tmp_path, mistral, backend,
     } == {0}
 
 
+@pytest.mark.slow
 def test_files_of_other_weights_or_another_dtype_are_not_used(tmp_path, mistral, copy):
     run(load(copy)[0], folder := tmp_path / "kept", TEXT)
     assert run(load(mistral)[0], folder, TEXT)[0] == 9

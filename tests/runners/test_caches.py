@@ -60,6 +60,7 @@ def test_a_pass_feeds_the_last_token_and_the_guesses_and_nothing_else(model, rig
     assert model.rows == [len(PROMPT), *(1 + len(step.draft.tokens) for step in steps[1:])]
 
 
+@pytest.mark.slow
 def test_a_tree_is_followed_down_its_last_branch_unless_the_model_is_recurrent(model):
     text = PROMPT + plainly(model, PROMPT, 31)
 

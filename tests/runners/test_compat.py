@@ -189,6 +189,7 @@ def test_any_calls_leave_the_text_the_cache_and_the_model_as_mlx_lm_does(family,
     assert any(response.from_draft for response in ours)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("library", [mlx_lm, compat])
 @pytest.mark.parametrize("family", [KINDS["plain"], KINDS["sliding"]])
 def test_a_stream_goes_on_after_its_cache_was_used_in_mid_draft(family, library, foresight):
@@ -208,6 +209,7 @@ def test_a_stream_goes_on_after_its_cache_was_used_in_mid_draft(family, library,
         assert mx.allclose(a.logprobs, b.logprobs, atol=2e-3)
 
 
+@pytest.mark.slow
 @every_kind
 def test_a_guess_that_overflows_leaves_no_trace_in_the_caller_s_cache(family, monkeypatch):
     model = new_model(family, tie_word_embeddings=False)[0]

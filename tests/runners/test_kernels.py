@@ -37,7 +37,9 @@ def logits(model):
     return to_numpy(model(IDS, model.make_cache()))
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize(
+    "name", [x if x == "float32" else pytest.param(x, marks=pytest.mark.slow) for x in FORMATS]
+)
 def test_logits_are_those_of_the_same_weights_in_float32(name):
     reference = tiny(**FORMATS[name])
     reference.set_dtype(mx.float32)
@@ -71,6 +73,7 @@ def test_logits_are_the_same_to_the_bit_for_any_draft_chunk_and_threads(name, wi
         np.testing.assert_array_equal(kept_logits(AutoDrafter(n), chunk, threads), plain)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bits", [4, 8])
 def test_quantized_weights_stay_packed(bits):
     packed, whole = (tiny("kernels", dtype=mx.float16, sizes=WHOLE, bits=b) for b in (bits, None))
@@ -133,6 +136,7 @@ def test_an_array_with_gaps_is_refused():
         matrix.as_linear(np.repeat(matrix(mx.array([1, 2])), 2, axis=1)[:, ::2])
 
 
+@pytest.mark.slow
 def test_nothing_is_compiled_once_the_model_is_loaded():
     from numba.core import event
 
@@ -142,6 +146,7 @@ def test_nothing_is_compiled_once_the_model_is_loaded():
     assert not recorder.buffer
 
 
+@pytest.mark.slow
 def test_mlx_never_holds_more_than_a_few_of_the_weights(tmp_path):
     write_mistral(tmp_path, NARROW)
     mx.reset_peak_memory()

@@ -29,6 +29,7 @@ def run(folder, dtype=None):
     return logits.tolist(), not model.target.embed_tokens.memory.flags.writeable
 
 
+@pytest.mark.slow
 def test_a_second_run_maps_them_unless_anything_has_changed(panel_files, copy, tmp_path):
     right, _ = run(copy)
     assert run(copy) == (right, True)

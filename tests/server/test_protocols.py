@@ -143,6 +143,7 @@ def test_a_loop_of_call_result_and_answer_gives_the_same_prompts_on_every_route(
         assert prompts == expected
 
 
+@pytest.mark.slow
 def test_custom_tools_and_namespaces_come_back_as_they_were_offered(chatml):
     call = '<tool_call>\n{"name": "files__patch", "arguments": {"input": "a\\nb"}}\n</tool_call>'
     tools = [{"type": "namespace", "name": "files", "tools": [{"type": "custom", "name": "patch"}]}]

@@ -3,6 +3,7 @@
 import json
 import shutil
 from copy import deepcopy
+from functools import cache
 from pathlib import Path
 
 import mistral_common
@@ -30,16 +31,22 @@ CHATML = (
 )
 
 
+@cache
+def _short_tekken():
+    tekken = json.loads(TEKKEN.read_bytes())
+    return tekken | {"vocab": tekken["vocab"][:2000]}
+
+
 def write_tekken(folder, version):
     """mistral-common's tekken, cut to 3,000 tokens, with the control tokens of the newest."""
     from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 
-    tekken = json.loads(TEKKEN.read_bytes())
+    tekken = deepcopy(_short_tekken())
     names = [token["token_str"].value for token in Tekkenizer.DEPRECATED_SPECIAL_TOKENS]
     names += ["[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]"]
     names += [f"<SPECIAL_{i}>" for i in range(len(names), 1000)]
     special = [{"rank": i, "token_str": name, "is_control": True} for i, name in enumerate(names)]
-    tekken |= {"special_tokens": special, "vocab": tekken["vocab"][:2000]}
+    tekken |= {"special_tokens": special}
     tekken["config"] |= {"version": version, "default_vocab_size": 3000, "num_vocab_tokens": 2000}
     (folder / "tekken.json").write_text(json.dumps(tekken))
     return folder / "tekken.json"
