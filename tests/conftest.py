@@ -6,6 +6,8 @@ import shutil
 import signal
 import sys
 from contextlib import suppress
+from copy import copy as shallow_copy
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
@@ -174,15 +176,26 @@ def refused(command):
     return run
 
 
+@pytest.fixture(scope="session")
+def load_mistral_once(mistral):
+    """Like `load`, since loading the tiny Mistral again would take most of a run's time."""
+    from prompt_lookup import load
+
+    once = cache(load)
+
+    def load_once(name, *options):
+        if name != str(mistral):
+            return load(name, *options)
+        model, tokenizer = once(name, *options)
+        return shallow_copy(model), tokenizer  # --context changes it
+
+    return load_once
+
+
 @pytest.fixture
-def ask(command, mistral, tokenizer, monkeypatch):
+def ask(command, mistral, load_mistral_once, monkeypatch):
     """What main.py --json prints for the tiny Mistral."""
-    from prompt_lookup import Tokenizer
-
-    def read(folder):  # reading it again would take most of a run's time
-        return tokenizer if folder == mistral else Tokenizer(folder)
-
-    monkeypatch.setattr("prompt_lookup.runners.load.Tokenizer", read)
+    monkeypatch.setattr("prompt_lookup.runners.load.load", load_mistral_once)
 
     def run(*arguments, **options):
         result = command("main", "--model", mistral, "-m", 12, "--json", *arguments, **options)

@@ -82,8 +82,15 @@ def test_quantized_weights_stay_packed(bits):
 
 @pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86's narrower widths")
-@pytest.mark.parametrize("lanes, cpu", [(8, "haswell"), (4, "nehalem")])
-def test_a_narrower_vector_passes_the_same_tests(lanes, cpu):
+@pytest.mark.parametrize(
+    "lanes, cpu, formats",
+    [  # attention has float32
+        (8, "haswell", ["bfloat16", "4 bits"]),  # the others have the same code as at 16
+        (4, "nehalem", ["float16", "bfloat16", "4 bits", "8 bits"]),
+    ],
+    ids=["8", "4"],
+)
+def test_a_narrower_vector_passes_the_same_tests(lanes, cpu, formats):
     """Each width is compiled once, and then kept with the tests' other kernels."""
     from prompt_lookup.runners.cpu.formats import LANES
 
@@ -94,7 +101,7 @@ def test_a_narrower_vector_passes_the_same_tests(lanes, cpu):
     environment["PYTHONPATH"] = os.pathsep.join(sys.path)
     code = f"""
 from test_kernels import *
-for name in ("float16", "bfloat16", "4 bits", "8 bits"):  # attention has float32
+for name in {formats}:
     test_logits_are_those_of_the_same_weights_in_float32(name)
     test_logits_are_the_same_to_the_bit_for_any_draft_chunk_and_threads(name, 21, 30)
 from prompt_lookup.runners.cpu.formats import LANES
