@@ -12,6 +12,7 @@ from prompt_lookup.cli.settings import Settings
 from prompt_lookup.cli.stderr import never_waiting_for_stderr, release_notes, say
 from prompt_lookup.core.runner import Runner
 from prompt_lookup.loading.hub import default_model
+from prompt_lookup.system import signals
 
 
 def run(args: Settings, given: Inputs, model: Runner, tokenizer: Tokenizer) -> int:
@@ -28,10 +29,8 @@ def run(args: Settings, given: Inputs, model: Runner, tokenizer: Tokenizer) -> i
         origins=args.allowed_origins,
         control_tokens=args.control_tokens,
     )
-    shown = (
-        Settings.host if ip_address(host).is_unspecified else f"[{host}]" if ":" in host else host
-    )
-    url = f"http://{shown}:{port}/v1"
+    shown = Settings.host if ip_address(host).is_unspecified else host
+    url = f"http://[{shown}]:{port}/v1" if ":" in shown else f"http://{shown}:{port}/v1"
     body = json.dumps({"messages": [{"role": "user", "content": "Hello"}]})
     key = " -H 'Authorization: Bearer YOUR_KEY'" if options.api_key else ""
 
@@ -41,7 +40,12 @@ def run(args: Settings, given: Inputs, model: Runner, tokenizer: Tokenizer) -> i
         if not args.quiet:
             say(f"curl {url}/chat/completions -H 'Content-Type: application/json'{key} -d '{body}'")
 
+    def between_passes() -> None:
+        signals.check()
+        run_idle_hooks()
+
     engine = from_flags.engine(args, given, model, tokenizer)
-    with never_waiting_for_stderr():
-        serve(engine, options, given.listener, announce, run_idle_hooks)
+    # A signal waits for the end of a pass. Raised within one, a library might swallow it.
+    with never_waiting_for_stderr(), signals.deferred():
+        serve(engine, options, given.listener, announce, between_passes)
     return INTERRUPTED

@@ -1,6 +1,6 @@
 """HTTP: the routes, and the server's life.
 
-The calling thread runs the model, so Ctrl-C reaches it at once. uvicorn has a thread of its own.
+The calling thread runs the model, so Ctrl-C reaches it. uvicorn has a thread of its own.
 """
 
 import asyncio

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import closing
+from contextlib import closing, nullcontext, suppress
 from http.client import HTTPConnection
 
 import openai
@@ -17,6 +17,7 @@ import pytest
 from fakes import Scripted
 from folders import ROOT
 from prompt_lookup import Drafter, Sampler
+from prompt_lookup.cli.command import on_idle
 from prompt_lookup.decoder import Generation, decode
 from prompt_lookup.engine.engine import Engine
 from prompt_lookup.engine.prefix_cache import PrefixCache
@@ -189,3 +190,21 @@ def test_the_command_serves_logs_no_prompt_and_ends_on_ctrl_c(mistral, ask):
             assert len(lines) >= 2 and "Hello" not in str(lines)
         finally:
             process.kill()
+
+
+@pytest.mark.usefixtures("signals")
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_the_server_though_a_library_swallows_exceptions(
+    command, say, monkeypatch, number
+):
+    def careless():  # as NumPy is while it imports its random numbers
+        assert not sent, "the server went on"
+        sent.append(number)
+        with suppress(BaseException):
+            signal.raise_signal(number)
+
+    sent = []
+    say("Hi")
+    monkeypatch.setattr("prompt_lookup.cli.serve.never_waiting_for_stderr", nullcontext)
+    on_idle.append(careless)
+    assert command("main", "--serve", "--port", 0).code == 128 + number
