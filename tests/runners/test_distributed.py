@@ -194,16 +194,31 @@ def first_of_two_free_ports():
                 return port
 
 
+SECOND_BRANCH = """
+from prompt_lookup import Draft, Drafter
+
+class Mine(Drafter):
+    def propose(self):
+        right = {text}[len(self.tokens)]
+        return Draft([right + 1, right], parents=[0, 0])
+"""
+
+
 @pytest.mark.slow
-def test_two_ranks_from_mlx_launch_give_the_tokens_of_one(ask, mistral):
+def test_two_ranks_from_mlx_launch_keep_a_tree_s_branch_and_give_the_tokens_of_one(
+    ask, mistral, tmp_path
+):
+    asked = "--prompt", "one two one three one two", "-m", 15
+    alone = ask(*asked, "--pure-mlx", "--drafter", "none")
+    (path := tmp_path / "mine.py").write_text(
+        SECOND_BRANCH.format(text=alone["prompt_ids"] + alone["tokens"])
+    )
     port = first_of_two_free_ports()
     launcher = [Path(sys.executable).with_name("mlx.launch"), "-n", 2, "--backend", "ring"]
-    asked = "--prompt", "one two one three one two", "-m", 16
-    flags = "--model", mistral, *asked, "--n-draft", 9, "--json"
+    flags = "--model", mistral, *asked, "--drafter", f"{path}:Mine", "--json"
     command = [*map(str, [*launcher, "--starting-port", port, "--", *MAIN, *flags])]
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     done = subprocess.run(command, input=b"", env=env, capture_output=True, timeout=120)
     assert done.stdout, done.stderr.decode()
     reply = json.loads(done.stdout)
-    assert reply["tokens"] == ask(*asked, "--pure-mlx", "--drafter", "none")["tokens"]
-    assert reply["drafted"]
+    assert reply["tokens"] == alone["tokens"] and reply["accepted"] == 7
