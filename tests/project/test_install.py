@@ -11,8 +11,8 @@ import pytest
 
 from folders import ROOT
 
-PIP = sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation"
-PIP += ("--no-compile",)
+_OPTIONS = "--quiet", "--no-deps", "--no-build-isolation", "--no-compile"
+PIP = sys.executable, "-m", "pip", "install", *_OPTIONS
 GIT = "git", "-c", "user.name=test", "-c", "user.email=test@localhost"
 
 
