@@ -1,9 +1,10 @@
 """A `--prompt` with fields, such as {review}, which each record of a batch fills in."""
 
-import json
 import re
 from collections.abc import Collection, Mapping
 from typing import Any
+
+from prompt_lookup.chat.messages import as_json
 
 _FIELD = re.compile(r"""\{(\{[^{}"\n]+\})\}|\{([^{}"\n]+)\}""")  # {{text}}, or {field}
 _PLAIN_NAME = re.compile(r"\w[\w .-]*")
@@ -33,7 +34,7 @@ class Pattern:
             value = record[found[2]]
             if isinstance(value, str) or value is None:
                 return value or ""
-            return json.dumps(value, ensure_ascii=False)
+            return as_json(value)
 
         return _FIELD.sub(text, self._prompt)
 

@@ -25,10 +25,10 @@ class Chat(Exchange):
         self._calls = [0] * (self.request.n or 1)
 
     async def whole(self, answer: Answer) -> Json:
+        has_scores = answer.plan.request.logprobs is not None
         choices = []
         for i, message in enumerate(await whole_choices(answer)):
             choice = {"index": i, **self._said(message), "finish_reason": message.end.reason}
-            has_scores = answer.plan.request.logprobs is not None
             choice["logprobs"] = self._scores(i, message.logprobs) if has_scores else None
             choices.append(choice)
         usage = await _usage(answer)

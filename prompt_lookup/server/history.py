@@ -1,11 +1,11 @@
 """A chat request's messages and tools, as `Tokenizer.encode_chat` takes them."""
 
-import json
 import re
 from collections.abc import Iterator
 from typing import Any
 
 from prompt_lookup import InputError
+from prompt_lookup.chat.messages import as_json
 from prompt_lookup.server.bodies import ChatBody, Json, Turn
 
 _KEPT = {"name", "reasoning_content", "tool_call_id"}
@@ -110,7 +110,7 @@ def _texts(block: Any) -> Iterator[str]:
             if key in _WORDY or is_plain_data:
                 yield from _texts(value)
             elif key in ("json", "structuredContent"):
-                yield json.dumps(value, ensure_ascii=False)
+                yield as_json(value)
             elif isinstance(value, dict | list) and key not in ("citations", "annotations"):
                 inner = value if isinstance(value, list) else [value]
                 yield from _texts([each for each in inner if isinstance(each, dict)])

@@ -7,6 +7,7 @@ from itertools import count
 from typing import Any
 from uuid import uuid4
 
+from prompt_lookup.chat.messages import as_json
 from prompt_lookup.chat.replies.events import Arguments, Call, End, Text, Thought
 from prompt_lookup.server.answer import Answer, Block, Choice, server_sent, whole_choices
 from prompt_lookup.server.bodies import Json, Refusal, shared_fields, translated
@@ -45,7 +46,7 @@ def _described(tool: Json) -> Json:
 
 def _content(parts: Any) -> Any:
     if isinstance(parts, dict):  # a result that is itself JSON
-        return json.dumps(parts, ensure_ascii=False)
+        return as_json(parts)
     return [{"type": "text"} | part for part in parts] if isinstance(parts, list) else parts or ""
 
 
