@@ -200,9 +200,11 @@ def test_the_real_smollm2_matches_transformers(smol):
     reference = reference_logits(theirs, ids)
     del theirs
     np.testing.assert_allclose(logits("pure-mlx", "float32"), reference, atol=2e-3)
+    mlx_error = np.abs(logits("pure-mlx") - reference).mean()  # in bfloat16
+    assert 2e-3 < mlx_error < 0.5
     if not needs_kernels.args[0]:
-        error = np.abs(logits("kernels") - reference).mean()  # with weights in bfloat16
-        assert error < (0.05 if rounds_bfloat16_inputs() else 1e-3), error
+        error = np.abs(logits("kernels") - reference).mean()
+        assert error < (0.6 * mlx_error if rounds_bfloat16_inputs() else 1e-3)
 
 
 @needs_kernels

@@ -141,8 +141,6 @@ def test_mlx_lm_is_timed_where_there_is_a_gpu(command, mistral, quick, monkeypat
     monkeypatch.setattr("prompt_lookup.runners.load.load", lambda *_: loaded)
     monkeypatch.setattr("prompt_lookup.system.machine.has_gpu", lambda: True)
     monkeypatch.setattr(report, "TASKS", {task: text[:40] for task, text in report.TASKS.items()})
-    monkeypatch.setattr(report, "_check_rows", lambda *_: [])
-    monkeypatch.setattr(report, "_costs", lambda _: {"pass_ms": None, "cost_curves": {}})
     found = json.loads(command("main", "--model", mistral, *quick, "-m", 3, "--json").out)
     assert found["passed"] and [gain["engine"] for gain in found["gains"]].count("mlx-lm") == 3
 

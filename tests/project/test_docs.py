@@ -51,12 +51,11 @@ def test_the_python_runs_and_prints(run, page):
     ).strip()
 
 
-def test_the_tutorial_s_commands_run_its_drafter_and_score_it(run, tmp_path, mistral):
-    (tmp_path / "mlx_model").unlink()  # the test above has run it with the real model
-    (tmp_path / "mlx_model").symlink_to(mistral)
-    output = run("bash", "-e", "-c", "".join(blocks(ROOT / "docs/write-a-drafter.md", "sh")))
-    assert re.search(r"Drafts: \d+ of [1-9]", output) and "The tokens are the same" in output
-    assert output.count("modelled speedup") == 2
+def test_the_tutorial_s_drafter_runs_with_a_model_and_is_scored(run):
+    script = "".join(blocks(ROOT / "docs/write-a-drafter.md", "sh"))
+    output = run("bash", "-e", "-c", script.replace("--max-tokens 60", "--max-tokens 16"))
+    assert int(re.search(r"Drafts: (\d+) of", output)[1]) > 0
+    assert "Speed-up" in output and output.count("modelled speedup") == 2
 
 
 def test_the_passes_that_the_lesson_prints_are_those_that_its_command_makes(

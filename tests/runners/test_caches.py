@@ -48,15 +48,15 @@ def plainly(model, prompt, n):
 @pytest.mark.slow
 @pytest.mark.parametrize("right", [0, 2, 5], ids=["wrong", "half right", "right"])
 def test_a_pass_feeds_the_last_token_and_the_guesses_and_nothing_else(model, right):
-    text = PROMPT + plainly(model, PROMPT, 19)
-    assert len(set(text[len(PROMPT) :])) > 6
+    text = PROMPT + plainly(model, PROMPT, 31)
+    assert len(set(text[len(PROMPT) :])) > 8
 
     def guess(seen):
         return [(t + (i >= right)) % 64 for i, t in enumerate(text[len(seen) :][:5])]
 
-    steps = list(PromptLookupDecoder(model, Guessing(guess)).steps(PROMPT, 19))
+    steps = list(PromptLookupDecoder(model, Guessing(guess)).steps(PROMPT, 31))
     assert PROMPT + [token for step in steps for token in step.tokens] == text
-    assert len(steps) == 1 + 18 // (right + 1) and len(steps[1].draft.tokens) == 5
+    assert len(steps) == 1 + 30 // (right + 1) and len(steps[1].draft.tokens) == 5
     assert model.rows == [len(PROMPT), *(1 + len(step.draft.tokens) for step in steps[1:])]
 
 
