@@ -11,7 +11,7 @@ from typing import Any
 
 import prompt_lookup as pl
 from benchmarks.tables import curve_table, details, run_table, table_of
-from prompt_lookup.cli.command import Parser, ranged, run_command
+from prompt_lookup.cli.command import Parser, command, ranged
 from prompt_lookup.cli.drafting import find_drafter, source_ids
 from prompt_lookup.cli.flags import add_flags
 from prompt_lookup.cli.settings import DraftingFlags, ModelFlags
@@ -189,20 +189,25 @@ def _parse() -> Namespace:
     add("--context", type=positive, default=400, metavar="N", help="tokens cached (default: 400)")
     add("--repeats", type=positive, default=5, metavar="N", help="default: 5")
 
-    for command in (replay, run):
-        command.add_argument("--per-prompt", action="store_true", help="add a row for each prompt")
-        command.add_argument("--by-depth", action="store_true", help="add acceptance by depth")
-    for command, function in ((replay, _replay), (run, _run), (costs, _costs)):
-        command.add_argument("--json", action="store_true", help="print JSON in place of the table")
-        command.set_defaults(function=function)
-    for command in (run, costs):
-        add_flags(command, ModelFlags, "model", "dtype", "pure_mlx")
+    for subparser in (replay, run):
+        subparser.add_argument(
+            "--per-prompt", action="store_true", help="add a row for each prompt"
+        )
+        subparser.add_argument("--by-depth", action="store_true", help="add acceptance by depth")
+    for subparser, function in ((replay, _replay), (run, _run), (costs, _costs)):
+        subparser.add_argument(
+            "--json", action="store_true", help="print JSON in place of the table"
+        )
+        subparser.set_defaults(function=function)
+    for subparser in (run, costs):
+        add_flags(subparser, ModelFlags, "model", "dtype", "pure_mlx")
     for name, text in _OTHERS.items():
         commands.add_parser(name, help=text)
     return parser.parse_args()
 
 
-def _bench() -> int | None:
+@command
+def main() -> int | None:
     if (name := "".join(sys.argv[1:2])) in _OTHERS:
         module = import_module(f"benchmarks.{name.replace('-', '_')}")
         return module.main(Parser(f"bench.py {name}", description=module.__doc__), sys.argv[2:])
@@ -214,10 +219,6 @@ def _bench() -> int | None:
         print(end="\n" * bool(i))
         print_table(table)
     return None
-
-
-def main() -> None:
-    run_command(_bench)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import shutil
 from argparse import Namespace
 from pathlib import Path
 
-from prompt_lookup.cli.command import Parser, run_command
+from prompt_lookup.cli.command import Parser, command
 from prompt_lookup.cli.stderr import note
 from prompt_lookup.core.errors import InputError
 from prompt_lookup.loading.files import INDEX, TOKENIZER_FILES
@@ -96,7 +96,8 @@ def _write_model(source: Path, folder: Path, args: Namespace) -> None:
         (folder / name).write_text(json.dumps(content, indent=2, sort_keys=True))
 
 
-def _run() -> None:
+@command
+def main() -> None:
     args = _parse()
     _check_target(args)
     from prompt_lookup.chat.tokenizer import Tokenizer
@@ -113,10 +114,6 @@ def _run() -> None:
         for path in matching(source, *TOKENIZER_FILES):
             shutil.copyfile(path, folder / path.name)
     note(f"Done. Run it with --model {target}")
-
-
-def main() -> None:
-    run_command(_run)
 
 
 if __name__ == "__main__":

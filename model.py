@@ -8,6 +8,7 @@ the vocabulary. There is no batch axis: a pass is a list of rows.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -15,19 +16,155 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from prompt_lookup.core.model_args import ModelArgs
-from prompt_lookup.core.rope import RoPE, Rotation
+from prompt_lookup.core.rope import RoPE, RoPEArgs, Rotation
 from prompt_lookup.core.target import AttentionCache
 
 Array = Any  # an mx.array; but a NumPy array while the CPU kernels stand in
 LAYERS_QUEUED = 4  # the device starts on this many layers while Python prepares the next ones
 
 
+@dataclass(frozen=True)
+class ModelArgs:
+    """A model's sizes and options, under the names that its config.json gives them."""
+
+    hidden_size: int
+    intermediate_size: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    vocab_size: int
+    rms_norm_eps: float
+    max_position_embeddings: int
+    rope: RoPEArgs  # the base frequency of the rotary positions, and any long-context scaling
+    windows: tuple[int | None, ...]  # for each layer, its sliding window or None
+    tie_word_embeddings: bool = False
+    qkv_bias: bool = False  # Qwen2.5
+    qk_norm: bool = False  # Qwen3
+    layers_without_rope: tuple[int, ...] = ()  # SmolLM3
+
+
+class Attention(nn.Module):
+    def __init__(self, args: ModelArgs, layer: int) -> None:
+        super().__init__()
+        self.args = args
+        self.layer = layer
+        dim = args.hidden_size
+        D = args.head_dim
+        self.q_proj = nn.Linear(dim, args.num_attention_heads * D, bias=args.qkv_bias)
+        self.k_proj = nn.Linear(dim, args.num_key_value_heads * D, bias=args.qkv_bias)
+        self.v_proj = nn.Linear(dim, args.num_key_value_heads * D, bias=args.qkv_bias)
+        self.o_proj = nn.Linear(args.num_attention_heads * D, dim, bias=False)
+        if args.qk_norm:
+            self.q_norm = nn.RMSNorm(D, eps=args.rms_norm_eps)
+            self.k_norm = nn.RMSNorm(D, eps=args.rms_norm_eps)
+
+    def __call__(self, x: Array, rotate: Rotation, mask: Any, cache: AttentionCache) -> Array:
+        shape = len(x), -1, self.args.head_dim  # (L, H, D)
+        queries = self.q_proj(x).reshape(shape)
+        keys = self.k_proj(x).reshape(shape)
+        values = self.v_proj(x).reshape(shape)
+        if self.args.qk_norm:
+            queries = self.q_norm(queries)
+            keys = self.k_norm(keys)
+        queries, keys = rotate(queries, keys)
+        return self.o_proj(cache.attend(self.layer, queries, keys, values, mask))
+
+
+@partial(mx.compile, shapeless=True)  # one kernel, and not two
+def _swiglu(gate: mx.array, up: mx.array) -> mx.array:
+    return nn.silu(gate) * up
+
+
+class SwiGLU(nn.Module):
+    def __call__(self, gate: mx.array, up: mx.array) -> mx.array:
+        return _swiglu(gate, up)
+
+
+class MLP(nn.Module):
+    def __init__(self, args: ModelArgs) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(args.hidden_size, args.intermediate_size, bias=False)
+        self.up_proj = nn.Linear(args.hidden_size, args.intermediate_size, bias=False)
+        self.down_proj = nn.Linear(args.intermediate_size, args.hidden_size, bias=False)
+        self.swiglu = SwiGLU()
+
+    def __call__(self, x: Array) -> Array:
+        return self.down_proj(self.swiglu(self.gate_proj(x), self.up_proj(x)))
+
+
+class TransformerBlock(nn.Module):
+    def __init__(self, args: ModelArgs, layer: int) -> None:
+        super().__init__()
+        self.input_layernorm = nn.RMSNorm(args.hidden_size, eps=args.rms_norm_eps)
+        self.self_attn = Attention(args, layer)
+        self.post_attention_layernorm = nn.RMSNorm(args.hidden_size, eps=args.rms_norm_eps)
+        self.mlp = MLP(args)
+
+    def __call__(self, x: Array, rotate: Rotation, mask: Any, cache: AttentionCache) -> Array:
+        x = x + self.self_attn(self.input_layernorm(x), rotate, mask, cache)
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
+class Mistral(nn.Module):
+    takes_drafts = True  # the cache can drop rejected rows
+    takes_trees = True  # a pass obeys any attention mask
+    shares_passes = True  # the cache computes attention, so one pass can serve several replies
+
+    def __init__(self, args: ModelArgs) -> None:
+        super().__init__()
+        self.args = args
+        self.eos_ids: frozenset[int] = frozenset()
+        self.prefill_step = 512  # prompt rows in one pass; it bounds the memory of a pass
+        self.cache_type: Callable[[int], AttentionCache] = KVCache
+        self.embed_tokens = nn.Embedding(args.vocab_size, args.hidden_size)
+        self.rope = RoPE(args.head_dim, args.rope)
+        self.layers = [TransformerBlock(args, i) for i in range(len(args.windows))]
+        self.norm = nn.RMSNorm(args.hidden_size, eps=args.rms_norm_eps)
+        if not args.tie_word_embeddings:
+            self.lm_head = nn.Linear(args.hidden_size, args.vocab_size, bias=False)
+
+    def make_cache(self) -> AttentionCache:
+        return self.cache_type(len(self.layers))
+
+    def __call__(
+        self,
+        tokens: Sequence[int],
+        cache: AttentionCache,
+        positions: np.ndarray | None = None,
+        mask: np.ndarray | None = None,
+        last_only: bool = False,
+    ) -> Array:
+        """Return lazily computed logits: (L, V), or (1, V) with `last_only`.
+
+        Every row sees the cache. `mask`, (L, L), says which rows of this pass it also sees, and
+        `positions`, (L,), where it stands in the text. By default the rows form a chain.
+        """
+        if positions is None:
+            positions = cache.offset + np.arange(len(tokens))
+        if mask is None:
+            mask = np.tri(len(tokens), dtype=bool)
+        windows = self.args.windows
+        rotate = self.rope.at(positions)
+        no_rope = self.args.layers_without_rope
+        unrotated = self.rope.at(0 * positions) if no_rope else rotate  # the angle at 0 is 0
+        masks = {window: cache.mask(positions, mask, window) for window in set(windows)}
+
+        x = self.embed_tokens(mx.array(list(tokens)))
+        for i, (layer, window) in enumerate(zip(self.layers, windows, strict=True)):
+            x = layer(x, unrotated if i in no_rope else rotate, masks[window], cache)
+            if i % LAYERS_QUEUED == 0:
+                mx.async_eval(x)
+        x = self.norm(x[-1:] if last_only else x)
+        if self.args.tie_word_embeddings:
+            return self.embed_tokens.as_linear(x)
+        return self.lm_head(x)
+
+
 class KVCache:
     """The keys and values of the first `offset` tokens, in every layer.
 
-    A pass writes its rows past `offset`, and they count for nothing until `keep` commits them.
-    So a rejected draft needs no undoing. Rows that leave a sliding window stay here and are
+    A pass writes its rows past `offset`, and they are ignored until `keep` commits them. So a
+    rejected draft needs no undoing. Rows that leave a sliding window stay here and are
     masked: a ring buffer could not go back.
     """
 
@@ -35,9 +172,9 @@ class KVCache:
 
     def __init__(self, n_layers: int) -> None:
         self.offset = 0
-        self._reserved = 0
+        self._reserved = 0  # the length of the prompt
         self.stored: list[list[mx.array]] = [[] for _ in range(n_layers)]  # keys and values
-        self._fresh: list[list[mx.array]] = [[] for _ in range(n_layers)]  # the last pass's
+        self._fresh: list[list[mx.array]] = [[] for _ in range(n_layers)]  # from the last pass
         self._moves: dict[int, tuple[slice, mx.array]] = {}  # by layer; see `close_gaps`
 
     def reserve(self, length: int) -> None:
@@ -63,7 +200,7 @@ class KVCache:
         return [buffer[:, :, :end] for buffer in stored]
 
     def mask(self, positions: np.ndarray, visible: np.ndarray, window: int | None) -> Any:
-        """Where each row may look, (L, S + L): the cache and `visible`, within any window."""
+        """Return the attention mask, (L, S + L): the cache and `visible`, within any window."""
         S = self.offset
         L = len(positions)
         slides = window is not None and positions.max() >= window
@@ -99,7 +236,7 @@ class KVCache:
         self.offset = end
 
     def close_gaps(self, layer: int) -> None:
-        """Move up the rows that were kept. It is put off so that the next pass can start."""
+        """Move the accepted rows together. This is deferred so that the next pass starts sooner."""
         if layer in self._moves:
             places, rows = self._moves.pop(layer)
             # Read the pass's own rows: MLX copies a buffer that is both read and written.
@@ -120,118 +257,3 @@ class KVCache:
 def _heads_first(x: mx.array) -> mx.array:
     """(L, H, D) to (1, H, L, D), as MLX's attention takes it. Nothing is copied."""
     return mx.expand_dims(x.swapaxes(0, 1), 0)
-
-
-@partial(mx.compile, shapeless=True)  # one kernel, and not two
-def _swiglu(gate: mx.array, up: mx.array) -> mx.array:
-    return nn.silu(gate) * up
-
-
-class SwiGLU(nn.Module):
-    def __call__(self, gate: mx.array, up: mx.array) -> mx.array:
-        return _swiglu(gate, up)
-
-
-class Attention(nn.Module):
-    def __init__(self, args: ModelArgs, layer: int) -> None:
-        super().__init__()
-        self.args = args
-        self.layer = layer
-        dim = args.hidden_size
-        D = args.head_dim
-        self.q_proj = nn.Linear(dim, args.num_attention_heads * D, bias=args.qkv_bias)
-        self.k_proj = nn.Linear(dim, args.num_key_value_heads * D, bias=args.qkv_bias)
-        self.v_proj = nn.Linear(dim, args.num_key_value_heads * D, bias=args.qkv_bias)
-        self.o_proj = nn.Linear(args.num_attention_heads * D, dim, bias=False)
-        if args.qk_norm:
-            self.q_norm = nn.RMSNorm(D, eps=args.rms_norm_eps)
-            self.k_norm = nn.RMSNorm(D, eps=args.rms_norm_eps)
-
-    def __call__(self, x: Array, rotate: Rotation, mask: Any, cache: AttentionCache) -> Array:
-        shape = len(x), -1, self.args.head_dim  # (L, H, D)
-        queries = self.q_proj(x).reshape(shape)
-        keys = self.k_proj(x).reshape(shape)
-        values = self.v_proj(x).reshape(shape)
-        if self.args.qk_norm:
-            queries = self.q_norm(queries)
-            keys = self.k_norm(keys)
-        queries, keys = rotate(queries, keys)
-        return self.o_proj(cache.attend(self.layer, queries, keys, values, mask))
-
-
-class MLP(nn.Module):
-    def __init__(self, args: ModelArgs) -> None:
-        super().__init__()
-        self.gate_proj = nn.Linear(args.hidden_size, args.intermediate_size, bias=False)
-        self.up_proj = nn.Linear(args.hidden_size, args.intermediate_size, bias=False)
-        self.down_proj = nn.Linear(args.intermediate_size, args.hidden_size, bias=False)
-        self.swiglu = SwiGLU()
-
-    def __call__(self, x: Array) -> Array:
-        return self.down_proj(self.swiglu(self.gate_proj(x), self.up_proj(x)))
-
-
-class TransformerBlock(nn.Module):
-    def __init__(self, args: ModelArgs, layer: int) -> None:
-        super().__init__()
-        self.input_layernorm = nn.RMSNorm(args.hidden_size, eps=args.rms_norm_eps)
-        self.self_attn = Attention(args, layer)
-        self.post_attention_layernorm = nn.RMSNorm(args.hidden_size, eps=args.rms_norm_eps)
-        self.mlp = MLP(args)
-
-    def __call__(self, x: Array, rotate: Rotation, mask: Any, cache: AttentionCache) -> Array:
-        x = x + self.self_attn(self.input_layernorm(x), rotate, mask, cache)
-        return x + self.mlp(self.post_attention_layernorm(x))
-
-
-class Mistral(nn.Module):
-    takes_drafts = True  # its cache can drop rows
-    takes_trees = True  # it obeys any mask
-    shares_passes = True  # it leaves attention to the cache, so one pass can serve several
-
-    def __init__(self, args: ModelArgs) -> None:
-        super().__init__()
-        self.args = args
-        self.eos_ids: frozenset[int] = frozenset()
-        self.prefill_step = 512  # prompt rows in one pass; it bounds the memory of a pass
-        self.cache_type: Callable[[int], AttentionCache] = KVCache
-        self.embed_tokens = nn.Embedding(args.vocab_size, args.hidden_size)
-        self.rope = RoPE(args.head_dim, args.rope)
-        self.layers = [TransformerBlock(args, i) for i in range(len(args.windows))]
-        self.norm = nn.RMSNorm(args.hidden_size, eps=args.rms_norm_eps)
-        if not args.tie_word_embeddings:
-            self.lm_head = nn.Linear(args.hidden_size, args.vocab_size, bias=False)
-
-    def make_cache(self) -> AttentionCache:
-        return self.cache_type(len(self.layers))
-
-    def __call__(
-        self,
-        tokens: Sequence[int],
-        cache: AttentionCache,
-        positions: np.ndarray | None = None,
-        mask: np.ndarray | None = None,
-        last_only: bool = False,
-    ) -> Array:
-        """Logits, (L, V), or (1, V) with `last_only`. MLX has not finished computing them yet.
-
-        Every row sees the cache. `mask`, (L, L), says which rows of this pass it also sees, and
-        `positions`, (L,), where it stands in the text. By default the rows form a chain.
-        """
-        if positions is None:
-            positions = cache.offset + np.arange(len(tokens))
-        if mask is None:
-            mask = np.tri(len(tokens), dtype=bool)
-        windows = self.args.windows
-        rotate = self.rope.at(positions)
-        no_rope = self.args.layers_without_rope
-        unturned = self.rope.at(0 * positions) if no_rope else rotate  # position 0 turns nothing
-        masks = {window: cache.mask(positions, mask, window) for window in set(windows)}
-
-        x = self.embed_tokens(mx.array(list(tokens)))
-        for i, (layer, window) in enumerate(zip(self.layers, windows, strict=True)):
-            x = layer(x, unturned if i in no_rope else rotate, masks[window], cache)
-            if i % LAYERS_QUEUED == 0:
-                mx.async_eval(x)
-        x = self.norm(x[-1:] if last_only else x)
-        return self.embed_tokens.as_linear(x) if self.args.tie_word_embeddings else self.lm_head(x)

@@ -1,4 +1,4 @@
-"""What the decoder promises. Nothing here needs a download: pytest -x test_decoder.py
+"""What the decoder promises. Nothing here needs a download: python test_decoder.py
 
 It begins with a small test for each step, so the first failure names the idea that is broken.
 Most use a scripted model that counts: after the token 5 it picks 6. `tiny()` is a real Mistral with
@@ -6,6 +6,15 @@ a few random weights, and `Guessing(rule)` is a drafter that proposes whatever t
 """
 
 import random
+import sys
+from importlib.util import find_spec
+
+if __name__ == "__main__":  # pytest imports this file again, with tests/support/ on the path
+    if not find_spec("pytest"):
+        sys.exit("error: pytest is not installed; run: pip install pytest")
+    import pytest
+
+    sys.exit(pytest.main([__file__, *sys.argv[1:]]))
 
 import numpy as np
 import pytest
@@ -28,10 +37,10 @@ from prompt_lookup.decoder import (
     PromptLookup,
     PromptLookupDecoder,
     accepted_path,
-    decode,
     tree_depths,
     tree_mask,
 )
+from prompt_lookup.extensions.decoder import ExtendedDecoder
 
 # After the text 0 1, this guesses "2 3", "2 77" and "88". A model that counts wants 2 3 4.
 #
@@ -76,12 +85,11 @@ def test_the_lookup_copies_what_followed_the_match():
     assert look_up(text, n_draft=1) == [9], "lookup: the longer match, 1 2, must win over 2"
 
 
-def test_the_draft_is_the_drafter_s_and_leaves_room_for_the_model_s_own_token():
+def test_the_drafter_proposes_the_draft_and_is_told_how_much_room_is_left():
     drafter = Guessing(lambda text: [2, 3, 4])
-    draft = after_prefill(counting(), [0], drafter).draft()
-    assert draft.tokens == [2, 3, 4], "draft: the guesses are those that the drafter proposed"
     draft = after_prefill(counting(), [0], drafter, max_tokens=4).draft()
-    assert draft.tokens == [2, 3], "draft: three tokens are left, and the model's pick is one"
+    assert draft.tokens == [2, 3, 4], "draft: the guesses are those that the drafter proposed"
+    assert drafter.pass_limits.depth == 2, "draft: of three tokens left, the model's pick is one"
 
 
 def test_a_row_sees_itself_and_its_ancestors():
@@ -154,7 +162,7 @@ def test_the_loop_makes_the_same_text_in_fewer_passes():
     model = counting()
     drafter = Guessing(lambda text: [text[-1] + 1, text[-1] + 2, 77])
     generation = Generation(model, model.make_cache(), [0], 7, drafter, Sampler())
-    steps = [step for step in decode(generation) if step]
+    steps = [step for step in generation.run() if step]
     assert generation.tokens == [*range(8)], "loop: the text is the model's own, up to the limit"
     assert generation.cache.tokens == [*range(7)], "loop: each pass ends with the rewind"
     assert drafter.tokens == generation.tokens, "loop: the drafter is told of each pass's tokens"
@@ -181,6 +189,15 @@ def test_any_tree_of_guesses_gives_the_plain_output(window, sampler):
     plain = generate(model, PROMPT, 24, Drafter(), sampler)
     drafter = random_trees(PROMPT + plain, random.Random(0))
     assert generate(model, PROMPT, 24, drafter, sampler) == plain, "a draft changed the reply"
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS, ids=["greedy", "sampled"])
+@pytest.mark.parametrize("limit", [1, 2, 7, 24])
+def test_decoder_py_by_itself_gives_the_plain_output(limit, sampler):
+    plain = generate(tiny(), PROMPT, limit, Drafter(), sampler)
+    for drafter in (PromptLookup(), oracle(PROMPT + plain + [0] * 10, 10)):
+        decoder = PromptLookupDecoder(tiny(), drafter, sampler)
+        assert list(decoder.generate(PROMPT, limit)) == plain, "a draft changed the reply"
 
 
 def test_replies_that_share_their_passes_give_the_plain_output():
@@ -217,12 +234,19 @@ def test_a_draft_is_shortened_to_the_room_left_in_the_context():
     assert generate(model, prompt, 50, oracle(prompt + plain + [0] * 10, 10)) == plain
 
 
-# One reply after another.
+# What the subclass ExtendedDecoder adds.
+
+
+def test_a_draft_leaves_room_for_the_model_s_own_token():
+    decoder = ExtendedDecoder(counting(), Guessing(lambda text: [2, 3, 4]))
+    _, step = decoder.steps([0], max_tokens=4)
+    assert step.draft.tokens == [2, 3], "draft: of three tokens left, the model's pick is one"
 
 
 def test_a_shared_prefix_is_not_read_again():
     model = Scripted(lambda seen: sum(seen) % 100)
-    decoder, first = PromptLookupDecoder(model), list(range(50))
+    decoder = ExtendedDecoder(model)
+    first = list(range(50))
     second = [*first, *decoder.generate(first, 10), 7, 8, 9]
     for prompt, rows in [(second, 4), (second, 1), (first[:30] + [5, 5], 2)]:
         fresh = generate(model, prompt, 5)
@@ -255,3 +279,10 @@ def test_lookup_copies_ten_tokens_after_up_to_three_and_turns_to_a_source_last()
     drafter.add_source([7, 8, 20, 21])
     assert fed(drafter, [7, 8]).propose().tokens == [20, 21]
     assert fed(drafter, [7, 8, 5, 6, 8], 3).propose().tokens == [5, 6]
+
+
+def test_lookup_takes_the_longest_match_among_all_sources():
+    drafter = PromptLookup(1)
+    drafter.add_source([8, 20])
+    drafter.add_source([7, 8, 30])
+    assert fed(drafter, [7, 8]).propose().tokens == [30]

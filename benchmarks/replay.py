@@ -13,19 +13,18 @@ from math import inf
 from operator import index
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
 from benchmarks.records import Depths, read_records
 from prompt_lookup import Draft, Drafter, InputError, Sampler, Step
-from prompt_lookup.core.ahead import RunsAhead
 from prompt_lookup.core.errors import reading
 from prompt_lookup.core.logits import Logits
 from prompt_lookup.core.runner import Runner, Traits
-from prompt_lookup.decoder import Generation, decode
 from prompt_lookup.drafters.factory import DrafterFactory
+from prompt_lookup.extensions.ahead import AheadGeneration
 
 Curve = Callable[[int], float]  # rows -> the cost of a pass, where one row costs 1
 CURVES = Path(__file__).with_name("cost_curves.json")
@@ -141,7 +140,7 @@ class _NoModel:
         self.offset = length
 
 
-class _Replayed(Generation):
+class _Replayed(AheadGeneration):
     """A reply whose picks come from a recording, and whose passes take the time of a curve."""
 
     def __init__(self, reply: Recording, drafter: Drafter, curve: Curve, host: Host) -> None:
@@ -154,7 +153,6 @@ class _Replayed(Generation):
         self.score = Score()
         self._host = host
         self._was_queued = False
-        self.steps = RunsAhead(self, lambda _: mx.array(self.pick(_, 0, []), mx.uint32))
         self._drafting_began = time.perf_counter()
 
     @property
@@ -165,9 +163,12 @@ class _Replayed(Generation):
         place = len(self.tokens) + len(kept)
         return self.recording[place] if place < len(self.recording) else _SOME_EOS
 
+    def lazy_pick(self, logits: Logits) -> mx.array:
+        return mx.array(self.pick(logits, 0, []), mx.uint32)
+
     def draft(self) -> Draft:
         self._drafting_began = time.perf_counter()
-        self._was_queued = self.steps.queued is not None
+        self._was_queued = self.queued is not None
         return super().draft()
 
     def report(self, step: Step, seconds: float) -> None:
@@ -196,7 +197,7 @@ def replay_one(reply: Recording, drafter: Drafter, curve: Curve, host: Host = FR
     if len(reply.tokens) < 2:
         return Score()
     replayed = _Replayed(reply, drafter, curve, host)
-    for _ in decode(cast(Generation, replayed.steps)):
+    for _ in replayed.run():
         pass
     return replayed.score
 

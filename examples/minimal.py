@@ -1,4 +1,4 @@
-"""Prompt lookup decoding, whole: python examples/minimal.py "PROMPT" [MODEL]"""
+"""Prompt lookup decoding in its simplest form: python examples/minimal.py "PROMPT" [MODEL]"""
 
 import re
 import sys
@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # so that it runs from a checkout
-import prompt_lookup  # noqa: E402
+
+import prompt_lookup
 
 
 def lookup(text: list[int], n_draft: int = 10) -> list[int]:
@@ -20,41 +21,76 @@ def lookup(text: list[int], n_draft: int = 10) -> list[int]:
 
 
 def generate(model: Any, prompt: list[int], max_tokens: int = 200) -> Iterator[list[int]]:
-    """Yield the tokens of each pass: the guesses that were right, and one token more."""
+    """Yield the tokens of each forward pass: the guesses that were right, and one token more."""
+    text = list(prompt)
     end = min(len(prompt) + max_tokens, model.args.max_position_embeddings)
-    text, cache = list(prompt), model.make_cache()
-    if len(text) > 1:  # the cache always holds the whole text but its last token
+
+    # Between passes, the KV cache holds the whole text except its last token.
+    cache = model.make_cache()
+    if len(text) > 1:
         model(text[:-1], cache, last_only=True)
         cache.keep(range(len(text) - 1))
+
     while len(text) < end:
-        draft = lookup(text)[: end - len(text) - 1]  # 1. Draft.
-        picks = model([text[-1], *draft], cache).argmax(axis=-1).tolist()  # 2. Verify, in one pass.
-        n = 0  # 3. Accept each guess that the model itself picked after the row before it.
+        # 1. Draft. Leave room for the token that the model adds itself.
+        room = end - len(text) - 1
+        draft = lookup(text)[:room]
+
+        # 2. Verify. One pass gives the model's pick after the last token and after each guess.
+        logits = model([text[-1], *draft], cache)
+        picks = logits.argmax(axis=-1).tolist()
+
+        # 3. Accept the guesses up to the first one that differs from the model's pick.
+        n = 0
         while n < len(draft) and draft[n] == picks[n] and picks[n] not in model.eos_ids:
             n += 1
-        cache.keep(range(n + 1))  # 4. Rewind: the later rows followed a wrong guess.
-        text += picks[: n + 1]
-        yield picks[: n + 1]
+        tokens = picks[: n + 1]
+
+        # 4. Rewind. The later rows followed a wrong guess, so the cache must drop them.
+        cache.keep(range(n + 1))
+
+        text += tokens
+        yield tokens
         if text[-1] in model.eos_ids:
             return
+
+
+def show(text: str, was_guessed: bool) -> None:
+    """Print a piece of the reply. On a terminal, an accepted guess is green."""
+    if sys.stdout.isatty():
+        text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", text)  # hide control characters
+        if was_guessed:
+            text = f"\x1b[32m{text}\x1b[0m"
+    print(text, end="", flush=True)
+
+
+def main(question: str, model_name: str | None = None) -> None:
+    model, tokenizer = prompt_lookup.load(model_name)
+    prompt = tokenizer.encode_chat(question)
+
+    reply = []
+    printed = ""
+    passes = 0
+    for tokens in generate(model, prompt):
+        passes += 1
+        for i, token in enumerate(tokens):
+            reply.append(token)
+            # A token may end inside a character, which decodes as U+FFFD until the rest arrives.
+            text = tokenizer.decode(reply).rstrip("\ufffd")
+            show(text[len(printed) :], was_guessed=i < len(tokens) - 1)
+            printed = text
+
+    remainder = tokenizer.decode(reply)[len(printed) :]
+    show(remainder + "\n", was_guessed=False)
+    print(f"{len(reply) / max(passes, 1):.2f} tokens per pass", file=sys.stderr)
 
 
 if __name__ == "__main__":
     if len(sys.argv) not in (2, 3):
         sys.exit('usage: python examples/minimal.py "PROMPT" [MODEL]')
     try:
-        model, tokenizer = prompt_lookup.load(sys.argv[2] if len(sys.argv) == 3 else None)
-        prompt = tokenizer.encode_chat(sys.argv[1])
-    except (ValueError, ImportError) as error:
-        remedy = "; run: pip install -r requirements.txt" if isinstance(error, ImportError) else ""
-        sys.exit(f"error: {error}{remedy}")
-    reply, shown, passes = [], "", 0
-    for passes, tokens in enumerate(generate(model, prompt), 1):  # noqa: B007
-        for i, token in enumerate(tokens, 1):
-            reply.append(token)
-            new = tokenizer.decode(reply).rstrip("\ufffd")[len(shown) :]  # whole characters only
-            shown, color = shown + new, 32 if i < len(tokens) else 0  # green for a kept guess
-            safe = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", new)  # a terminal obeys these
-            print(f"\x1b[{color}m{safe}\x1b[0m" if sys.stdout.isatty() else new, end="", flush=True)
-    print(tokenizer.decode(reply)[len(shown) :], flush=True)
-    print(f"{len(reply) / max(passes, 1):.2f} tokens per pass", file=sys.stderr)
+        main(*sys.argv[1:])
+    except prompt_lookup.InputError as error:
+        sys.exit(f"error: {error}")
+    except ModuleNotFoundError as error:
+        sys.exit(f"error: {error}; run: pip install -r requirements.txt")

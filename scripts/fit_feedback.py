@@ -19,11 +19,10 @@ from unittest.mock import patch
 import numpy as np
 
 from prompt_lookup import AutoDrafter, Draft, Sampler, Step, Tokenizer, load, load_prior
-from prompt_lookup.cli.command import Parser, run_command
+from prompt_lookup.cli.command import Parser, command
 from prompt_lookup.cli.stderr import note
-from prompt_lookup.core.drafter import Limits
 from prompt_lookup.core.likeliest import Likeliest
-from prompt_lookup.core.proposals import begin_reply, report_step
+from prompt_lookup.core.limits import Limits
 from prompt_lookup.drafters import feedback
 from prompt_lookup.drafters.factory import DrafterFactory
 from prompt_lookup.drafters.memory import Memory
@@ -108,12 +107,14 @@ def _examples(replies: list[Any], with_prior: bool, with_memory: bool) -> Iterat
             drafter = _Watched(0, prior=prior, memory=memory)
         drafter.pass_limits = Limits(sampler=Sampler(reply["temp"]))
         first, *passes = reply["passes"]
-        begin_reply(drafter, reply["prompt_ids"] + first[3])
+        drafter.tokens[:] = reply["prompt_ids"] + first[3]
+        drafter.on_start(drafter.tokens)
         for guesses, parents, rows, tokens, read in passes:
             logits: Any = SimpleNamespace(likeliest=Likeliest(read[0], read[1], 0.0))
             step = Step(Draft(guesses, parents), rows, tokens, logits)
             yield from drafter.examples(step)
-            report_step(drafter, step)
+            drafter.tokens.extend(tokens)
+            drafter.on_step(step)
 
 
 def _scores(weights: dict[str, Any], examples: list[_Example]) -> Any:
@@ -187,7 +188,8 @@ def _check(replies: list[Any]) -> None:
         )
 
 
-def _run() -> None:
+@command
+def main() -> None:
     parser = Parser(description=__doc__)
     parser.add_argument("job", choices=["record", "fit", "check"])
     parser.add_argument("recordings", nargs="*", type=Path)
@@ -204,4 +206,4 @@ def _run() -> None:
 
 
 if __name__ == "__main__":
-    run_command(_run)
+    main()

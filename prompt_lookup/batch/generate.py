@@ -12,11 +12,11 @@ from prompt_lookup.batch.batch import Batch
 from prompt_lookup.batch.job import Result
 from prompt_lookup.batch.lines import LINE_SETTINGS, check_keys, in_our_names, request_of
 from prompt_lookup.chat.tokenizer import Tokenizer, check_tokenizer
-from prompt_lookup.core.drafter import Drafter
 from prompt_lookup.core.errors import InputError
 from prompt_lookup.core.ranges import PARALLEL
 from prompt_lookup.core.runner import Runner
 from prompt_lookup.core.target import Target, check_model
+from prompt_lookup.decoder import Drafter
 from prompt_lookup.drafters.factory import DrafterFactory
 from prompt_lookup.drafters.memory import Memory
 from prompt_lookup.engine.engine import Engine

@@ -10,15 +10,15 @@ import re
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from traceback import walk_tb
+from functools import wraps
 from typing import NoReturn
 
 from prompt_lookup.cli.stderr import discard, say, showing_notes
+from prompt_lookup.core.blame import is_system_failure
 from prompt_lookup.core.errors import InputError
 from prompt_lookup.core.ranges import Range
 from prompt_lookup.system import signals
 
-USER_CODE = "user_drafter"  # the module name under which a drafter's file runs
 INTERRUPTED = 130  # as a shell reports SIGINT
 PIPE_CLOSED = 141  # and SIGPIPE
 on_exit: list[Callable[[int], None]] = []  # told the status, after all else has been printed
@@ -49,8 +49,12 @@ def ranged(allowed: Range) -> Callable[[str], float]:
     return number
 
 
-def run_command(command: Callable[[], int | None]) -> None:
-    """Run it, and exit with its status unless that is 0."""
+def command(function: Callable[[], int | None]) -> Callable[[], None]:
+    """Make a script's entry point, which exits with the function's status unless that is 0."""
+    return wraps(function)(lambda: _run(function))
+
+
+def _run(function: Callable[[], int | None]) -> None:
     # Imports and indexes make many lasting objects, and collecting among them only takes time.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
@@ -64,7 +68,7 @@ def run_command(command: Callable[[], int | None]) -> None:
     os.environ.setdefault("MLX_ENABLE_TF32", "0")
     try:
         with showing_notes(), signals.handled_by():
-            status = _status_of(command)
+            status = _status_of(function)
     except BrokenPipeError:
         status = PIPE_CLOSED
     finally:
@@ -81,12 +85,12 @@ def run_command(command: Callable[[], int | None]) -> None:
         sys.exit(status)
 
 
-def _status_of(command: Callable[[], int | None]) -> int:
+def _status_of(function: Callable[[], int | None]) -> int:
     try:
         if sys.stdout is None:
             raise InputError("stdout is closed; send it to a file or to /dev/null")
         try:
-            return command() or 0
+            return function() or 0
         finally:
             with signals.deferred():
                 at_end.close()
@@ -99,10 +103,8 @@ def _status_of(command: Callable[[], int | None]) -> int:
         if not _is_required(error.name):
             raise
         say(f"error: {error.name} is not installed; run: pip install -r requirements.txt")
-    except (MemoryError, OSError, RuntimeError) as error:
-        modules = [frame.f_globals.get("__name__") for frame, _ in walk_tb(error.__traceback__)]
-        ours = type(error) is RuntimeError or not isinstance(error, RuntimeError | BrokenPipeError)
-        if USER_CODE in modules or not ours:
+    except Exception as error:
+        if isinstance(error, BrokenPipeError) or not is_system_failure(error):
             raise
         say(f"error: {_described(error)}")
     return 1

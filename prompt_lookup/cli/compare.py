@@ -4,10 +4,10 @@ from typing import Any
 
 from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.cli.stderr import note, say
-from prompt_lookup.core.drafter import Drafter
 from prompt_lookup.core.target import Target
-from prompt_lookup.decoder import PromptLookupDecoder
+from prompt_lookup.decoder import Drafter
 from prompt_lookup.engine.reply import Reply, Transcriber
+from prompt_lookup.extensions.decoder import ExtendedDecoder
 from prompt_lookup.measuring.ties import judge
 
 _MEANING = {
@@ -24,7 +24,7 @@ def compare(model: Target, tokenizer: Tokenizer, reply: Reply) -> None:
     request = reply.request
     plain = Reply(request)
     transcriber = Transcriber(plain, tokenizer, model.eos_ids)
-    decoder = PromptLookupDecoder(model, Drafter(), request.sampler, request.grammar)
+    decoder = ExtendedDecoder(model, Drafter(), request.sampler, request.grammar)
     found: dict[str, Any] = {}
     try:
         for i, step in enumerate(decoder.steps(request.prompt_ids, request.max_tokens)):

@@ -7,7 +7,7 @@ import runpy
 from collections.abc import Mapping
 
 import prompt_lookup as pl
-from prompt_lookup.cli.command import USER_CODE
+from prompt_lookup.core.blame import USER_CODE
 from prompt_lookup.core.errors import InputError, reading
 
 _OPTIONS = ("n_draft", "ngram_max", "ngram_min", "short_tail", "most_recent")
@@ -17,7 +17,7 @@ def find_drafter(
     name: str, flags: Mapping[str, object]
 ) -> tuple[type[pl.Drafter], dict[str, object]]:
     """The class that `--drafter` names, and those of the `flags` that were given for it."""
-    from prompt_lookup.core.proposals import check_spelling
+    from prompt_lookup.extensions.proposals import check_spelling
 
     if name == "none":
         return pl.Drafter, {}

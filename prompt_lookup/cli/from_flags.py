@@ -3,23 +3,31 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from prompt_lookup.chat.prompts import Prompt
+from prompt_lookup.chat.prompts import Prompt, chat_prompt, raw_prompt
 from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.cli.command import at_end, on_idle
 from prompt_lookup.cli.drafting import source_ids
-from prompt_lookup.cli.inputs import Inputs
+from prompt_lookup.cli.inputs import Inputs, is_raw
 from prompt_lookup.cli.remembering import open_memory
 from prompt_lookup.cli.settings import Settings
 from prompt_lookup.cli.stderr import note_later
-from prompt_lookup.core.drafter import Drafter
-from prompt_lookup.core.last_cache import LastCache
 from prompt_lookup.core.runner import Runner
+from prompt_lookup.decoder import Drafter
 from prompt_lookup.drafters.factory import DrafterFactory
 from prompt_lookup.engine.engine import Engine
 from prompt_lookup.engine.prefix_cache import PrefixCache
 from prompt_lookup.engine.prompt_store import PromptStore, StoredLastCache
 from prompt_lookup.engine.request import Request
+from prompt_lookup.extensions.last_cache import LastCache
 from prompt_lookup.runners.load import load_draft_model
+
+
+def prompt(args: Settings, given: Inputs, model: Runner, tokenizer: Tokenizer) -> Prompt:
+    if is_raw(args, tokenizer):
+        return raw_prompt(model, tokenizer, given.text)
+    prefix = args.prefill_response or ""
+    options = args.template_options
+    return chat_prompt(model, tokenizer, given.text, args.system, prefix=prefix, options=options)
 
 
 def request(

@@ -10,8 +10,8 @@ from prompt_lookup.cli.results import print_results
 from prompt_lookup.cli.screen import Screen
 from prompt_lookup.cli.settings import Settings
 from prompt_lookup.core.runner import Runner
-from prompt_lookup.decoder import PromptLookupDecoder
 from prompt_lookup.engine.reply import Reply
+from prompt_lookup.extensions.decoder import ExtendedDecoder
 
 
 class Session:
@@ -23,7 +23,7 @@ class Session:
         self._args = args
         self._given = given
         drafter = from_flags.drafter(args, given, model, tokenizer)
-        self._decoder = PromptLookupDecoder(model, drafter)
+        self._decoder = ExtendedDecoder(model, drafter)
         self._decoder.last_cache = from_flags.prompt_cache(args, model)
 
     def prompt(self, turns: Sequence[str | Mapping[str, object]], prefix: str = "") -> Prompt:

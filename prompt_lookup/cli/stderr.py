@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from queue import Full, Queue
 from threading import Thread
+from traceback import format_exception
 from typing import TextIO
 
 _log = logging.getLogger("prompt_lookup")
@@ -86,6 +87,8 @@ def be_quiet() -> None:
 class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         say(record.getMessage())
+        if record.exc_info:
+            to_stderr(escape_controls("".join(format_exception(*record.exc_info))))
 
 
 @contextmanager

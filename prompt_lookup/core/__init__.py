@@ -1,1 +1,1 @@
-"""What main.py, decoder.py and model.py import."""
+"""What decoder.py and model.py build on. Nothing in this folder imports either of them."""

@@ -12,25 +12,28 @@ from prompt_lookup.core.likeliest import Likeliest, find_likeliest
 
 
 class Logits:
-    """MLX or NumPy logits, (rows, V). Reading anything from them waits for the device.
+    """MLX or NumPy logits, (rows, V). Reading anything from them waits for the device."""
 
-    A drafter that learns from every row asks for the `n_likeliest` tokens of each as well.
-    """
-
-    def __init__(self, values: Any, n_likeliest: int = 0) -> None:
+    def __init__(self, values: Any) -> None:
         """Give the device all that it has to do for this pass, and return without waiting."""
         self._values = values
         self._best = values.argmax(axis=-1)
         self._highest = values.max(axis=-1)
-        began = perf_counter()
-        self._found = find_likeliest(values, n_likeliest) if n_likeliest else ()
-        self._seconds = perf_counter() - began
+        self._found: tuple[Any, ...] = ()
         # The host shares its memory with the device, so it reads a row where it is. But NumPy has
         # no bfloat16, so it is shown the bits of those.
         self._is_bfloat16 = isinstance(values, mx.array) and values.dtype == mx.bfloat16
         self._readable = values.view(mx.uint16) if self._is_bfloat16 else values
         self.arrived_at = 0.0
-        mx.async_eval(self._best, self._highest, self._found, self._readable)
+        mx.async_eval(self._best, self._highest, self._readable)
+
+    def start_finding_likeliest(self, n: int) -> None:
+        """Have the device also find each row's `n` likeliest tokens, for `likeliest`."""
+        if n:
+            began = perf_counter()
+            self._found = find_likeliest(self._values, n)
+            self._seconds = perf_counter() - began
+            mx.async_eval(self._found)
 
     def wait(self) -> None:
         if not self.arrived_at:

@@ -4,7 +4,7 @@ import sys
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
-from prompt_lookup.core.errors import SettingError
+from prompt_lookup.core.errors import InputError, SettingError
 
 
 class Range(NamedTuple):
@@ -25,6 +25,14 @@ class Range(NamedTuple):
     def check(self, name: str, value: Any) -> None:
         if value not in self:
             raise SettingError(name, f"{name} cannot be {value!r:.40}; use {self}")
+
+
+def check_ngram_sizes(ngram_max: int, ngram_min: int) -> None:
+    if not 1 <= ngram_min <= ngram_max:
+        raise InputError(
+            f"n-grams cannot run from {ngram_min} up to {ngram_max}; set --ngram-min from 1 "
+            "to --ngram-max"
+        )
 
 
 PENALTY = Range(float, -2, 2)

@@ -39,6 +39,11 @@ class Sampler:
         penalties = self.frequency_penalty, self.presence_penalty, self.repetition_penalty - 1
         return bool(self.bias) or any(penalties)
 
+    @property
+    def is_greedy(self) -> bool:
+        """Whether this always picks the highest logit. A subclass might not, so it never counts."""
+        return type(self) is Sampler and self.temp == 0 and not self.penalises
+
     def _penalised(self, logits: np.ndarray, history: Sequence[int]) -> np.ndarray:
         logits = logits.copy()
         ids, counts = np.unique(np.array(history[self.prompt_length :], int), return_counts=True)
@@ -139,11 +144,6 @@ class Constraint(Protocol):
 @runtime_checkable
 class MayBeJson(Protocol):
     is_json: bool  # of a constraint: the whole answer is JSON
-
-
-def is_greedy(sampler: Sampler) -> bool:
-    """Whether it always takes the highest logit. A subclass might not, so it never counts."""
-    return type(sampler) is Sampler and sampler.temp == 0 and not sampler.penalises
 
 
 def draw_ahead(sampler: Sampler, position: int, n: int, vocab_size: int) -> None:

@@ -5,9 +5,10 @@ from time import perf_counter
 
 import numpy as np
 
-from prompt_lookup.core.drafter import Limits, Step
-from prompt_lookup.core.sampling import Sampler, is_greedy
+from prompt_lookup.core.limits import Limits
+from prompt_lookup.core.sampling import Sampler
 from prompt_lookup.core.target import Target
+from prompt_lookup.decoder import Step
 from prompt_lookup.drafters.budget import MAX_GUESSES, Budget
 from prompt_lookup.drafters.followers import Context, Probs
 from prompt_lookup.drafters.predictor import Predictor
@@ -118,7 +119,7 @@ class DraftModel:
         for step in self._decoder.continued(text, 1, sampler, depth):
             logits = step.logits[0]
             odds = np.exp(_SHARPNESS * (logits - logits.max()))
-            if not is_greedy(self._decoder.sampler):  # the large model draws the same numbers
+            if not self._decoder.sampler.is_greedy:  # the large model draws the same numbers
                 odds[step.tokens[0]] += odds.sum()
             for token, prob in looked_up.items():
                 odds[token : token + 1] *= 1 + _AGREEMENT * prob

@@ -10,14 +10,15 @@ It has three ideas, each in a file of its own:
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
-from prompt_lookup.core.drafter import Draft, Limits, Step
-from prompt_lookup.core.ngrams import IndexedDrafter
+from prompt_lookup.core.limits import Limits
 from prompt_lookup.core.sampling import Sampler
 from prompt_lookup.core.target import Target
+from prompt_lookup.decoder import Draft, Step
 from prompt_lookup.drafters.asking import DraftModel
 from prompt_lookup.drafters.budget import Budget
 from prompt_lookup.drafters.feedback import LIKELIEST, Feedback
 from prompt_lookup.drafters.followers import Followers
+from prompt_lookup.drafters.index import IndexedDrafter
 from prompt_lookup.drafters.matches import Matcher
 from prompt_lookup.drafters.memory import Memory
 from prompt_lookup.drafters.predictor import Predictor

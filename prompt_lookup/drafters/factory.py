@@ -5,11 +5,11 @@ from copy import copy
 from typing import Any
 
 from prompt_lookup.chat.tokenizer import Tokenizer
-from prompt_lookup.core.drafter import Drafter
-from prompt_lookup.core.ngrams import IndexedDrafter, NgramIndex, Overlay
 from prompt_lookup.core.target import Target
+from prompt_lookup.decoder import Drafter
 from prompt_lookup.drafters.auto import AutoDrafter
 from prompt_lookup.drafters.budget import Budget
+from prompt_lookup.drafters.index import IndexedDrafter, NgramIndex, Overlay
 from prompt_lookup.drafters.memory import Memory
 from prompt_lookup.drafters.small_model import ModelDrafter
 from prompt_lookup.drafters.stored.budget import RememberedBudget

@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from prompt_lookup.core.drafter import Step
+from prompt_lookup.decoder import Step
 from prompt_lookup.drafters.followers import LISTED, Context, Followers, Probs, likeliest
 
 LIKELIEST = 16  # tokens that are read from each row

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from heapq import nlargest
 from operator import itemgetter
 
-from prompt_lookup.core.ngrams import BOUNDARY, NgramIndex
+from prompt_lookup.drafters.index import BOUNDARY, NgramIndex
 from prompt_lookup.drafters.memory import Memory
 
 # A place in the text is 0 or more. Places in the sources, and in earlier replies, count up from

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from prompt_lookup.core.ngrams import BOUNDARY, NgramIndex
 from prompt_lookup.drafters.followers import Followers
+from prompt_lookup.drafters.index import BOUNDARY, NgramIndex
 
 MOST_TOKENS = 100_000  # of earlier replies, which take about 50 MB; then the older half is dropped
 _LEAD_IN = 4  # a reply is kept with this many tokens before it, so that its start can be matched

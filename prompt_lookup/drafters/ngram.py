@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from prompt_lookup.core.drafter import Draft, Found
-from prompt_lookup.core.ngrams import BOUNDARY, IndexedDrafter
+from prompt_lookup.decoder import Draft
+from prompt_lookup.drafters.index import BOUNDARY, IndexedDrafter
+from prompt_lookup.drafters.origins import Found
 
 
 @dataclass

@@ -8,11 +8,12 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from prompt_lookup.core.drafter import Found, Limits, Origin
-from prompt_lookup.core.ngrams import BOUNDARY
+from prompt_lookup.core.limits import Limits
 from prompt_lookup.drafters.feedback import Feedback, Question
 from prompt_lookup.drafters.followers import Context, Probs
+from prompt_lookup.drafters.index import BOUNDARY
 from prompt_lookup.drafters.matches import CONVINCING, SOURCES_START, Matcher, Node
+from prompt_lookup.drafters.origins import Found, Origin
 from prompt_lookup.drafters.prior import LONGEST
 from prompt_lookup.drafters.scoring import Scorer
 

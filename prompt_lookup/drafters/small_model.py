@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from prompt_lookup.core.drafter import Draft, Drafter, Step
 from prompt_lookup.core.errors import InputError
 from prompt_lookup.core.sampling import Sampler
 from prompt_lookup.core.target import Target
-from prompt_lookup.decoder import PromptLookupDecoder
+from prompt_lookup.decoder import Draft, Drafter, Step
+from prompt_lookup.extensions.decoder import ExtendedDecoder
 
 
-class SmallDecoder(PromptLookupDecoder):
+class SmallDecoder(ExtendedDecoder):
     def __init__(self, model: Target, sampler: Sampler | None) -> None:
         super().__init__(model, Drafter(), sampler)
 

@@ -9,8 +9,10 @@ from heapq import heappop, heappush
 from operator import itemgetter
 from typing import NamedTuple
 
-from prompt_lookup.core.drafter import Draft, Limits, Origin
+from prompt_lookup.core.limits import Limits
+from prompt_lookup.decoder import Draft
 from prompt_lookup.drafters.followers import Context, Probs
+from prompt_lookup.drafters.origins import Origin
 from prompt_lookup.drafters.predictor import Predictor
 
 # Most of drafting's time goes to scoring what may follow a guess. After a short match, we put that

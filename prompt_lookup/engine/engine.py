@@ -1,6 +1,6 @@
 """The engine: a queue of requests, and the replies that are running.
 
-Each running reply has its own `decode`, the loop of decoder.py, and the engine advances them in
+Each running reply has its own copy of decoder.py's loop, and the engine advances them in
 turn. Only step 2, the model's pass, is taken by all of them together: see shared_pass.py. They
 join and leave between passes, and fail one by one.
 """
@@ -15,11 +15,11 @@ from threading import Condition
 from time import perf_counter
 
 from prompt_lookup.chat.tokenizer import Tokenizer
+from prompt_lookup.core.blame import is_readers_mistake
 from prompt_lookup.core.caches import plan_checkpoints
-from prompt_lookup.core.drafter import Step
 from prompt_lookup.core.runner import Runner
 from prompt_lookup.core.target import Target, checked_prompt
-from prompt_lookup.decoder import decode
+from prompt_lookup.decoder import Step
 from prompt_lookup.drafters.auto import AutoDrafter
 from prompt_lookup.drafters.factory import DrafterFactory
 from prompt_lookup.engine import shared_pass
@@ -39,7 +39,7 @@ _log = logging.getLogger(__name__)
 class _Running:
     reply: Reply
     generation: SharingGeneration
-    steps: Iterator[Step | None]  # its `decode`
+    steps: Iterator[Step | None]  # from `generation.run()`
     transcriber: Transcriber
     prefill_seconds: float
 
@@ -188,7 +188,7 @@ class Engine:
             generation.clock = self._clock
             transcriber = Transcriber(reply, self.tokenizer, self.model.eos_ids)
             self._running.append(
-                _Running(reply, generation, decode(generation), transcriber, restoring)
+                _Running(reply, generation, generation.run(), transcriber, restoring)
             )
         except Exception as error:
             reply.fail(error)
@@ -311,6 +311,8 @@ class Engine:
         except Exception as error:
             if run in self._running:
                 self._running.remove(run)
+            if is_readers_mistake(error):
+                _log.error("A reply failed in your code:", exc_info=error)
             run.reply.fail(error)
 
     @contextmanager

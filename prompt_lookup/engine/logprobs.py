@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from prompt_lookup.chat.tokenizer import Tokenizer
-from prompt_lookup.core.drafter import Step
+from prompt_lookup.decoder import Step
 
 _LEAST = -9999.0  # JSON has no infinity
 

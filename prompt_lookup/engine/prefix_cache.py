@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from prompt_lookup.core.caches import checkpoints_of, copy_of_prefix, nearest, plan_checkpoints
-from prompt_lookup.core.drafter import Drafter
 from prompt_lookup.core.target import Cache, Target, common_prefix
-from prompt_lookup.decoder import Generation
+from prompt_lookup.decoder import Drafter, Generation
 from prompt_lookup.engine.prompt_store import BLOCK, PromptStore
 
 _MOST_KEPT = 8

@@ -25,10 +25,10 @@ import numpy as np
 
 from prompt_lookup.core.caches import Checkpointed, Storable, checkpoints_of
 from prompt_lookup.core.errors import writing
-from prompt_lookup.core.last_cache import LastCache
 from prompt_lookup.core.runner import Runner
-from prompt_lookup.core.target import Cache, Target
+from prompt_lookup.core.target import Cache
 from prompt_lookup.engine.fingerprint import fingerprint
+from prompt_lookup.extensions.last_cache import LastCache
 from prompt_lookup.system.cache_folder import checksum, fetch
 from prompt_lookup.system.files import remove_leftovers, write_atomically
 from prompt_lookup.system.machine import hardware, versions
@@ -183,12 +183,12 @@ class StoredLastCache(LastCache):
         super().__init__()
         self._disk = disk
 
-    def take(self, model: Target, prompt: list[int]) -> Cache:
+    def take(self, prompt: list[int]) -> Cache | None:
         self.save()
-        return super().take(model, prompt)
+        return super().take(prompt)
 
-    def _better_than(self, cache: Cache, prompt: list[int]) -> Cache:
-        return self._disk.better_than(cache, prompt)
+    def prepare(self, cache: Cache, prompt: list[int]) -> Cache:
+        return super().prepare(self._disk.better_than(cache, prompt), prompt)
 
     def save(self) -> None:
         if self.last:

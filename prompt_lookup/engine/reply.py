@@ -9,7 +9,7 @@ from typing import Any
 
 from prompt_lookup.chat.replies.splitter import thought_and_answer
 from prompt_lookup.chat.tokenizer import Tokenizer
-from prompt_lookup.core.drafter import Step
+from prompt_lookup.decoder import Step
 from prompt_lookup.engine.logprobs import Scored, score
 from prompt_lookup.engine.request import Request
 from prompt_lookup.engine.text import Piece, TextOfReply

@@ -1,6 +1,6 @@
 """How a reply takes part in a pass that it shares, while it runs decoder.py's loop unchanged.
 
-Its `verify` only sets its rows aside. `decode` yields right after that, so the engine can collect
+Its `verify` only sets its rows aside. The loop yields right after that, so the engine can collect
 the rows of all replies, and start one pass for them. Each then goes on with its own logits.
 """
 
@@ -10,11 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from prompt_lookup.core.drafter import Step
 from prompt_lookup.core.logits import Logits
-from prompt_lookup.core.proposals import use_the_wait
 from prompt_lookup.core.target import Target
-from prompt_lookup.decoder import Generation
+from prompt_lookup.decoder import Step
+from prompt_lookup.extensions.generation import CheckedGeneration
 from prompt_lookup.runners.shared_cache import Rows, run_together
 
 
@@ -27,7 +26,8 @@ class _PromisedLogits(Logits):
         self.is_started = False
 
     def start(self, values: Any) -> None:
-        super().__init__(values, self._n_likeliest)
+        super().__init__(values)
+        self.start_finding_likeliest(self._n_likeliest)
         self.is_started = True
 
     def wait(self) -> None:
@@ -36,7 +36,7 @@ class _PromisedLogits(Logits):
         super().wait()
 
 
-class SharingGeneration(Generation):
+class SharingGeneration(CheckedGeneration):
     """The engine sets `clock` once, and `shares_next_pass` before each draft."""
 
     clock: Callable[[], float]
@@ -51,7 +51,7 @@ class SharingGeneration(Generation):
         self.share_of_seconds = None
         if not self.shares_next_pass:
             return super().forward(tokens, positions, mask)
-        self.promised = _PromisedLogits(partial(self.model, *self.rows), self.drafter.n_likeliest)
+        self.promised = _PromisedLogits(partial(self.model, *self.rows), self.hooks.n_likeliest)
         return self.promised
 
     def report(self, step: Step, seconds: float) -> None:
@@ -67,7 +67,7 @@ def start_together(model: Target, generations: Sequence[SharingGeneration]) -> N
     for generation, values in zip(generations, all_values, strict=True):
         generation.promised.start(values)
     for generation in generations:
-        use_the_wait(generation, len(generation.rows.tokens))
+        generation.overlap_host_work(len(generation.rows.tokens))
 
 
 def give_up_sharing(generations: Sequence[SharingGeneration]) -> None:

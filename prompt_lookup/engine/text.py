@@ -8,13 +8,13 @@ from typing import NamedTuple
 from prompt_lookup.chat.prompts import reply_format_after
 from prompt_lookup.chat.replies.reply_format import ReplyFormat
 from prompt_lookup.chat.tokenizer import Tokenizer, check_tokenizer
-from prompt_lookup.core.drafter import Step
 from prompt_lookup.core.errors import SettingError
 from prompt_lookup.core.sampling import Constraint, MayBeJson
 from prompt_lookup.core.target import checked_prompt
-from prompt_lookup.decoder import Generation, PromptLookupDecoder
+from prompt_lookup.decoder import Generation, Step
 from prompt_lookup.engine.answer_mask import AnswerMask
 from prompt_lookup.engine.logprobs import Scored
+from prompt_lookup.extensions.decoder import ExtendedDecoder
 
 
 class Span(NamedTuple):
@@ -46,7 +46,7 @@ class Piece:
 
 
 def stream_text(
-    decoder: PromptLookupDecoder,
+    decoder: ExtendedDecoder,
     tokenizer: Tokenizer,
     prompt_ids: Sequence[int],
     max_tokens: int = 256,

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from prompt_lookup.core.errors import InputError, reading
-from prompt_lookup.core.model_args import ModelArgs
 from prompt_lookup.core.ranges import Range
 from prompt_lookup.core.rope import RoPEArgs
 from prompt_lookup.loading.files import refuse_other_formats, weight_files
+from prompt_lookup.model import ModelArgs
 from prompt_lookup.system.files import read_json
 
 Config = dict[str, Any]

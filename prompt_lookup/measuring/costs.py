@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from prompt_lookup.core.drafter import Draft, Drafter, Step
 from prompt_lookup.core.errors import InputError
 from prompt_lookup.core.target import Target
-from prompt_lookup.decoder import PromptLookupDecoder
+from prompt_lookup.decoder import Draft, Drafter, Step
 from prompt_lookup.drafters.budget import MAX_GUESSES
+from prompt_lookup.extensions.decoder import ExtendedDecoder
 
 ROOM = 4 * MAX_GUESSES  # the context that one round needs beyond its prompt
 
@@ -37,7 +37,7 @@ def time_passes(
     rng = np.random.default_rng(0)
     drafter = _Filler()
     prompt = rng.integers(model.args.vocab_size, size=context).tolist()
-    decoder = PromptLookupDecoder(model, drafter)
+    decoder = ExtendedDecoder(model, drafter)
     steps: Iterator[Step] = iter(())
     while True:
         seconds = np.zeros((len(shapes), 1 + MAX_GUESSES))

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from prompt_lookup.core.caches import plan_checkpoints
-from prompt_lookup.core.drafter import Draft, Drafter
-from prompt_lookup.core.last_cache import cut_back
 from prompt_lookup.core.sampling import Sampler
 from prompt_lookup.core.target import Target, common_prefix
-from prompt_lookup.decoder import Generation, PromptLookupDecoder, decode
+from prompt_lookup.decoder import Draft, Drafter, Generation
 from prompt_lookup.engine.request import Request
+from prompt_lookup.extensions.decoder import ExtendedDecoder
+from prompt_lookup.extensions.generation import CheckedGeneration
+from prompt_lookup.extensions.last_cache import cut_back
 from prompt_lookup.measuring.ties import judge, rounding
 
 SIZES = (3, 7, 15, 31)  # guesses; MLX chooses other kernels as the rows grow
@@ -30,11 +31,11 @@ class Probe:
 
     def before(self, text: list[int]) -> None:
         """Have the cache hold all of the text but its last token."""
-        cache = cut_back(self, text)
+        cache = cut_back(self.cache, self.tokens, text)
         cached = text[:-1]
         if cache.offset < len(cached):
             plan_checkpoints(cache, [len(cached)])
-            list(decode(Generation(self._model, cache, cached, 1, Drafter(), Sampler())))
+            list(CheckedGeneration(self._model, cache, cached, 1, Drafter(), Sampler()).run())
         self.tokens = text
 
     def logits(self, draft: Draft, kept: Sequence[int] = (0,), then: int = -1) -> np.ndarray:
@@ -91,6 +92,6 @@ def check_reply(
     if plain == drafted:
         return same
     i = common_prefix(plain, drafted)
-    decoder = PromptLookupDecoder(model, Drafter())
+    decoder = ExtendedDecoder(model, Drafter())
     *_, step = decoder.steps(prompt, i + 1)
     return same | judge(Request(prompt), step, drafted, i)

@@ -14,12 +14,11 @@ from typing import Any
 import numpy as np
 
 from prompt_lookup.chat.tokenizer import Tokenizer
-from prompt_lookup.core.drafter import Drafter
 from prompt_lookup.core.errors import InputError
 from prompt_lookup.core.runner import Runner
 from prompt_lookup.core.sampling import Sampler
 from prompt_lookup.core.target import Target
-from prompt_lookup.decoder import PromptLookup
+from prompt_lookup.decoder import Drafter, PromptLookup
 from prompt_lookup.drafters.auto import AutoDrafter
 from prompt_lookup.drafters.factory import DrafterFactory
 from prompt_lookup.measuring import costs

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from prompt_lookup.core.drafter import Step
+from prompt_lookup.decoder import Step
 from prompt_lookup.engine.request import Request
 
 # How far rounding may move a logit, as a share of the row's largest. Each is a few last places.

@@ -9,11 +9,11 @@ from typing import Any
 import mlx.core as mx
 
 from prompt_lookup.chat.tokenizer import Tokenizer
-from prompt_lookup.core.drafter import Drafter, Step
 from prompt_lookup.core.runner import Runner
 from prompt_lookup.core.sampling import Sampler
 from prompt_lookup.core.target import Cache
-from prompt_lookup.decoder import PromptLookupDecoder
+from prompt_lookup.decoder import Drafter, Step
+from prompt_lookup.extensions.decoder import ExtendedDecoder
 from prompt_lookup.loading.checkpoint import eos_ids
 
 
@@ -76,7 +76,7 @@ def run_ours(
     clocked = _Clocked(model, model.traits)
     tokens: list[int] = []
     times = [perf_counter()]
-    for step in PromptLookupDecoder(clocked, drafter, sampler).steps(prompt, limit):
+    for step in ExtendedDecoder(clocked, drafter, sampler).steps(prompt, limit):
         times.append(perf_counter())
         if tokens and step.output:  # what follows the prompt's pass counts as the prompt's time
             clocked.arrived_at = step.output.arrived_at

@@ -76,7 +76,7 @@ def load(
         if is_ours:
             model.cache_type = PortableKVCache
         if wants_kernels:
-            _note_slowness(" and ".join(changed))
+            _note_slowness(*changed)
     with reading(f"the weights in {folder}"):
         mx.eval(model.parameters())
     keep_in_memory()
@@ -101,10 +101,13 @@ def check_are_theirs(model: object, tokenizer: object, function: str) -> None:
 
 
 @cache  # so that it is said once, though a draft model is loaded too
-def _note_slowness(files: str) -> None:
+def _note_slowness(*files: str) -> None:
+    names = " and ".join(files)
+    has_source = all(map(model_code.has_source, files))
+    cause = f"You have changed {names}" if has_source else f"The source of {names} is missing"
     logging.getLogger(__name__).warning(
-        f"You have changed {files}, so MLX runs it as written, as with --pure-mlx. That is slower "
-        "than our CPU kernels, which fit only the original."
+        f"{cause}, so MLX runs the model as written, as with --pure-mlx. That is slower than our "
+        "CPU kernels, which fit only the original code."
     )
 
 

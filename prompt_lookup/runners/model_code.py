@@ -6,28 +6,40 @@ there. So they are used only while the code is the same. Comments, docstrings an
 
 import ast
 import hashlib
-import inspect
 from functools import cache
+from pathlib import Path
 
 from prompt_lookup import model
 from prompt_lookup.core import rope
 
 # After a change on purpose, tests/core/test_changing_the_core.py says what to put here.
-TESTED = {"model.py": "bb239c7a054bc010", "rope.py": "ddef6d375328cb4a"}
+TESTED = {"model.py": "5622e36a0230dd8d", "rope.py": "ddef6d375328cb4a"}
+_FILES = {"model.py": Path(model.__file__), "rope.py": Path(rope.__file__)}
 
 
 @cache
 def digests() -> dict[str, str]:
-    sources = {"model.py": inspect.getsource(model), "rope.py": inspect.getsource(rope)}
-    return {name: digest_of(source) for name, source in sources.items()}
+    """A compiled file with no source cannot be compared, so it counts as changed."""
+    return {
+        name: digest_of(file.read_bytes()) if has_source(name) else _hash(file.read_bytes())
+        for name, file in _FILES.items()
+    }
+
+
+def has_source(name: str) -> bool:
+    return _FILES[name].suffix == ".py"
 
 
 def changed_files() -> list[str]:
     return [name for name, digest in digests().items() if digest != TESTED[name]]
 
 
-def digest_of(source: str) -> str:
-    return hashlib.sha256(repr(_plain(ast.parse(source))).encode()).hexdigest()[:16]
+def digest_of(source: str | bytes) -> str:
+    return _hash(repr(_plain(ast.parse(source))).encode())
+
+
+def _hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
 
 
 def _plain(tree: object) -> object:

@@ -19,6 +19,12 @@ def cache_path(kind: str, *identity: object) -> Path:
     return user_cache_path("mlx-prompt-lookup") / kind / digest.hexdigest()[:24]
 
 
+def code_in(folder: Path) -> list[bytes]:
+    """Return the modules under a folder, for an `identity`. Some installs have only .pyc files."""
+    paths = sorted(folder.rglob("*.py")) or sorted(folder.rglob("*.pyc"))
+    return [path.read_bytes() for path in paths]
+
+
 def store(path: Path, content: bytes) -> None:
     """Write it after a checksum, which also covers its name."""
     with suppress(OSError):

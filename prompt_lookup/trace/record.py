@@ -5,7 +5,8 @@ from numbers import Integral
 from typing import Any
 
 from prompt_lookup.chat.tokenizer import Tokenizer
-from prompt_lookup.core.drafter import Found
+from prompt_lookup.decoder import matching_row
+from prompt_lookup.drafters.origins import Found
 from prompt_lookup.engine.reply import Reply
 from prompt_lookup.engine.text import Piece
 
@@ -47,7 +48,9 @@ def _verdicts(piece: Piece, n_used: int) -> list[str]:
     step = piece.step
     assert step
     path = step.rows[:n_used]
-    last = step.draft.child(path[-1], step.tokens[n_used - 1]) if piece.finish_reason else None
+    last = (
+        matching_row(step.draft, path[-1], step.tokens[n_used - 1]) if piece.finish_reason else None
+    )
     verdicts = ["kept"]
     for row, parent in enumerate(step.draft.parents, 1):
         if row in path:

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -28,6 +29,7 @@ from prompt_lookup import (
 )
 
 PROMPT = [1, 2, 3, 4, 5] * 4
+OUR_FILES = re.compile(r"prompt_lookup|/(decoder|model)\.py$")
 
 
 def test_the_hooks_hear_of_each_reply_and_each_pass():
@@ -85,7 +87,7 @@ def test_an_interrupt_at_any_line_leaves_the_decoder_usable(backend, make, strid
         def interrupt(frame, event, _, lines=lines, at=at):
             if event == "line" and next(lines) == at:
                 raise KeyboardInterrupt
-            return interrupt if "prompt_lookup" in frame.f_code.co_filename else None
+            return interrupt if OUR_FILES.search(frame.f_code.co_filename) else None
 
         tracer = sys.gettrace()
         sys.settrace(interrupt)

@@ -1,5 +1,6 @@
 """A reader changes main.py, decoder.py or model.py, and the very next run shows it."""
 
+import ast
 import json
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import pytest
 
 from fakes import needs_kernels
 from folders import ROOT
-from prompt_lookup import load
+from prompt_lookup import Grammar, PromptLookup, PromptLookupDecoder, decoder, load
 from prompt_lookup.runners import model_code
 from recipes import copy_project, replace_once
 
@@ -74,9 +75,9 @@ def before(line, word):
 def test_a_change_to_decoder_py_shows_and_the_run_names_its_drafter(changed):
     run = changed(
         "decoder.py",
-        before("        draft = generation.draft()", "MY PASS"),
-        before("        cache = self.last_cache.take(", "MY DECODER"),
-        ("        for text in (self.text_index, self.sources):", "        for text in ():"),
+        before("            draft = self.draft()", "MY PASS"),
+        before("        cache = self.make_cache(", "MY DECODER"),
+        ("        for text in (self.text, self.sources):", "        for text in ():"),
     )
     usual = run(*PROMPT, "--json")
     assert usual.stderr.count("MY PASS") == json.loads(usual.stdout)["passes"] > 0
@@ -86,8 +87,6 @@ def test_a_change_to_decoder_py_shows_and_the_run_names_its_drafter(changed):
 
 @pytest.mark.parametrize("way", ["prompt", "compare", "chat", "edit", "batch"])
 def test_every_way_in_runs_the_one_loop(way, command, mistral, monkeypatch, tmp_path):
-    from prompt_lookup import decoder
-
     def counted(name, method):
         return lambda *args, **named: calls.append(name) or method(*args, **named)
 
@@ -108,10 +107,33 @@ def test_every_way_in_runs_the_one_loop(way, command, mistral, monkeypatch, tmp_
     assert calls.count("draft") == 3 * (n_decoders or 2)
 
 
-def test_only_decode_takes_the_four_steps():
+@pytest.mark.parametrize("with_schema", [False, True])
+def test_the_extensions_call_every_function_of_decoder_py(with_schema, mistral):
+    model, tokenizer = load(mistral, pure_mlx=True)
+    grammar = Grammar(tokenizer, {"type": "string", "minLength": 99}) if with_schema else None
+    called = set()
+
+    def note_call(frame, event, _):
+        if frame.f_code.co_filename == decoder.__file__:
+            called.add(frame.f_code.co_name)
+
+    profiler = sys.getprofile()
+    sys.setprofile(note_call)
+    try:
+        (drafter := PromptLookup(2, short_tail=True)).add_source(range(32768))
+        list(PromptLookupDecoder(model, drafter, grammar=grammar).generate([1, 5], 6))
+    finally:
+        sys.setprofile(profiler)
+    nodes = ast.walk(ast.parse((ROOT / "decoder.py").read_bytes()))
+    defined = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    assert defined - called == {"logits"}  # a property for drafters to read
+
+
+def test_only_decoder_py_takes_the_four_steps():
     for path in (ROOT / "prompt_lookup").rglob("*.py"):
         source = path.read_text("utf-8")
-        if path.name not in ("decoder.py", "ahead.py"):  # that only passes on what `decode` asks
+        source = source.replace("super().rewind(", "").replace("super().draft()", "")
+        if path.resolve() != (ROOT / "decoder.py").resolve():
             assert ".rewind(" not in source and ".draft()" not in source, path
 
 

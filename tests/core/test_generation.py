@@ -16,7 +16,7 @@ from prompt_lookup import (
     Sampler,
     stream_text,
 )
-from prompt_lookup.decoder import Generation, decode
+from prompt_lookup.decoder import Generation
 from prompt_lookup.model import KVCache
 
 seeded = settings(max_examples=100, derandomize=True, deadline=None, database=None)
@@ -83,7 +83,7 @@ def test_room_is_made_for_a_whole_prompt_at_its_first_chunk(monkeypatch):
     model = tiny()
     model.prefill_step = 4
     reply = begun(model, [1] * 20, 1)
-    sizes = [reply.cache.nbytes for step in decode(reply) if step is None]
+    sizes = [reply.cache.nbytes for step in reply.run() if step is None]
     assert sizes == [reply.cache.nbytes] * 5
 
 
@@ -178,7 +178,7 @@ def test_progress_counts_only_the_part_of_a_prompt_that_is_new(tokenizer):
     st.booleans(),
     st.booleans(),
 )
-def test_the_index_finds_what_a_scan_would(text, longest, short_tail, most_recent):
+def test_the_vectorized_scan_finds_what_a_plain_one_would(text, longest, short_tail, most_recent):
     def scan():
         for n in range(longest, 0, -1):
             starts = [i for i in range(n, len(text)) if text[i - n : i] == text[-n:]]

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.replay import Recording, Score, read_curves, replay
-from fakes import Scripted, fed
+from fakes import Scripted, fed, report_step
 from prompt_lookup import (
     AutoDrafter,
     Budget,
@@ -20,10 +20,10 @@ from prompt_lookup import (
     PromptLookupDecoder,
     Step,
 )
-from prompt_lookup.core.drafter import Limits
-from prompt_lookup.core.proposals import report_step, usable_guesses
+from prompt_lookup.core.limits import Limits
 from prompt_lookup.drafters import asking
 from prompt_lookup.drafters.stored.budget import RememberedBudget
+from prompt_lookup.extensions.proposals import usable_guesses
 
 CURVES = read_curves()
 seeded = settings(max_examples=100, derandomize=True, deadline=None, database=None)
@@ -81,7 +81,7 @@ def test_auto_branches_where_the_text_does_and_prefers_the_longer_match():
     assert first[:2] == [10, 20]
 
 
-@pytest.mark.parametrize("make", [PromptLookup, NgramDrafter, lambda: AutoDrafter(15)])
+@pytest.mark.parametrize("make", [NgramDrafter, lambda: AutoDrafter(15)])
 def test_drafting_reads_no_more_of_a_long_text_than_of_a_short_one(make):
     class Counted(list):
         reads = 0
@@ -103,6 +103,31 @@ def test_drafting_reads_no_more_of_a_long_text_than_of_a_short_one(make):
         return Counted.reads
 
     assert 0 < reads(32_000) < 1.5 * reads(1000)
+
+
+@pytest.mark.parametrize("most_recent", [False, True])
+@pytest.mark.parametrize("text", [[7] * 32_000, [*range(32_000)]], ids=["one token", "no match"])
+def test_the_lookup_runs_no_more_python_for_a_long_text_than_for_a_short_one(text, most_recent):
+    """The scan itself is NumPy's, so it takes microseconds."""
+
+    def lines_run(length):
+        drafter = fed(PromptLookup(most_recent=most_recent), text[:length])
+        drafter.add_source([-token for token in text[:length]])
+        events = []
+
+        def trace(frame, event, _):
+            events.append(event)
+            return trace
+
+        tracer = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            drafter.propose()
+        finally:
+            sys.settrace(tracer)
+        return events.count("line")
+
+    assert 0 < lines_run(32_000) == lines_run(1000)
 
 
 def prose(rng, length):
@@ -243,7 +268,7 @@ def test_the_small_model_is_asked_for_new_text_if_it_is_cheap_and_never_for_a_co
 
         return Timed(lambda seen: text[len(seen) % 300], vocab=200)
 
-    for module in (asking, sys.modules[PromptLookupDecoder.__module__]):
+    for module in (asking, sys.modules[Drafter.__module__]):
         monkeypatch.setattr(module, "perf_counter", lambda: now[0])
     drafter = AutoDrafter(draft_model=model(seconds, asked))
     assert list(PromptLookupDecoder(model(1, []), drafter).generate(text[:100], 200)) == text[100:]

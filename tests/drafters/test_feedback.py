@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from fakes import BACKENDS, Scripted, generate, reciting, tiny
-from prompt_lookup import AutoDrafter, PromptLookupDecoder, Sampler, load, load_prior
+from prompt_lookup import AutoDrafter, Drafter, PromptLookupDecoder, Sampler, load, load_prior
 from prompt_lookup.core import logits as logits_module
 from prompt_lookup.core.logits import Logits
 from prompt_lookup.drafters import feedback, followers
@@ -88,7 +88,7 @@ def test_the_tables_are_bounded_and_drop_the_oldest(monkeypatch):
 
 @pytest.mark.parametrize("tick, is_used", [(1e-5, True), (0.2, False)])
 def test_it_rests_where_the_clock_says_that_it_does_not_pay(monkeypatch, tick, is_used):
-    decoder_module = sys.modules[PromptLookupDecoder.__module__]
+    decoder_module = sys.modules[Drafter.__module__]
     monkeypatch.setattr(decoder_module, "perf_counter", count(step=1.0).__next__)
     monkeypatch.setattr(logits_module, "perf_counter", lambda: 0.0)
     monkeypatch.setattr(feedback, "perf_counter", count(step=tick).__next__)

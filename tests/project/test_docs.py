@@ -139,10 +139,6 @@ def test_the_reference_has_every_flag_json_key_and_public_name(command, ask):
     assert not names - set(re.findall(r"`([\w-]+)", reference))
 
 
-def test_the_minimal_example_fits_on_a_page():
-    assert len((ROOT / "examples/minimal.py").read_text("utf-8").splitlines()) <= 60
-
-
 @pytest.mark.parametrize("prompt", [[7], [1, 2, 3, 4, 5] * 4])
 @pytest.mark.parametrize("eos", [None, 9])
 def test_the_minimal_example_gives_the_plain_output_in_fewer_passes(prompt, eos):

@@ -24,7 +24,7 @@ def imports_of(module):
 
 def folder_of(module):
     parts = module.split(".")
-    return parts[1] if len(parts) > 2 or parts[1] in ("main", "convert", "compat") else "core"
+    return "core" if parts[1] == "checkout" else parts[1]
 
 
 def test_no_modules_and_no_folders_import_one_another():
@@ -33,6 +33,15 @@ def test_no_modules_and_no_folders_import_one_another():
     for module in MODULES:
         folders.add(folder_of(module), *{*map(folder_of, imports_of(module))} - {folder_of(module)})
     assert next(folders.static_order()) == "core"
+
+
+def test_decoder_py_imports_at_most_five_of_our_names_and_all_from_core():
+    imports = [
+        x for x in ast.walk(MODULES["prompt_lookup.decoder"]) if isinstance(x, ast.ImportFrom)
+    ]
+    ours = [node for node in imports if node.module.startswith("prompt_lookup")]
+    assert sum(len(node.names) for node in ours) <= 5
+    assert {folder_of(node.module) for node in ours} == {"core"}
 
 
 def test_no_two_types_share_a_name():

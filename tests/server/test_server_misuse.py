@@ -18,7 +18,7 @@ from fakes import Scripted
 from folders import ROOT
 from prompt_lookup import Drafter, Sampler
 from prompt_lookup.cli.command import on_idle
-from prompt_lookup.decoder import Generation, decode
+from prompt_lookup.decoder import Generation
 from prompt_lookup.engine.engine import Engine
 from prompt_lookup.engine.prefix_cache import PrefixCache
 from prompt_lookup.server import app
@@ -163,7 +163,8 @@ def test_the_caches_stay_within_their_limit():
     model, caches = Scripted(lambda _: 1, vocab=200), PrefixCache(limit=250)
     for i in range(100):
         cache, _ = caches.take(model, prompt := [i] * (1 + i * 7 % 90))
-        list(decode(reply := Generation(model, cache, prompt, 2, Drafter(), Sampler())))
+        reply = Generation(model, cache, prompt, 2, Drafter(), Sampler())
+        list(reply.run())
         caches.put_back(reply, None)
         assert 0 < caches.nbytes <= 250
 

@@ -8,14 +8,14 @@ import mlx.nn as nn
 import numpy as np
 import pytest
 
-from prompt_lookup.core.drafter import Draft, Drafter, Step
-from prompt_lookup.core.proposals import begin_reply, report_step
+from prompt_lookup import PromptLookupDecoder
 from prompt_lookup.core.rope import RoPEArgs
-from prompt_lookup.decoder import PromptLookupDecoder
+from prompt_lookup.decoder import Draft, Drafter, Step
 from prompt_lookup.drafters.factory import DrafterFactory
 from prompt_lookup.engine.engine import Engine
 from prompt_lookup.engine.prefix_cache import PrefixCache
 from prompt_lookup.engine.request import Request
+from prompt_lookup.extensions.generation import OverlappingDrafter
 from prompt_lookup.model import Mistral, ModelArgs
 from prompt_lookup.system.machine import has_gpu
 
@@ -127,14 +127,20 @@ def saying(tokenizer, reply, **options):
     return model
 
 
+def report_step(drafter, step):
+    drafter.tokens.extend(step.tokens)
+    drafter.on_step(step)
+
+
 def fed(drafter, text, split=None):
     """The drafter as a decoder leaves it, after a prompt of `split` tokens and then the rest."""
-    begin_reply(drafter, text[:split])
+    drafter.tokens[:] = text[:split]
+    drafter.on_start(text[:split])
     report_step(drafter, Step(Draft(), [0], text[split:] if split else [], None))
     return drafter
 
 
-class Guessing(Drafter):
+class Guessing(OverlappingDrafter):
     """A drafter that proposes `rule(the text so far)`: a Draft, or a list for a chain."""
 
     def __init__(self, rule):

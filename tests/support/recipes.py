@@ -9,11 +9,11 @@ _SECTIONS = re.split(r"^## ", (ROOT / "docs/change-it.md").read_text("utf-8"), f
 RECIPES = dict(section.split("\n", 1) for section in _SECTIONS[1:])
 
 
-def copy_project(folder):
+def copy_project(folder, symlinks=True):
     for path in [*ROOT.glob("*.py"), ROOT / "pyproject.toml"]:
         shutil.copy(path, folder)
     for name in ("prompt_lookup", "examples", "tests/support"):
-        shutil.copytree(ROOT / name, folder / name, symlinks=True)
+        shutil.copytree(ROOT / name, folder / name, symlinks=symlinks)
 
 
 def replace_once(path, old, new):

@@ -15,10 +15,9 @@ import numpy as np
 from llvmlite import binding
 
 from prompt_lookup.runners.cpu.formats import ARM, CPU
-from prompt_lookup.system.cache_folder import cache_path, fetch, store
+from prompt_lookup.system.cache_folder import cache_path, code_in, fetch, store
 
-_SOURCES = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
-KERNELS = cache_path("kernels", llvmlite.__version__, CPU, *_SOURCES)
+KERNELS = cache_path("kernels", llvmlite.__version__, CPU, *code_in(Path(__file__).parent))
 _SYMBOL = "task"
 _FAST_CALL = 0x80  # METH_FASTCALL
 _engines: list[binding.ExecutionEngine] = []  # they own the code

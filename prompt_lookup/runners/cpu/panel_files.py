@@ -14,7 +14,7 @@ import numpy as np
 
 from prompt_lookup import loading
 from prompt_lookup.runners.cpu.compiled import KERNELS
-from prompt_lookup.system.cache_folder import cache_path, checksum
+from prompt_lookup.system.cache_folder import cache_path, checksum, code_in
 from prompt_lookup.system.files import remove_leftovers, replacing
 
 _SMALLEST = 50 * 10**6  # bytes; less is laid out in no time
@@ -25,7 +25,7 @@ _WORDS_IN_A_SUM = 2**13
 
 def path_for(stamps: object, identity: str) -> Path:
     """It changes with the `stamps` of the model's files, the CPU, and the code that reads them."""
-    code = [path.read_bytes() for path in sorted(Path(loading.__file__).parent.glob("*.py"))]
+    code = code_in(Path(loading.__file__).parent)
     version = mx.__version__  # type: ignore[attr-defined]
     return cache_path("weights", stamps, identity, KERNELS.name, version, *code)
 

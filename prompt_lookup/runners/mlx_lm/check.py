@@ -13,10 +13,9 @@ import mlx.core as mx
 import numpy as np
 
 from prompt_lookup.core.caches import Checkpointed, Storable, copy_of_prefix, plan_checkpoints
-from prompt_lookup.core.drafter import Draft
 from prompt_lookup.core.logits import to_numpy
 from prompt_lookup.core.target import Cache, Target
-from prompt_lookup.decoder import tree_depths, tree_mask
+from prompt_lookup.decoder import Draft, tree_depths, tree_mask
 from prompt_lookup.runners.mlx_lm import known
 from prompt_lookup.runners.mlx_lm.adapter import Adapter
 from prompt_lookup.runners.mlx_lm.plain import ChainAdapter, ModelSizes, PlainAdapter, can_trim

@@ -11,13 +11,11 @@ from typing import Any, NamedTuple, cast
 
 import mlx.core as mx
 
-from prompt_lookup.core.ahead import RunsAhead
-from prompt_lookup.core.drafter import Draft, Drafter, Step
 from prompt_lookup.core.logits import Logits
-from prompt_lookup.core.proposals import begin_reply
 from prompt_lookup.core.sampling import Sampler
 from prompt_lookup.core.target import Cache, Target
-from prompt_lookup.decoder import Generation, decode
+from prompt_lookup.decoder import Draft, Drafter, Step, matching_row
+from prompt_lookup.extensions.ahead import AheadGeneration
 from prompt_lookup.runners.mlx_lm.callers_cache import CallersCache
 
 # A token, the logprobs that it was picked from, and whether it was a guess.
@@ -35,7 +33,7 @@ class _Draw(NamedTuple):
         return cast(int, self.token.item())
 
 
-class InTheirOrder(Generation):
+class InTheirOrder(AheadGeneration):
     def __init__(
         self,
         model: Target,
@@ -59,30 +57,28 @@ class InTheirOrder(Generation):
         self._away = 0.0  # the caller's time among the tokens of this pass
 
     def outputs(self) -> Iterator[Output]:
-        steps = RunsAhead(self, lambda logits: self._draws[-1].token.reshape(()))
-        for step in decode(cast(Generation, steps)):
+        for step in self.run():
             if step is None:
-                yield from self._along_the_pass(*steps.latest)
-        last = steps.verify(Draft())  # mlx-lm feeds the last token too
+                yield from self._along_the_pass(*self.current)
+        last = self.verify(Draft())  # mlx-lm feeds the last token too
         yield next(self._along_the_pass(Draft(), last))
 
-    def prefill(self) -> Iterator[Step]:
-        """In mlx-lm's chunks, which leave the last token to a pass of its own."""
-        self.cache.reserve(self.prompt_length)
-        last = self.prompt_length - 1
-        self._report_progress()
-        for start in range(self.cache.offset, last, self.prefill_step):
-            self._feed(self.tokens[start : min(start + self.prefill_step, last)])
-            self._report_progress()
-        step = self.accept(Draft(), Logits(self._feed(self.tokens[last:])))
-        begin_reply(self.drafter, self.tokens)
-        yield step
+    def lazy_pick(self, logits: Logits) -> mx.array:
+        return self._draws[-1].token.reshape(())
 
-    def _feed(self, chunk: list[int]) -> mx.array:
-        logits = self.model(chunk, self.cache, last_only=True)
-        self.drafter.on_prefill(self.tokens)
-        self.cache.keep(range(len(chunk)))
-        return logits
+    def prefill(self) -> Iterator[Step]:
+        """Feed the prompt in mlx-lm's chunks, which leave the last token to a pass of its own."""
+        self._before_chunk()
+        for step in super().prefill():
+            if step is not None:
+                yield step
+            elif self.cache.offset < self.prompt_length:
+                self._before_chunk()
+
+    def _before_chunk(self) -> None:
+        self._report_progress()
+        before_last = self.prompt_length - 1 - self.cache.offset
+        self.prefill_step = max(min(self.model.prefill_step, before_last), 1)
 
     def _report_progress(self) -> None:
         if self._on_progress:
@@ -108,7 +104,7 @@ class InTheirOrder(Generation):
             ):
                 return
             token = picked.wait()
-            row = None if token in self.model.eos_ids else draft.child(row, token)
+            row = None if token in self.model.eos_ids else matching_row(draft, row, token)
 
     def _draw(self, logits: Logits, row: int) -> _Draw:
         scores = logits.on_device(row)[None]

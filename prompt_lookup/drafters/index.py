@@ -4,9 +4,10 @@ from collections.abc import Iterable, Sequence
 from operator import index
 from typing import Any
 
-from prompt_lookup.core.drafter import Drafter, Origin, Step
-from prompt_lookup.core.errors import InputError
+from prompt_lookup.core.ranges import check_ngram_sizes
 from prompt_lookup.core.target import common_prefix
+from prompt_lookup.decoder import Step
+from prompt_lookup.extensions.generation import OverlappingDrafter
 
 BOUNDARY = -1  # ends each source of text; no model has this id, so no draft runs past it
 _FILED = 4  # the longest n-gram that is stored; longer ones are found through their last 4
@@ -92,22 +93,14 @@ class Overlay(dict[tuple[int, ...], list[int]]):
         return self[ngram]
 
 
-class IndexedDrafter(Drafter):
+class IndexedDrafter(OverlappingDrafter):
     """A drafter that keeps an index of the text, and another of its sources."""
 
     def __init__(self, ngram_max: int, ngram_min: int) -> None:
-        if not 1 <= ngram_min <= ngram_max:
-            raise InputError(
-                f"n-grams cannot run from {ngram_min} up to {ngram_max}; set --ngram-min from 1 "
-                "to --ngram-max"
-            )
+        check_ngram_sizes(ngram_max, ngram_min)
         self.ngram_sizes = range(ngram_max, ngram_min - 1, -1)  # the longest first
         self.text_index = NgramIndex(self.ngram_sizes)
         self.sources = NgramIndex(self.ngram_sizes)
-
-    def origins(self, text: NgramIndex, place: int, n: int) -> Sequence[Origin]:
-        """Where `n` guesses came from, if they were copied from `place` on in one of the two."""
-        return range(place, place + n) if text is self.text_index else ["source"] * n
 
     def keep_to_itself(self) -> None:
         """Leave no trace in what drafters share, because this one's sources are not for others."""

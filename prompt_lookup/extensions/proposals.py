@@ -1,19 +1,16 @@
-"""The decoder's dealings with a drafter. Whatever it proposes is checked here, outside the loop.
+"""Validate what a drafter proposes.
 
 A guess that merely cannot be used is left out. A draft that makes no sense is its author's
 mistake, and is named.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 from operator import index
-from typing import Protocol
 
-from prompt_lookup.core.drafter import Draft, Drafter, Limits, Origin, Step
 from prompt_lookup.core.errors import InputError
-from prompt_lookup.core.sampling import Sampler, draw_ahead
-from prompt_lookup.core.target import Target
+from prompt_lookup.core.limits import Limits
+from prompt_lookup.decoder import Draft, Drafter
 
 
 def never_guesses(kind: type[Drafter]) -> bool:
@@ -27,34 +24,6 @@ def check_spelling(kind: type[Drafter]) -> None:
         methods = {name for name in dir(kind) if callable(getattr(kind, name, None))}
         if near := get_close_matches("propose", methods - {"propose", *dir(object)}):
             raise InputError(f"{kind.__name__} defines {near[0]} but no propose; rename it")
-
-
-def begin_reply(drafter: Drafter, history: Sequence[int]) -> None:
-    """Show the drafter a new text."""
-    check_spelling(type(drafter))
-    drafter.tokens[:] = history  # a copy, so that no drafter can change the reply
-    drafter.on_start(list(history))
-
-
-def report_step(drafter: Drafter, step: Step) -> None:
-    """Show the drafter what a pass has added to the text."""
-    drafter.tokens.extend(step.tokens)
-    drafter.on_step(step)
-
-
-class _Waiting(Protocol):
-    """What we use of decoder.py's `Generation`."""
-
-    model: Target
-    drafter: Drafter
-    sampler: Sampler
-    tokens: list[int]
-
-
-def use_the_wait(generation: _Waiting, n_rows: int) -> None:
-    """While the device runs a pass of `n_rows`, do the work that does not need its logits."""
-    generation.drafter.on_wait()
-    draw_ahead(generation.sampler, len(generation.tokens), n_rows, generation.model.args.vocab_size)
 
 
 def usable_draft(proposal: object, drafter: Drafter) -> Draft:
@@ -104,7 +73,7 @@ def _put_first(forced: list[int], draft: Draft) -> None:
 
 def usable_guesses(guesses: Draft, limits: Limits) -> Draft:
     """Leave out each guess that the pass cannot check, with all that follow it. Merge repeats."""
-    origins: list[Origin] = []
+    origins: list[object] = []
     draft = replace(guesses, tokens=[], parents=[], probabilities=[], origins=origins)
     paths: list[tuple[int, ...]] = [()]  # for each new row, the guesses that lead to it
     row_of: dict[tuple[int, int], int] = {}  # by parent and token
