@@ -6,7 +6,7 @@ from typing import Any
 
 from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.core.target import Target
-from prompt_lookup.decoder import Drafter
+from prompt_lookup.decoder import Drafter, PromptLookup
 from prompt_lookup.drafters.auto import AutoDrafter
 from prompt_lookup.drafters.budget import Budget
 from prompt_lookup.drafters.index import IndexedDrafter, NgramIndex, Overlay
@@ -36,7 +36,7 @@ class DrafterFactory:
         self._kind = kind
         self._identity = identity
         self._sources = sources
-        self._index: NgramIndex | None = None  # of the sources, once one drafter has made it
+        self._index: Any = None  # the sources, in the form that the first drafter gave them
         self.options: dict[str, Any] = {}
         if kind is AutoDrafter:
             self.options["prior"] = load_prior(tokenizer) if tokenizer else None
@@ -55,7 +55,7 @@ class DrafterFactory:
     def new(self, prediction: Sequence[int] = ()) -> Drafter:
         """A `prediction` is a source for this drafter alone, and must reach no other."""
         drafter = self._kind(**self.options)
-        if isinstance(drafter, IndexedDrafter):
+        if isinstance(drafter, IndexedDrafter | PromptLookup):
             self._share_sources(drafter, is_private=bool(prediction))
         else:
             for source in self._sources:
@@ -64,15 +64,17 @@ class DrafterFactory:
             drafter.add_source(prediction)
         return drafter
 
-    def _share_sources(self, drafter: IndexedDrafter, is_private: bool) -> None:
+    def _share_sources(self, drafter: IndexedDrafter | PromptLookup, is_private: bool) -> None:
         """The first drafter indexes the sources, and all the others read its index."""
         if self._sources:
             if self._index is None:
                 for source in self._sources:
                     drafter.add_source(source)
                 self._index = drafter.sources
-            drafter.sources = _extensible(self._index) if is_private else self._index
-        if is_private:
+            drafter.sources = self._index
+        # `PromptLookup` needs no copy, because it replaces its array when a source is added.
+        if is_private and isinstance(drafter, IndexedDrafter):
+            drafter.sources = _extensible(drafter.sources)
             drafter.keep_to_itself()
 
 

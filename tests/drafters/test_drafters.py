@@ -268,7 +268,7 @@ def test_the_small_model_is_asked_for_new_text_if_it_is_cheap_and_never_for_a_co
 
         return Timed(lambda seen: text[len(seen) % 300], vocab=200)
 
-    for module in (asking, sys.modules[Drafter.__module__]):
+    for module in (asking, sys.modules[Draft.__module__]):
         monkeypatch.setattr(module, "perf_counter", lambda: now[0])
     drafter = AutoDrafter(draft_model=model(seconds, asked))
     assert list(PromptLookupDecoder(model(1, []), drafter).generate(text[:100], 200)) == text[100:]

@@ -23,7 +23,9 @@ def test_the_likeliest_tokens_of_each_row_come_best_first_with_their_probabiliti
     peaks = [rng.permutation(min(vocab, 500))[:4] for _ in logits]
     for row, tokens in zip(logits, peaks, strict=True):
         row[tokens] = [20, 19, 18, 17][: len(tokens)]
-    found = Logits(array(logits), 16).likeliest
+    output = Logits(array(logits))
+    output.start_finding_likeliest(16)
+    found = output.likeliest
     for tokens, probs, expected in zip(found.tokens, found.probs, peaks, strict=True):
         assert tokens[:4] == expected.tolist() and len(tokens) == min(vocab, 16)
         weights = np.exp(-np.arange(len(expected)))
@@ -34,7 +36,9 @@ def test_a_pass_still_waits_once_and_no_row_leaves_the_device(monkeypatch):
     logits, waits = mx.random.normal((8, 131_072)), []
     monkeypatch.setattr(mx, "eval", lambda *arrays: waits.append(arrays))
     monkeypatch.setattr(logits_module, "to_numpy", None)
-    Logits(logits, 16).wait()
+    output = Logits(logits)
+    output.start_finding_likeliest(16)
+    output.wait()
     ((best, highest, likeliest, rows),) = waits
     assert rows is logits  # no copy is made
     assert max(x.size for x in (best, highest, *likeliest)) == 8 * 16
