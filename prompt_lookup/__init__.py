@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from prompt_lookup.extensions.decoder import ExtendedDecoder
     from prompt_lookup.runners.load import from_mlx_lm as from_mlx_lm
     from prompt_lookup.runners.load import load as load
+    from prompt_lookup.runners.load import load_draft_model as load_draft_model
 
     PromptLookupDecoder = ExtendedDecoder
 
@@ -62,6 +63,7 @@ _HOMES = {
     "generate": "batch.generate",
     "generate_many": "batch.generate",
     "load": "runners.load",
+    "load_draft_model": "runners.load",
     "load_memory": "drafters.stored.memory",
     "load_prior": "drafters.stored.prior",
     "stream_text": "engine.text",

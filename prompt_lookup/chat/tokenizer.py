@@ -190,6 +190,11 @@ class Tokenizer:
         return {i: b for i, b in self.codec.token_bytes().items() if not self.control_name(i)}
 
     @cached_property
+    def byte_tokens(self) -> dict[int, int]:
+        """The token that spells each single byte."""
+        return {data[0]: i for i, data in self.token_bytes.items() if len(data) == 1}
+
+    @cached_property
     def fingerprint(self) -> str:
         """A hash that is the same for two tokenizers only if they encode text alike."""
         sample = self.encode(" It's 12345,  camelCase\n\n\tdéjà 私 (x);\n", bos=False)

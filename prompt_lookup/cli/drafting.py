@@ -23,7 +23,7 @@ def find_drafter(
         return pl.Drafter, {}
     if name == "model":
         if not flags.get("draft_model"):
-            raise InputError("the drafter model has no model to ask; give it --draft-model")
+            raise InputError("--drafter model needs a draft model; add --draft-model")
         return pl.ModelDrafter, {"n_draft": flags["n_draft"]}
     built_in = {"auto": pl.AutoDrafter, "lookup": pl.PromptLookup, "ngram": pl.NgramDrafter}
     kind = built_in.get(name) or _users_drafter(name)

@@ -1,4 +1,4 @@
-"""Ask a draft model for one token at a time, but only where its answer is worth its time."""
+"""How `auto` uses a draft model: it asks for one token at a time, where that is worth the time."""
 
 from collections.abc import Sequence
 from time import perf_counter
@@ -7,98 +7,135 @@ import numpy as np
 
 from prompt_lookup.core.limits import Limits
 from prompt_lookup.core.sampling import Sampler
-from prompt_lookup.core.target import Target
 from prompt_lookup.decoder import Step
 from prompt_lookup.drafters.budget import MAX_GUESSES, Budget
 from prompt_lookup.drafters.followers import Context, Probs
-from prompt_lookup.drafters.predictor import Predictor
-from prompt_lookup.drafters.small_model import SmallDecoder
+from prompt_lookup.drafters.predictor import Branch, Predictor
+from prompt_lookup.drafters.small_model import AnyDraftModel, SmallModel
 
-_HOPE = 0.6  # the probability that is expected of the small model's guess, before it is asked
-_UNLIKELY = 0.15  # it is not asked about a path that is less likely than this
-_RESCUE = 0.6  # at first: the share of lookup's misses that the small model gets right
-_DOUBT = 3.0  # that first belief weighs as much as this many recent misses
+# When to ask.
+_SURE = 0.9  # a lookup with this probability is a copy, and is never questioned
+_UNLIKELY = 0.1  # no question is asked about a path that is less likely than this
+_HOPE = 0.65  # the probability that is expected of the draft model's guess, before it is asked
 _WORTH = 1.5  # tokens won by a right guess: itself, and those that can then follow it
-_SURE = 0.85  # a lookup with this probability is a copy, and is never questioned
-_FIXED_PRICE = 0.2  # what a question costs, in tokens, when the draft size is fixed
-_CANDIDATES = 4
-_SHARPNESS = 1.4  # a greedy model takes the likeliest token more often than its probability says
-_AGREEMENT = 2.0  # how much a lookup's support raises the odds of the small model's candidate
-_CEILING = 0.95  # the small model is right at most this often, however sure it is
-_MEMORY = 0.9  # running averages keep this share of their past at each update
-_NOT_BEHIND = 8  # the small model can catch up on this many tokens at almost no cost
+_FIXED_PRICE = 0.08  # what a question costs, in tokens, when the draft size is fixed
+_NOT_BEHIND = 8  # the draft model can catch up on this many tokens at almost no cost
+_MOST_AHEAD = 4  # guesses of lookup's that are fed along with a question
+_LEAST_AHEAD = 0.15  # each must have at least this probability of being reached
+
+# The rescue rate is the share of the probability that lookup lacks and that an answer supplies.
+_FIRST_RESCUE = 0.45  # our belief before any answer has been checked
+_DOUBT = 4.0  # that belief weighs as much as this many misses
+_TRUSTED_RESCUE = 0.15  # below this rate, answers count for less and less
+
+# How an answer is combined with lookup's probabilities.
+_CANDIDATES = 6
+_SHARPNESS = 1.5  # a greedy model takes the likeliest token more often than its probability says
+_LOOKUP_SHARE = 0.1  # the weight of a token that only lookup offers
+_AGREEMENT = 2.0  # how much lookup's support raises the odds of a candidate
+_NEITHER = 0.08  # the odds that both are wrong
+
+_MEMORY = 0.9  # running averages of times keep this share of their past at each update
+_LONG_MEMORY = 0.99  # and the rescue rate keeps this share at each pass
 
 
 class DraftModel:
     """A small model for `auto` to ask, one token at a time, when the answer is worth its time.
 
-    The price of a question is the tokens that the decoder makes, on average, in that time.
+    The price of a question is the number of tokens that the decoder makes, on average, in its time.
     """
 
     def __init__(
-        self, model: Target, sampler: Sampler | None, n_draft: int | None, budget: Budget
+        self, model: AnyDraftModel, sampler: Sampler | None, n_draft: int | None, budget: Budget
     ) -> None:
-        self._decoder = SmallDecoder(model, sampler)
+        self._small = SmallModel(model, sampler)
         self._timed = n_draft is None
         self._deepest = MAX_GUESSES if n_draft is None else n_draft
         self._budget = budget
         self._tokens = self._seconds = 0.0  # of recent passes
         self._question_seconds = self._row_seconds = 0.0
-        self._rescued = self._missed = 0.0  # recent probability gained by asking, and lacking
-        self._read = 0  # the length of the text that it last saw
-        self._forgone = 0.0  # tokens lost since then by not asking
+        self._rescued = self._missed = 0.0  # the recent sums whose ratio is the rescue rate
+        self._opinions: dict[Context, tuple[Probs, Probs]] = {}  # without and with each answer
+        self._forgone = 0.0  # tokens lost by not asking, since the last question
         self._spent = 0.0  # seconds, in this pass
+
+    @property
+    def _rescue_rate(self) -> float:
+        return max(self._rescued + _DOUBT * _FIRST_RESCUE, 0) / (self._missed + _DOUBT)
 
     def start(self, history: Sequence[int]) -> None:
         began = perf_counter()
-        self._decoder.continued(history, 1)
+        self._small.start(history)
         self._row_seconds = max(self._row_seconds, (perf_counter() - began) / len(history))
-        self._read = len(history)
+        self._opinions = {}
         self._forgone = 0.0
         self._spent = 0.0
 
     def settle(self, step: Step) -> float:
-        """Take note of a pass, and return the seconds of it that went to questions."""
+        """Learn from a pass, and return the seconds of it that were spent on questions."""
+        self._small.extend(step.tokens)
         self._tokens = _MEMORY * self._tokens + len(step.tokens)
         self._seconds = _MEMORY * self._seconds + step.seconds
+        self._rescued *= _LONG_MEMORY
+        self._missed *= _LONG_MEMORY
+        for depth, token in enumerate(step.tokens):
+            if opinions := self._opinions.get(tuple(step.tokens[:depth])):
+                before, after = (probs.get(token, 0.0) for probs in opinions)
+                self._rescued += after - before
+                self._missed += 1 - before
+        self._opinions = {}
         spent = self._spent
         self._spent = 0.0
         return spent
 
-    def consult(
-        self, predictor: Predictor, text: Sequence[int], limits: Limits
-    ) -> dict[Context, Probs]:
-        """Walk down the likeliest path, and ask wherever that is worth it. Returns the answers."""
+    def consult(self, predictor: Predictor, limits: Limits) -> dict[Context, Probs]:
+        """Ask along the likeliest path, where that pays. Return the improved probabilities."""
         advice = {}
         branch = predictor.root
         so_far: list[float] = []  # the probability of each row on the way
-        for depth in range(min(self._deepest, limits.depth)):
+        for _ in range(min(self._deepest, limits.depth)):
             probs = predictor.after(branch, limits)
-            if self._is_worth_asking(
-                len(text) + depth, branch.probability, max(probs.values(), default=0)
-            ):
-                hoped = so_far + [branch.probability * _HOPE**i for i in (1, 2, 3)]
-                if self._timed and self._budget.choose(hoped) <= depth:
-                    break  # the answer would not be worth a row
-                probs = self._ask([*text, *branch.guesses], depth, probs, limits.sampler)
-                advice[branch.path] = probs
+            if max(probs.values(), default=0) < _SURE:
+                logits = self._answer(predictor, branch, probs, so_far, limits)
+                if logits is not None:
+                    probs = advice[branch.path] = self._combine(logits, branch, probs, limits)
             if not probs:
                 break
-            token = max(probs, key=probs.__getitem__)
-            branch = branch.extended(token, probs[token])
+            branch = _likeliest_child(branch, probs)
             so_far.append(branch.probability)
             is_allowed = not limits.grammar_state or limits.grammar_state.allows(branch.guesses)
             if branch.probability < _UNLIKELY or not is_allowed:
                 break
         return advice
 
-    def _is_worth_asking(self, length: int, path_probability: float, looked_up: float) -> bool:
-        """Whether to ask for the token that follows a text of `length` tokens.
+    def _answer(
+        self,
+        predictor: Predictor,
+        branch: Branch,
+        looked_up: Probs,
+        so_far: list[float],
+        limits: Limits,
+    ) -> np.ndarray | None:
+        """Return the draft model's logits after the branch, if they are free or worth the time."""
+        began = perf_counter()
+        reader = self._small.reader
+        unread = reader.unread
+        logits = None if unread else reader.known(branch.guesses)
+        if logits is None and self._is_worth_asking(branch, looked_up, so_far, unread):
+            logits = reader.ask(branch.guesses, self._ahead(predictor, branch, looked_up, limits))
+            self._forgone = 0.0
+            if unread <= _NOT_BEHIND:
+                seconds = perf_counter() - began
+                usual = self._question_seconds or seconds
+                self._question_seconds = _MEMORY * usual + (1 - _MEMORY) * min(seconds, 3 * usual)
+        self._spent += perf_counter() - began
+        return logits
 
-        `looked_up` is the probability that lookup is right there, if the reply gets so far.
-        """
-        rescue = (self._rescued + _DOUBT * _RESCUE) / (self._missed + _DOUBT)
-        gain = path_probability * (1 - looked_up) * rescue * _WORTH if looked_up < _SURE else 0
+    def _is_worth_asking(
+        self, branch: Branch, looked_up: Probs, so_far: list[float], unread: int
+    ) -> bool:
+        missed = branch.probability * (1 - max(looked_up.values(), default=0))
+        gain = missed * self._rescue_rate * _WORTH
         if not self._timed:
             return gain > _FIXED_PRICE
         if not self._seconds:  # first see how long a pass takes
@@ -107,34 +144,61 @@ class DraftModel:
         if gain <= rate * self._question_seconds:
             self._question_seconds *= 0.998  # so that one slow answer does not end the asking
             return False
-        # After a long copy the small model has much to read before it can answer. We let it
+        hoped = so_far + [branch.probability * _HOPE**i for i in (1, 2, 3)]
+        if self._budget.choose(hoped) <= branch.depth:
+            return False  # the answer would not be worth a row of the target's pass
+        # After a long copy the draft model has much to read before it can answer. We let it
         # catch up once the tokens lost by not asking are worth that time.
         self._forgone += gain - rate * self._question_seconds
-        return self._forgone >= rate * self._row_seconds * (length - self._read - _NOT_BEHIND)
+        return self._forgone >= rate * self._row_seconds * (unread - _NOT_BEHIND)
 
-    def _ask(self, text: Sequence[int], depth: int, looked_up: Probs, sampler: Sampler) -> Probs:
-        """The probabilities of the tokens that may follow `text`, which ends in `depth` guesses."""
-        began = perf_counter()
-        probs = looked_up
-        for step in self._decoder.continued(text, 1, sampler, depth):
-            logits = step.logits[0]
-            odds = np.exp(_SHARPNESS * (logits - logits.max()))
-            if not self._decoder.sampler.is_greedy:  # the large model draws the same numbers
-                odds[step.tokens[0]] += odds.sum()
-            for token, prob in looked_up.items():
-                odds[token : token + 1] *= 1 + _AGREEMENT * prob
-            odds *= _CEILING / odds.sum()
-            likely = np.flatnonzero(odds > odds.max() / 50)
-            best = likely[np.argsort(-odds[likely])[:_CANDIDATES]]
-            probs = dict(zip(best.tolist(), odds[best].tolist(), strict=True))
-        before, after = (max(x.values(), default=0) for x in (looked_up, probs))
-        self._rescued = _MEMORY * self._rescued + max(after - before, 0)
-        self._missed = _MEMORY * self._missed + 1 - before
-        seconds = perf_counter() - began
-        if len(text) - self._read <= _NOT_BEHIND:
-            usual = self._question_seconds or seconds
-            self._question_seconds = _MEMORY * usual + (1 - _MEMORY) * min(seconds, 3 * usual)
-        self._read = len(text)
-        self._forgone = 0.0
-        self._spent += seconds
-        return probs
+    def _ahead(self, predictor: Predictor, branch: Branch, probs: Probs, limits: Limits) -> Context:
+        """Return lookup's own guesses after the branch, as a draft for the draft model."""
+        end = branch._replace(probability=1.0)
+        deepest = min(branch.depth + _MOST_AHEAD, self._deepest - 1, limits.depth - 1)
+        while (
+            end.depth < deepest and end.probability * max(probs.values(), default=0) > _LEAST_AHEAD
+        ):
+            end = _likeliest_child(end, probs)
+            if limits.grammar_state and not limits.grammar_state.allows(end.guesses):
+                break
+            probs = predictor.after(end, limits)
+        return end.guesses[branch.depth :]
+
+    def _combine(
+        self, logits: np.ndarray, branch: Branch, looked_up: Probs, limits: Limits
+    ) -> Probs:
+        """Return the probabilities of the next token, given both the answer and the lookup."""
+        answer = _likeliest_tokens(logits)
+        sampler = self._small.sampler_for(limits.sampler)
+        if not sampler.is_greedy:  # the target draws the same numbers, so it often picks the same
+            pick = self._small.pick(logits, branch.guesses, sampler)
+            answer = {token: prob / 2 for token, prob in answer.items()}
+            answer[pick] = answer.get(pick, 0.0) + 0.5
+        odds = {}
+        for token in answer | looked_up:
+            support = looked_up.get(token, 0.0)
+            odds[token] = answer.get(token, 0.0) + _LOOKUP_SHARE * support
+            odds[token] *= 1 + _AGREEMENT * support
+        total = sum(odds.values()) + 1 - sum(answer.values()) + _NEITHER
+        combined = {token: each / total for token, each in odds.items()}
+        self._opinions[branch.guesses] = looked_up, combined
+        trust = min(self._rescue_rate / _TRUSTED_RESCUE, 1.0)
+        return {
+            token: trust * prob + (1 - trust) * looked_up.get(token, 0.0)
+            for token, prob in combined.items()
+        }
+
+
+def _likeliest_child(branch: Branch, probs: Probs) -> Branch:
+    token = max(probs, key=probs.__getitem__)
+    return branch.extended(token, probs[token])
+
+
+def _likeliest_tokens(logits: np.ndarray) -> Probs:
+    highest = logits.max()
+    ids = np.flatnonzero(logits > highest - 6)  # all others together have almost no probability
+    probs = np.exp(_SHARPNESS * (logits[ids] - highest))
+    probs /= probs.sum()
+    best = np.argpartition(probs, -min(_CANDIDATES, len(ids)))[-_CANDIDATES:]
+    return dict(zip(ids[best].tolist(), probs[best].tolist(), strict=True))

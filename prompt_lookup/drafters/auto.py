@@ -12,7 +12,6 @@ from itertools import islice
 
 from prompt_lookup.core.limits import Limits
 from prompt_lookup.core.sampling import Sampler
-from prompt_lookup.core.target import Target
 from prompt_lookup.decoder import Draft, Step
 from prompt_lookup.drafters.asking import DraftModel
 from prompt_lookup.drafters.budget import Budget
@@ -25,6 +24,7 @@ from prompt_lookup.drafters.predictor import Predictor
 from prompt_lookup.drafters.prior import Prior
 from prompt_lookup.drafters.reasons import why_it_declined, why_it_guessed
 from prompt_lookup.drafters.scoring import Scorer
+from prompt_lookup.drafters.small_model import AnyDraftModel
 from prompt_lookup.drafters.tree import Tree
 
 _RESTS_AFTER = 2  # one pass with no guesses may only have been there to be timed
@@ -46,7 +46,7 @@ class AutoDrafter(IndexedDrafter):
         *,
         prior: Prior | None = None,
         budget: Budget | None = None,
-        draft_model: Target | None = None,
+        draft_model: AnyDraftModel | None = None,
         sampler: Sampler | None = None,
         memory: Memory | None = None,
     ) -> None:
@@ -104,7 +104,7 @@ class AutoDrafter(IndexedDrafter):
         self._budget.is_tree = False
         advice = {}
         if self._draft_model:
-            advice = self._draft_model.consult(self.predictor, self.tokens, limits)
+            advice = self._draft_model.consult(self.predictor, limits)
         self._tree = Tree(self.predictor, limits, advice)
         return self._grow()
 

@@ -5,13 +5,12 @@ from copy import copy
 from typing import Any
 
 from prompt_lookup.chat.tokenizer import Tokenizer
-from prompt_lookup.core.target import Target
 from prompt_lookup.decoder import Drafter, PromptLookup
 from prompt_lookup.drafters.auto import AutoDrafter
 from prompt_lookup.drafters.budget import Budget
 from prompt_lookup.drafters.index import IndexedDrafter, NgramIndex, Overlay
 from prompt_lookup.drafters.memory import Memory
-from prompt_lookup.drafters.small_model import ModelDrafter
+from prompt_lookup.drafters.small_model import AnyDraftModel, ModelDrafter
 from prompt_lookup.drafters.stored.budget import RememberedBudget
 from prompt_lookup.drafters.stored.prior import load_prior
 
@@ -24,7 +23,7 @@ class DrafterFactory:
         *,
         tokenizer: Tokenizer | None = None,
         memory: Memory | None = None,
-        draft_model: Target | None = None,
+        draft_model: AnyDraftModel | None = None,
         sources: Sequence[Sequence[int]] = (),
         identity: str = "",
     ) -> None:

@@ -20,7 +20,6 @@ class LastCache:
         self.n_replies = 0
         # For a recurrent or sliding cache: the lengths at which later prompts may diverge.
         self.checkpoints: Sequence[int] = ()
-        self.held: int | None = None  # they may also diverge anywhere from this length on
 
     def take(self, prompt: list[int]) -> Cache | None:
         """Return the last reply's cache, truncated to the prefix that it shares with the prompt."""
@@ -33,6 +32,4 @@ class LastCache:
         """Return the cache to use for the prompt, with its checkpoints planned."""
         if isinstance(cache, Checkpointed):
             cache.plan_checkpoints(self.checkpoints)
-            if self.held is not None:
-                cache.hold(self.held)
         return cache

@@ -9,9 +9,11 @@ from typing import Any
 
 import mlx.core as mx
 
-from prompt_lookup.chat.tokenizer import Tokenizer
+from prompt_lookup.chat.tokenizer import Tokenizer, check_tokenizer
 from prompt_lookup.core.errors import InputError, reading
 from prompt_lookup.core.runner import Runner
+from prompt_lookup.drafters.reader import check_draft_model
+from prompt_lookup.drafters.translation import TranslatedModel
 from prompt_lookup.loading.checkpoint import eos_ids, read_model
 from prompt_lookup.loading.config import UnknownArchitectureError
 from prompt_lookup.loading.files import files_in_use
@@ -126,10 +128,18 @@ def _leave_to_mlx_lm(folder: Path, error: UnknownArchitectureError) -> None:
     check_architecture(folder, error)
 
 
-def load_draft_model(name: str, tokenizer: Tokenizer, dtype: str | None, pure_mlx: bool) -> Runner:
-    """Load a model to draft for the one that `tokenizer` belongs to."""
-    if Tokenizer(locate(name, weights=False)).vocabulary != tokenizer.vocabulary:
-        raise InputError(
-            f"the draft model {name} has a different vocabulary; use one of the model's family"
-        )
-    return load(name, dtype, pure_mlx)[0]
+def load_draft_model(
+    name: str | Path, tokenizer: Any, dtype: str | None = None, pure_mlx: bool = False
+) -> Runner | TranslatedModel:
+    """Load a model to draft for the target whose tokenizer, ours or mlx-lm's, is given."""
+    if not isinstance(tokenizer, Tokenizer) and hasattr(tokenizer, "save_pretrained"):
+        require_mlx_lm("a tokenizer of mlx-lm's")
+        from prompt_lookup.runners.mlx_lm.loading import our_tokenizer
+
+        tokenizer = our_tokenizer(None, tokenizer)
+    check_tokenizer(tokenizer)
+    model, own_tokenizer = load(name, dtype, pure_mlx)
+    check_draft_model(model)
+    if own_tokenizer.vocabulary == tokenizer.vocabulary:
+        return model
+    return TranslatedModel(model, own_tokenizer, tokenizer)
