@@ -67,3 +67,10 @@ KEYS = Format("float32")  # the cache's
 # The columns of `PanelCache.mask`. For each row: the first position that it sees; the end of those;
 # the first position that is stored out of place, after a fork; and then the slots of its ancestors.
 FIRST, END, FORK, SLOTS = range(4)
+
+# A launch on a tape is its task; the rows in an item; for each of three arrays, a source and an
+# offset; and then the kernel's own numbers. A source is CONSTANT, or a place in the playing job.
+LAUNCH_WORDS = 16
+CONSTANT = 0
+ARENA = 2  # the tape's inputs follow it
+N_INPUTS = 4

@@ -5,7 +5,6 @@ model.py, and carries float32 NumPy arrays from end to end. A row's logits depen
 the text before it: tiles.py and attention.py in kernels/ say how they keep to that.
 """
 
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,42 +17,30 @@ from prompt_lookup.core.logits import to_numpy
 from prompt_lookup.core.rope import RoPE
 from prompt_lookup.model import Mistral, SwiGLU
 from prompt_lookup.runners.cpu import panel_files
+from prompt_lookup.runners.cpu.blocks import Rotation, record
 from prompt_lookup.runners.cpu.cache import PanelCache
-from prompt_lookup.runners.cpu.compiled import aligned, run, task
+from prompt_lookup.runners.cpu.compiled import aligned, task
+from prompt_lookup.runners.cpu.formats import PANEL
 from prompt_lookup.runners.cpu.matrix import Matrix, panel_bytes
 from prompt_lookup.runners.cpu.pool import Pool, start_pool
+from prompt_lookup.runners.cpu.tape import launch, row_kernel
 
-_ROWS = 16  # in an item; fewer are not worth another thread
 
-
-def _by_rows(pool: Pool, name: str) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
-    """A task of kernels/rows.py, as a function of its operand and of x, (L, D) or (L, H, D)."""
-    job = pool.address, task("rows", name)
-
-    def apply(operand: np.ndarray, x: np.ndarray) -> np.ndarray:
-        y = np.empty_like(x)
-        L = len(x)
-        D = x.shape[-1]
-        run((x, operand, y), (*job, -(-L // _ROWS), L, x.size // (L * D), D, _ROWS))
-        return y
-
-    return apply
+def _by_rows(pool: Pool, name: str, operand: Any, x: Any) -> Any:
+    return launch(row_kernel(pool, name, x.shape), x, operand, x.shape[1:])
 
 
 class _Rotator:
     def __init__(self, rope: RoPE, pool: Pool) -> None:
         self._rope = rope
-        self._turn = _by_rows(pool, "rotate")
+        self._pool = pool
 
-    def at(self, positions: np.ndarray) -> Callable[..., Any]:
+    def at(self, positions: np.ndarray) -> Rotation:
         rope = self._rope
-        turn = self._turn
         angles = positions[:, None] * rope.frequencies
         table = np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
         scale = rope.query_scale(positions)[:, 0] * rope.head_dim**-0.5  # attention's scale too
-        for_queries = (table * scale).astype(np.float32)
-        for_keys = table.astype(np.float32)
-        return lambda queries, keys: (turn(for_queries, queries), turn(for_keys, keys))
+        return Rotation(self._pool, (table * scale).astype(np.float32), table.astype(np.float32))
 
 
 def accelerate(model: Mistral, threads: int | None = None, kept: Path | None = None) -> None:
@@ -62,6 +49,8 @@ def accelerate(model: Mistral, threads: int | None = None, kept: Path | None = N
     `kept` is where these very weights are kept between runs, from `panel_files.path_for`.
     """
     pool = start_pool(threads)
+    for name in ("rms_norm", "rotate", "swiglu"):  # compile now, and not during the first pass
+        task("rows", name)
     dtype = model.norm.weight.dtype
     matrices = [x for x in model.modules() if "weight" in x and x.weight.ndim == 2]
     # One block for all, because NumPy asks the system for huge pages when a block is large.
@@ -74,10 +63,10 @@ def accelerate(model: Mistral, threads: int | None = None, kept: Path | None = N
         if isinstance(leaf, RoPE):
             return _Rotator(leaf, pool)
         if isinstance(leaf, SwiGLU):
-            return _by_rows(pool, "swiglu")
+            return partial(_by_rows, pool, "swiglu")
         if isinstance(leaf, nn.RMSNorm):
             operand = np.append(to_numpy(leaf.weight), np.float32(leaf.eps))[None]
-            return partial(_by_rows(pool, "rms_norm"), operand)
+            return partial(_by_rows, pool, "rms_norm", operand)
         size = panel_bytes(leaf, dtype)
         matrix = Matrix(leaf, dtype, memory[:size], pool)
         memory = memory[size:]
@@ -88,6 +77,12 @@ def accelerate(model: Mistral, threads: int | None = None, kept: Path | None = N
             if isinstance(child, nn.Module) and len(child.modules()) == 1:
                 setattr(parent, name, swap(name, child))
     mx.clear_cache()
+    args = model.args
+    widths = [args.hidden_size, args.intermediate_size]
+    widths += [n * args.head_dim for n in (args.num_attention_heads, args.num_key_value_heads)]
+    if all(width % PANEL == 0 for width in widths):  # or NumPy has to trim each product's output
+        for block in model.layers:
+            record(block, pool)
     if kept and found is None:
         panel_files.save(kept, whole)
     model.cache_type = partial(PanelCache, pool)

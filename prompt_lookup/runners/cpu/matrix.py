@@ -1,6 +1,6 @@
 """A layer's weights, moved out of MLX into the panels that kernels/tiles.py reads."""
 
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -11,6 +11,7 @@ from prompt_lookup.core.logits import to_numpy
 from prompt_lookup.runners.cpu.compiled import run, task
 from prompt_lookup.runners.cpu.formats import HAS_FAST_PAIRS, PAIRS, PANEL, Format
 from prompt_lookup.runners.cpu.pool import Pool
+from prompt_lookup.runners.cpu.tape import Kernel, empty_rows, launch
 
 
 def _plan(layer: nn.Module, dtype: mx.Dtype) -> tuple[Format, int, int]:
@@ -83,10 +84,11 @@ class Matrix:
         # of two would push each other out of the CPU's cache.
         self._stride = -(-(steps if form.group else 1) * group_bytes // 128) * 128 + 64
         self._width = len(rest) * PANEL
-        self._job = pool.address, task("products", "product", form), 1
         multiply = task("products", "multiply_panel", form)
         sizes = len(rest), steps, depth, group_bytes, self._stride
-        self._numbers = pool.address, multiply, memory.ctypes.data, *sizes
+        rest_of_job = pool.address, multiply, memory.ctypes.data, *sizes
+        # The product is one item, whatever the rows, because it shares out the panels by itself.
+        self._kernel = Kernel(pool.address, task("products", "product", form), 2**31, rest_of_job)
 
     def __deepcopy__(self, memo: object) -> "Matrix":
         """Weights never change, so a copy of the model shares them."""
@@ -95,12 +97,10 @@ class Matrix:
     def __reduce__(self) -> NoReturn:
         raise TypeError("a model on the CPU path cannot be pickled; load it in each process")
 
-    def as_linear(self, x: np.ndarray) -> np.ndarray:
-        """x @ W.T, and the bias."""
-        rows = len(x)
-        inputs = np.empty(rows * self._stride, np.uint8)
-        y = np.empty((rows, self._width), np.float32)
-        run((x, inputs, y), (*self._job, rows, *self._numbers))
+    def as_linear(self, x: Any) -> Any:
+        """Return x @ W.T, plus any bias."""
+        inputs = empty_rows(x, (self._stride // 4,))
+        y = launch(self._kernel, x, inputs, (self._width,))
         if self._width != self._outputs:
             y = y[:, : self._outputs].copy()
         return y if self._bias is None else y + self._bias

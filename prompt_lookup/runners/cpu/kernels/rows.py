@@ -1,4 +1,4 @@
-"""What works on each row by itself: norms, RoPE and SwiGLU. The compiler vectorises these loops.
+"""What works on each row by itself: norms, RoPE, SwiGLU and sums. The compiler vectorizes these.
 
 The job: x, a second operand, the output, x's L, H and D, and the rows in an item.
 """
@@ -60,3 +60,24 @@ def swiglu(job: Any, item: int, thread: int) -> None:
         y = floats(job[3] + at)
         for i in range(D):
             y[i] = gate[i] / (np.float32(1) + exp(-gate[i])) * up[i]
+
+
+@inner
+def _add(job: Any, item: int, operand_stride: int) -> None:
+    D = job[6]
+    for v in _vectors(job, item):
+        x = floats(job[1] + 4 * v * D)
+        other = floats(job[2] + v * operand_stride)
+        y = floats(job[3] + 4 * v * D)
+        for i in range(D):
+            y[i] = x[i] + other[i]
+
+
+def add(job: Any, item: int, thread: int) -> None:
+    """The operand has the shape of x."""
+    _add(job, item, 4 * job[6])
+
+
+def add_bias(job: Any, item: int, thread: int) -> None:
+    """The operand is one row, which is added to every row."""
+    _add(job, item, 0)
