@@ -28,10 +28,12 @@ _DRAFTING = (
     "most_recent",
     "no_prior",
     "draft_from",
+    "draft_model",
 )
 # Each of these is a module of benchmarks/, which reads its own flags.
 _OTHERS = {
     "command": "time the whole command beside llama.cpp's",
+    "mistral-shape": "time random weights of Mistral-7B's shape, on recorded replies",
     "drop-in": "time prompt_lookup.compat beside mlx-lm",
     "host": "time the host's work in a pass",
     "batching": "time several clients at once",
@@ -62,8 +64,11 @@ def _replay(args: Namespace) -> tuple[Any, list[Table]]:
     ]
     if args.remember and "auto" not in drafters:
         raise InputError("only auto remembers; add --drafter auto, or drop --remember")
+    if args.draft_model and not {"auto", "model"} & set(drafters):
+        raise InputError("add --drafter auto or --drafter model, or drop --draft-model")
     sources = []
     prior = None
+    draft_model = None
     if args.tokenizer:
         is_file = Path(args.tokenizer).is_file()
         tokenizer = pl.Tokenizer(Path(args.tokenizer) if is_file else locate(args.tokenizer, False))
@@ -71,8 +76,11 @@ def _replay(args: Namespace) -> tuple[Any, list[Table]]:
             raise InputError(f"{args.tokenizer} lacks some ids of {args.file}; use their tokenizer")
         sources = [source_ids(text, tokenizer) for text in read_files(args.draft_from)]
         prior = pl.load_prior(tokenizer) if "auto" in drafters and not args.no_prior else None
-    elif args.draft_from:
-        raise InputError("--draft-from is text, and the replies are ids; add --tokenizer")
+        if args.draft_model:
+            draft_model = pl.load_draft_model(args.draft_model, tokenizer)
+    elif args.draft_from or args.draft_model:
+        flag = "--draft-from" if args.draft_from else "--draft-model"
+        raise InputError(f"{flag} needs text, and the replies are ids; add --tokenizer")
 
     if (args.idle_ms or args.sampling_ms) and not args.pass_ms:
         raise InputError("--idle-ms and --sampling-ms need --pass-ms; add it")
@@ -80,7 +88,8 @@ def _replay(args: Namespace) -> tuple[Any, list[Table]]:
     host = Host(args.pass_ms or inf, args.idle_ms, args.sampling_ms)
     results = []
     for name, size, kind, options in trials:
-        options |= {"prior": prior} if name == "auto" else {}
+        options |= {"prior": prior, "draft_model": draft_model} if name == "auto" else {}
+        options |= {"model": draft_model} if name == "model" else {}
         options |= {"memory": Memory()} if name == "auto" and args.remember else {}
         scores = replay(replies, kind, curves[curve], sources, host, **options)
         total = sum(scores, Score())
@@ -175,7 +184,7 @@ def _parse() -> Namespace:
     add("--max-tokens", "-m", type=limit, default=128, metavar="N", help="default: 128")
     add("--repeats", type=positive, default=1, metavar="N", help="default: 1")
     add("--drafters", nargs="*", default=["auto", "lookup", "ngram"], help="default: those three")
-    add_flags(run, DraftingFlags, *_DRAFTING, "draft_model")
+    add_flags(run, DraftingFlags, *_DRAFTING)
     add("--temp", type=ranged(SAMPLING["temp"]), default=0.0, metavar="T", help="default: 0")
     add("--seed", type=ranged(SAMPLING["seed"]), default=0, metavar="N", help="default: 0")
     add(

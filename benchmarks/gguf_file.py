@@ -11,7 +11,7 @@ from prompt_lookup.loading.checkpoint import hugging_face_name, read_model
 
 
 def write_gguf(folder: Path, dtype: str | None, path: Path, with_tokenizer: bool = False) -> None:
-    """Without a tokenizer it takes only ids. With one, the model must be a SmolLM2."""
+    """Without a tokenizer it takes only ids. A tokenizer must be SentencePiece's or SmolLM2's."""
     import gguf
 
     model, config = read_model(folder, dtype)
@@ -38,16 +38,10 @@ def write_gguf(folder: Path, dtype: str | None, path: Path, with_tokenizer: bool
     writer.add_rope_freq_base(args.rope.rope_theta)
     writer.add_layer_norm_rms_eps(args.rms_norm_eps)
     writer.add_vocab_size(args.vocab_size)
-    writer.add_tokenizer_model("gpt2" if with_tokenizer else "none")
     if with_tokenizer:
-        tokenizer = Tokenizer(folder)
-        kinds = gguf.TokenType
-        words = sorted(tokenizer.vocabulary, key=tokenizer.vocabulary.__getitem__)
-        writer.add_tokenizer_pre("smollm")
-        writer.add_token_list(words)
-        controls = map(tokenizer.control_name, range(len(words)))
-        writer.add_token_types([kinds.CONTROL if name else kinds.NORMAL for name in controls])
-        gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer, quiet=True)
+        _add_tokenizer(writer, folder)
+    else:
+        writer.add_tokenizer_model("none")
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, len(model.layers))
     types = gguf.GGMLQuantizationType
@@ -72,6 +66,27 @@ def write_gguf(folder: Path, dtype: str | None, path: Path, with_tokenizer: bool
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def _add_tokenizer(writer: Any, folder: Path) -> None:
+    import gguf
+
+    if (folder / "tokenizer.model").exists():
+        pieces, scores, types = zip(*gguf.SentencePieceVocab(folder).all_tokens(), strict=True)
+        writer.add_tokenizer_model("llama")
+        writer.add_token_list(pieces)
+        writer.add_token_scores(scores)
+        writer.add_token_types(types)
+        return
+    tokenizer = Tokenizer(folder)
+    kinds = gguf.TokenType
+    words = sorted(tokenizer.vocabulary, key=tokenizer.vocabulary.__getitem__)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(words)
+    controls = map(tokenizer.control_name, range(len(words)))
+    writer.add_token_types([kinds.CONTROL if name else kinds.NORMAL for name in controls])
+    gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer, quiet=True)
 
 
 def _expanded(leaf: Any, rows: slice) -> np.ndarray:

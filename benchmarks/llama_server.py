@@ -1,6 +1,6 @@
 """llama.cpp's own server as a peer, with each of its ways to guess from n-grams.
 
-It must be on the path as `llama-server`, and the model must be a SmolLM2.
+It must be on the path as `llama-server`.
 """
 
 import json
@@ -12,11 +12,12 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from benchmarks.gguf_file import write_gguf
+from prompt_lookup.core.errors import InputError
 from prompt_lookup.measuring.timing import Contender, Run
 from prompt_lookup.system.machine import has_gpu, threads
 
 # Its defaults wait for long matches. Each kind is also tried with settings that guess more often.
-_SETTINGS = {
+SETTINGS = {
     "plain": "",
     "ngram-cache": "--spec-type ngram-cache",
     "ngram-simple": "--spec-type ngram-simple",
@@ -28,24 +29,35 @@ _SETTINGS = {
 }
 
 
-def llama_server(folder: Path, args: Namespace) -> dict[str, Contender]:
+def find() -> str:
+    if not (program := shutil.which("llama-server")):
+        raise InputError("llama-server is not on the path; install llama.cpp")
+    return program
+
+
+def complete(
+    program: str, gguf: Path, flags: str, prompt: list[int], limit: int, options: dict[str, Any]
+) -> Run:
+    """Time a greedy reply. Each gets a new server, so that none can copy from an earlier one."""
     from benchmarks.servers import running
 
-    if not (program := shutil.which("llama-server")):
-        raise FileNotFoundError("it is not on the path")
+    command = [program, "--model", str(gguf), "--parallel", "1"]
+    command += ["--ctx-size", str(len(prompt) + limit + 256), *flags.split()]
+    command += [] if has_gpu() else ["--threads", str(threads())]
+    asked = {"prompt": prompt, "n_predict": limit, "temperature": 0, "return_tokens": True}
+    with running(*command) as (client, _):
+        url = str(client.base_url).removesuffix("v1/") + "completion"
+        reply: Any = json.loads(client.post(url, body=asked | options, cast_to=str))
+    timings = reply["timings"]
+    return Run(reply["tokens"], timings["prompt_ms"] / 1000, timings["predicted_ms"] / 1000)
+
+
+def llama_server(folder: Path, args: Namespace) -> dict[str, Contender]:
+    program = find()
     temporary = TemporaryDirectory()
     write_gguf(folder, args.dtype, Path(temporary.name, "model.gguf"), with_tokenizer=True)
 
     def run(flags: str, prompt: list[int], limit: int) -> Run:
-        """Each reply gets a new server, so that none can copy from an earlier one."""
-        command = [program, "--model", str(Path(temporary.name, "model.gguf")), "--parallel", "1"]
-        command += ["--ctx-size", str(len(prompt) + limit + 256), *flags.split()]
-        command += [] if has_gpu() else ["--threads", str(threads())]
-        asked = {"prompt": prompt, "n_predict": limit, "temperature": 0, "return_tokens": True}
-        with running(*command) as (client, _):
-            url = str(client.base_url).removesuffix("v1/") + "completion"
-            reply: Any = json.loads(client.post(url, body=asked, cast_to=str))
-        timings = reply["timings"]
-        return Run(reply["tokens"], timings["prompt_ms"] / 1000, timings["predicted_ms"] / 1000)
+        return complete(program, Path(temporary.name, "model.gguf"), flags, prompt, limit, {})
 
-    return {name: partial(run, flags) for name, flags in _SETTINGS.items()}
+    return {name: partial(run, flags) for name, flags in SETTINGS.items()}

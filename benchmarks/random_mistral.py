@@ -1,4 +1,4 @@
-"""A random Mistral in 4 bits, with the real one's layers and files, but narrow."""
+"""A random Mistral in 4 bits, with the real one's layers and files, at its true width or narrow."""
 
 import json
 import shutil
@@ -9,21 +9,30 @@ import numpy as np
 
 from benchmarks.replies import mistral_tokenizer
 
+MISTRAL_7B = {  # v0.1, which wrote the recorded replies
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 32000,
+}
 NARROW = {
     "hidden_size": 128,
     "intermediate_size": 128,
     "num_attention_heads": 4,
     "num_key_value_heads": 1,
+    "vocab_size": 32768,
 }
+LAYERS = 32
+_TOKENIZERS = {32000: "tokenizer.model.v1", 32768: "mistral_instruct_tokenizer_240323.model.v3"}
 _HEAD = 128
-_VOCABULARY = 32768
 _GROUP = 64
 
 
-def write_mistral(folder: Path, sizes: dict[str, int], layers: int = 32) -> None:
+def write_mistral(folder: Path, sizes: dict[str, int], layers: int = LAYERS) -> None:
     rng = np.random.default_rng(0)
     tensors = {}
-    dim, inner, heads, kv_heads = sizes.values()
+    dim, inner, heads, kv_heads, vocabulary = sizes.values()
 
     def matrix(name: str, outputs: int, inputs: int) -> None:
         packed = rng.integers(2**32, size=(outputs, inputs // 8), dtype=np.uint32)
@@ -32,8 +41,8 @@ def write_mistral(folder: Path, sizes: dict[str, int], layers: int = 32) -> None
         tensors[f"{name}.scales"] = mx.array(scales.astype(np.float16))
         tensors[f"{name}.biases"] = mx.array((-7.5 * scales).astype(np.float16))
 
-    matrix("model.embed_tokens", _VOCABULARY, dim)
-    matrix("lm_head", _VOCABULARY, dim)
+    matrix("model.embed_tokens", vocabulary, dim)
+    matrix("lm_head", vocabulary, dim)
     tensors["model.norm.weight"] = mx.ones(dim, mx.float16)
     for layer in (f"model.layers.{i}" for i in range(layers)):
         for name, count in (("q", heads), ("k", kv_heads), ("v", kv_heads)):
@@ -49,7 +58,6 @@ def write_mistral(folder: Path, sizes: dict[str, int], layers: int = 32) -> None
         "model_type": "mistral",
         "num_hidden_layers": layers,
         "head_dim": _HEAD,
-        "vocab_size": _VOCABULARY,
         "max_position_embeddings": 32768,
         "rms_norm_eps": 1e-5,
         "rope_theta": 1e6,
@@ -58,7 +66,6 @@ def write_mistral(folder: Path, sizes: dict[str, int], layers: int = 32) -> None
         "quantization": {"group_size": _GROUP, "bits": 4},
     }
     folder.mkdir(parents=True, exist_ok=True)
-    tokenizer = mistral_tokenizer("mistral_instruct_tokenizer_240323.model.v3")
-    shutil.copyfile(tokenizer, folder / "tokenizer.model")
+    shutil.copyfile(mistral_tokenizer(_TOKENIZERS[vocabulary]), folder / "tokenizer.model")
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     mx.save_safetensors(str(folder / "model.safetensors"), tensors, {"format": "mlx"})

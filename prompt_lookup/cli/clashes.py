@@ -36,7 +36,7 @@ _EXCLUDES = [
         f"json_schema logprobs prompt_cache {_SAMPLING} {_TEMPLATE}",
     ),
     ("report", "tries each drafter", "drafter n_draft ngram_max ngram_min no_prior remember"),
-    ("report", "tries each drafter", "draft_from draft_model explain compare"),
+    ("report", "tries each drafter", "draft_from explain compare"),
     ("distributed", "splits each cache, which then cannot be stored", "prompt_cache"),
     ("distributed", "needs an adapter merged in, as by mlx_lm.fuse", "adapter_path"),
 ]

@@ -17,7 +17,7 @@ from prompt_lookup.core.runner import Runner
 from prompt_lookup.loading.hub import default_model
 from prompt_lookup.measuring.survey import measure
 from prompt_lookup.measuring.timing import load_mlx_lm
-from prompt_lookup.runners.load import locate_any
+from prompt_lookup.runners.load import load_draft_model, locate_any
 from prompt_lookup.system import machine
 
 _LIMIT = 64  # tokens in a reply, unless --max-tokens says otherwise
@@ -34,7 +34,12 @@ def run(args: Settings, given: Inputs, model: Runner, tokenizer: Tokenizer) -> i
         "features": model.features,
     }
     limit = args.max_tokens or _LIMIT
-    report |= measure(model, tokenizer, limit, _peers(args))
+    peers = _peers(args)
+    draft_model = None
+    if args.draft_model:
+        draft_model = load_draft_model(args.draft_model, tokenizer, args.dtype, args.pure_mlx)
+        report["draft_model"] = _public_name(args.draft_model)
+    report |= measure(model, tokenizer, limit, peers, draft_model)
     if args.json:
         print(json.dumps(report))
     else:
@@ -47,14 +52,18 @@ def run(args: Settings, given: Inputs, model: Runner, tokenizer: Tokenizer) -> i
     return 0 if report["passed"] else 1
 
 
-def _describe(args: Settings, model: Runner) -> dict[str, Any]:
+def _public_name(name: str) -> str:
     """A folder's name may be private, so only a repo's is given."""
-    name = str(args.model or default_model())
     is_repo = re.fullmatch(r"[\w.-]+/[\w.-]+", name) and not os.path.lexists(name)
+    return name if is_repo else "a local folder"
+
+
+def _describe(args: Settings, model: Runner) -> dict[str, Any]:
+    name = _public_name(str(args.model or default_model()))
     sizes = ("hidden_size", "num_attention_heads", "num_key_value_heads", "vocab_size")
     known = {size: value for size, value in vars(model.args).items() if size in sizes}
     known["layers"] = model.traits.n_layers
-    return {"name": name if is_repo else "a local folder", "weights": model.traits.formats, **known}
+    return {"name": name, "weights": model.traits.formats, **known}
 
 
 def _peers(args: Settings) -> dict[str, Any]:
@@ -82,6 +91,8 @@ def _print_setup(report: dict[str, Any]) -> None:
     print(f"- System: {computer['system'].replace('Darwin', 'macOS')} {computer['release']}")
     print(f"- Versions: {', '.join(f'{k} {v}' for k, v in report['versions'].items())}")
     print(f"- Model: {name}, {weights}; {', '.join(f'`{k}` {v}' for k, v in model.items())}")
+    if "draft_model" in report:
+        print(f"- Draft model: {report['draft_model']}")
     print(f"- Back end: {report['back_end']}")
     each = (f"{name} {'yes' if has else 'no'}" for name, has in report["features"].items())
     print(f"- This model gets: {', '.join(each).replace('_', ' ')}")

@@ -188,7 +188,7 @@ class DraftingFlags:
     most_recent: bool = switch("lookup: take the latest match, and not the first")
     no_prior: bool = switch("auto: guess from the text alone")
     draft_from: tuple[str, ...] = flag((), "PATH", "text to copy from, unseen by the model")
-    draft_model: str | None = flag(None, "MODEL", "a smaller model to ask when unsure")
+    draft_model: str | None = flag(None, "MODEL", "a small model to guess with")
     remember: str | None = flag(None, "PATH", "auto: keep what it learns here", type=_path)
 
 

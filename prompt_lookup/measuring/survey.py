@@ -21,6 +21,7 @@ from prompt_lookup.core.target import Target
 from prompt_lookup.decoder import Drafter, PromptLookup
 from prompt_lookup.drafters.auto import AutoDrafter
 from prompt_lookup.drafters.factory import DrafterFactory
+from prompt_lookup.drafters.small_model import AnyDraftModel
 from prompt_lookup.measuring import costs
 from prompt_lookup.measuring.exactness import SIZES, Probe, check_reply, check_rows
 from prompt_lookup.measuring.tasks import TASKS
@@ -37,7 +38,11 @@ _log = logging.getLogger(__name__)
 
 
 def measure(
-    model: Runner, tokenizer: Tokenizer, limit: int, peers: dict[str, Contender]
+    model: Runner,
+    tokenizer: Tokenizer,
+    limit: int,
+    peers: dict[str, Contender],
+    draft_model: AnyDraftModel | None = None,
 ) -> dict[str, Any]:
     """Replies have up to `limit` tokens. `peers` are timed beside our own drafters."""
     if model.args.max_position_embeddings < _LEAST_CONTEXT:
@@ -48,8 +53,10 @@ def measure(
     text = tokenizer.encode("\n\n".join(TASKS.values()))
     rows = list(_check_rows(model, text, is_bit_exact))
     measured = _costs(model)
-    runs = _time_replies(_engines(model, tokenizer) | peers, prompts, limit)
-    replies = list(_check_replies(model, prompts, runs, is_bit_exact))
+    engines = _engines(model, tokenizer, draft_model)
+    runs = _time_replies(engines | peers, prompts, limit)
+    drafters = [name for name in engines if name != "plain"]
+    replies = list(_check_replies(model, prompts, runs, drafters, is_bit_exact))
     passed = all(check["passed"] for check in rows + replies)
     return {"passed": passed, "rows": rows, "replies": replies, **measured, "gains": _gains(runs)}
 
@@ -94,17 +101,20 @@ def _costs(model: Target) -> dict[str, Any]:
     return {"pass_ms": 1000 * float(seconds[0, 0]), "cost_curves": curves}
 
 
-def _engines(model: Runner, tokenizer: Tokenizer) -> dict[str, Contender]:
+def _engines(
+    model: Runner, tokenizer: Tokenizer, draft_model: AnyDraftModel | None
+) -> dict[str, Contender]:
     """Each reply gets a new drafter, so that none can copy from an earlier round."""
 
     def run(drafters: DrafterFactory, prompt: list[int], limit: int) -> Run:
         return run_ours(model, drafters.new(), Sampler(), prompt, limit)
 
     kinds: dict[str, Any] = {"plain": Drafter, "lookup": PromptLookup, "auto": AutoDrafter}
-    return {
-        name: partial(run, DrafterFactory(kind, tokenizer=tokenizer))
-        for name, kind in kinds.items()
-    }
+    factories = {name: DrafterFactory(kind, tokenizer=tokenizer) for name, kind in kinds.items()}
+    if draft_model:
+        with_model = DrafterFactory(tokenizer=tokenizer, draft_model=draft_model)
+        factories["auto and draft model"] = with_model
+    return {name: partial(run, drafters) for name, drafters in factories.items()}
 
 
 _Runs = dict[tuple[str, str], list[Run]]  # by task and engine, one for each round
@@ -124,13 +134,17 @@ def _time_replies(
 
 
 def _check_replies(
-    model: Target, prompts: dict[str, list[int]], runs: _Runs, is_bit_exact: bool
+    model: Target,
+    prompts: dict[str, list[int]],
+    runs: _Runs,
+    drafters: list[str],
+    is_bit_exact: bool,
 ) -> Iterator[dict[str, Any]]:
     """The worst verdict of any round, for each task and drafter."""
     best_first = ["same", "near-tie", "bug"]
     for task, prompt in prompts.items():
         plain = runs[task, "plain"][0].tokens
-        for name in ("lookup", "auto"):
+        for name in drafters:
             replies = {tuple(run.tokens) for run in runs[task, name]}
             verdicts = [check_reply(model, prompt, plain, list(reply)) for reply in replies]
             worst = max(verdicts, key=lambda found: best_first.index(found["verdict"]))
