@@ -10,6 +10,7 @@ from time import perf_counter
 from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
 
 from prompt_lookup.core.errors import require
 from prompt_lookup.runners.load import check_are_theirs
@@ -36,7 +37,9 @@ def stream_generate(
 ) -> Generator[GenerationResponse, None, None]:
     """Yield a response for each token, as `mlx_lm.stream_generate` does."""
     check_are_theirs(model, tokenizer, "prompt_lookup.compat")
-    theirs = {"max_tokens": max_tokens, "draft_model": draft_model, **kwargs}
+    # mlx-lm cannot run the result of `load_draft_model`. Its reply is the same without that.
+    their_draft_model = draft_model if isinstance(draft_model, nn.Module) else None
+    theirs = {"max_tokens": max_tokens, "draft_model": their_draft_model, **kwargs}
     if stream is not generation_stream:  # an older mlx-lm takes none
         theirs["stream"] = stream
     if installed := unsupported_version():

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
 
 from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.core.errors import InputError
@@ -25,6 +26,7 @@ _OURS |= {"prompt_progress_callback"}
 _IDLE = {"kv_group_size", "quantized_kv_start", "num_draft_tokens"}  # `auto` sizes its own drafts
 _NONE_BY_DEFAULT = {"kv_bits", "max_kv_size", "input_embeddings"}
 _NO_LIMIT = 2**31  # mlx-lm lets a text run past the model's context
+_PADDING = 0.01  # models with one tokenizer may differ by this share in their number of ids
 _log = logging.getLogger(__name__)
 
 
@@ -61,7 +63,7 @@ def obstacle(
     for name, value in options.items():
         if name not in _OURS | _IDLE and not (name in _NONE_BY_DEFAULT and value is None):
             return name
-    models = [model] if draft_model is None else [model, draft_model]
+    models = [model, draft_model] if isinstance(draft_model, nn.Module) else [model]
     if any(map(known.is_sharded, models)):  # each rank would size its own drafts
         return "A sharded model"
     if any(map(known.drops_out, models)):  # a guess would draw from the caller's random numbers
@@ -88,7 +90,19 @@ def _drafting(model: Any, tokenizer: Any, draft_model: Any) -> DrafterFactory:
     own.drafting = own.drafting or DrafterFactory(**shared)
     if draft_model is None:
         return own.drafting
-    return DrafterFactory(draft_model=_prepare(draft_model, tokenizer).runner, **shared)
+    if isinstance(draft_model, nn.Module):  # otherwise it is from `load_draft_model`
+        draft_model = _prepare(draft_model, tokenizer).runner
+        _check_vocabulary(draft_model.args.vocab_size, own.runner.args.vocab_size)
+    return DrafterFactory(draft_model=draft_model, **shared)
+
+
+def _check_vocabulary(draft_size: int, size: int) -> None:
+    """A model of mlx-lm's comes without its tokenizer, so only the sizes can be compared."""
+    if abs(draft_size - size) > _PADDING * size:
+        _log.warning(
+            f"The draft model has {draft_size:,} tokens and the model {size:,}. If their "
+            "vocabularies differ, load it with prompt_lookup.load_draft_model(name, tokenizer)."
+        )
 
 
 def token_steps(
