@@ -34,6 +34,7 @@ class Reader:
         self._model = model
         self._context = model.args.max_position_embeddings
         self._cache = model.make_cache()
+        self._checkpointed = self._cache if isinstance(self._cache, Checkpointed) else None
         self._text: list[int] = []
         self._fed: list[int] = []  # the tokens in the cache
         self._agreed = 0  # this many of them are known to be the start of the text
@@ -106,8 +107,8 @@ class Reader:
         del self._fed[length:]
         self._agreed = min(self._agreed, length)
         self._rows = {n: row for n, row in self._rows.items() if len(self._text) <= n <= length}
-        if isinstance(self._cache, Checkpointed):
-            self._cache.hold(len(self._text) - 1)
+        if self._checkpointed:
+            self._checkpointed.hold(len(self._text) - 1)
         return self._text[length:] + tail[max(length - len(self._text), 0) :]
 
     def _prefill(self, tokens: list[int], n_left: int) -> list[int]:
@@ -124,7 +125,7 @@ class Reader:
 
     def _feed(self, tokens: list[int]) -> None:
         start = len(self._fed)
-        if isinstance(self._cache, Checkpointed):  # it saves a held state only in a prompt's pass
+        if self._checkpointed:  # it saves a held state only in a prompt's pass
             logits = Logits(self._model(tokens, self._cache))
         else:
             positions = start + np.arange(len(tokens))

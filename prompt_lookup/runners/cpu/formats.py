@@ -51,6 +51,8 @@ class Format(NamedTuple):
     @property
     def tile_rows(self) -> int:
         """As many as have their sums in registers."""
+        if self.rounds:  # a row has integer sums too
+            return 6 if _MANY_REGISTERS else 5
         return 8 if _MANY_REGISTERS else 4 if self.bits else 6
 
     @property

@@ -31,6 +31,13 @@ AHEAD = 2048  # bytes to prefetch ahead of a stream
 _ROWS, _POOL, _MULTIPLY, _WEIGHTS, _PANELS, _STEPS, _DEPTH, _GROUP_BYTES, _STRIDE = range(4, 13)
 
 
+@inner
+def _rows_of(t: int, tiles: int, rows: int) -> tuple[int, int]:
+    """Return the first row of tile `t`, and its number of rows. The tiles are about equal."""
+    first = rows * t // tiles
+    return first, rows * (t + 1) // tiles - first
+
+
 def multiply_panel(form: Format) -> Any:
     """Each format is compiled when a model first needs it."""
     name = str(form)
@@ -49,14 +56,13 @@ def multiply_panel(form: Format) -> Any:
         w = job[_WEIGHTS] + panel * size
         y = y + panel * PANEL * 4
         for t in range(tiles):
-            row = rows * t // tiles
-            end = rows * (t + 1) // tiles
+            row, n = _rows_of(t, tiles, rows)
             # Later tiles find this panel in the cache, so each fetches a share of the next one.
             ahead = w + (AHEAD if tiles == 1 else size + size * t // tiles)
             x_at = x + row * x_stride
             y_at = y + row * y_stride
             numbers = w, x_at, x_stride, y_at, y_stride, steps, ahead, step_bytes // tiles, 0
-            tile(name, end - row, numbers)
+            tile(name, n, numbers)
 
     return multiply
 
@@ -117,20 +123,25 @@ def product(form: Format) -> Any:
     group = form.group
     rounds = form.rounds
     in_pairs = form.dtype == PAIRS
+    most = form.tile_rows
 
     def ready_and_share(job: Any, item: int, thread: int) -> None:
         depth = job[_DEPTH]
         size = group or depth
-        for row in range(job[_ROWS]):
-            for g in range(depth // size):
-                source = job[1] + 4 * (row * depth + g * size)
-                target = job[2] + row * job[_STRIDE] + g * job[_GROUP_BYTES]
-                if rounds:
-                    _round_group(source, target, group)
-                elif in_pairs:
-                    _round_to_bfloat16(source, target, size)
-                else:
-                    _copy_group(source, target, size)
+        tiles = -(-job[_ROWS] // most)
+        for t in range(tiles):
+            first, n = _rows_of(t, tiles, job[_ROWS])
+            for row in range(n):
+                for g in range(depth // size):
+                    source = job[1] + 4 * ((first + row) * depth + g * size)
+                    within = (g * n + row) * job[_GROUP_BYTES] if group else row * job[_STRIDE]
+                    target = job[2] + first * job[_STRIDE] + within
+                    if rounds:
+                        _round_group(source, target, group)
+                    elif in_pairs:
+                        _round_to_bfloat16(source, target, size)
+                    else:
+                        _copy_group(source, target, size)
         job[0] = job[_MULTIPLY]
         share(job[_POOL], job, job[_PANELS])
 

@@ -7,10 +7,10 @@ in the order of the depth, and its bits depend neither on the other rows nor on 
 
 A quantized panel is a series of groups: MLX's 32-bit words for each output, then their scales and
 their biases. Its input rows are cut into the same groups, each followed by two floats: the scale
-of its values, and their sum.
+of its values, and their sum. A tile's rows are interleaved, group by group, so that the loop
+finds all its inputs at constant offsets from one address.
 """
 
-from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
@@ -105,30 +105,12 @@ class _Emitter:
         b = self.b
         form = self.form
         size = 1 if form.rounds else 4
-        fields = 32 // form.bits
-        n_words = form.group // fields
-        xs = [self.at(x, g, form.group * size + 8) for x in self.x]
-        dots = self.zeros(_INTS if form.rounds else _FLOATS)
-
-        def add_words(totals: Any, first: Any, count: int) -> None:
-            with cgutils.for_range(b, I64(count)) as loop:
-                i = b.add(first, loop.index)
-                ahead_stride = b.sdiv(self.ahead_stride, I64(n_words))
-                self.prefetch(self.at(ahead, i, ahead_stride), 4 * PANEL)
-                words = self.halves(self.at(w, i, 4 * PANEL), _INTS)
-                inputs = [self.at(x, i, fields * size) for x in xs]
-                (self.integer_word if form.rounds else self.float_word)(totals, words, inputs)
-
-        if form.rounds and _SUMS_IN_SHORTS:
-            with cgutils.for_range(b, I64(n_words // _WORDS_IN_SHORTS)) as loop:
-                shorts = self.zeros(_SHORTS)
-                add_words(shorts, b.mul(loop.index, I64(_WORDS_IN_SHORTS)), _WORDS_IN_SHORTS)
-                name = "llvm.x86.avx512.pmaddw.d.512" if LANES == 16 else "llvm.x86.avx2.pmadd.wd"
-                for dot, short in zip(chain(*dots), chain(*shorts), strict=True):
-                    wide = call(b, name, _INTS, b.load(short), _SHORTS([1] * PANEL))
-                    b.store(b.add(b.load(dot), wide), dot)
-        else:
-            add_words(dots, I64(0), n_words)
+        n_words = form.group * form.bits // 32
+        group_bytes = form.input_bytes(form.group)
+        first = self.at(self.x[0], g, len(self.x) * group_bytes)
+        xs = [self.at(first, I64(row), group_bytes) for row in range(len(self.x))]
+        dots = (self.integer_dots if form.rounds else self.float_dots)(w, xs, ahead, n_words)
+        self.prefetch(self.at(ahead, I64(n_words), 4 * PANEL), 2 * PANEL * form.itemsize)
         w = self.at(w, I64(n_words), 4 * PANEL)
         scales = self.widened(w)
         biases = self.widened(self.at(w, I64(PANEL), form.itemsize))
@@ -143,45 +125,69 @@ class _Emitter:
                     self.add_products([total], [b.load(half)], scale)
             self.add_products(pair, biases, self.spread(self.at(x, I64(1), 4), F32))
 
-    def float_word(self, dots: Any, words: list[Any], inputs: list[Any]) -> None:
+    def float_dots(self, w: Any, xs: list[Any], ahead: Any, n_words: int) -> list[list[Any]]:
         bits = self.form.bits
-        for field in range(32 // bits):
-            weights = [self.field(word, field * bits, 2**bits - 1) for word in words]
-            weights = [self.b.sitofp(weight, _FLOATS) for weight in weights]
-            for x, pair in zip(inputs, dots, strict=True):
-                self.add_products(pair, weights, self.spread(self.at(x, I64(field), 4), F32))
+        fields = 32 // bits
+        dots = self.zeros(_FLOATS)
+        with cgutils.for_range(self.b, I64(n_words)) as loop:
+            self.prefetch(self.at(ahead, loop.index, 4 * PANEL), 4 * PANEL)
+            words = self.halves(self.at(w, loop.index, 4 * PANEL), _INTS)
+            for field in range(fields):
+                weights = [self.field(word, field * bits, 2**bits - 1) for word in words]
+                weights = [self.b.sitofp(weight, _FLOATS) for weight in weights]
+                for x, pair in zip(xs, dots, strict=True):
+                    at = self.at(self.at(x, loop.index, 4 * fields), I64(field), 4)
+                    self.add_products(pair, weights, self.spread(at, F32))
+        return dots
 
-    def integer_word(self, dots: Any, words: list[Any], inputs: list[Any]) -> None:
+    def integer_dots(self, w: Any, xs: list[Any], ahead: Any, n_words: int) -> list[list[Any]]:
         """A word's low nibbles are its even depths. The inputs are stored in that order too."""
-        nibbles = [[self.field(word, shift, 0x0F0F0F0F) for shift in (0, 4)] for word in words]
-        for x, pair in zip(inputs, dots, strict=True):
-            values = [self.spread(self.at(x, I64(i), 4), I32) for i in (0, 1)]
-            for dot, weights in zip(pair, nibbles, strict=True):
-                self.b.store(self.dot(self.b.load(dot), zip(weights, values, strict=True)), dot)
+        b = self.b
+        dots = self.zeros(_INTS)
+        for start in range(0, n_words, _WORDS_IN_SHORTS):
+            totals = self.zeros(_SHORTS) if _SUMS_IN_SHORTS else dots
+            for i in range(start, start + _WORDS_IN_SHORTS):
+                self.prefetch(self.at(ahead, I64(i), 4 * PANEL), 4 * PANEL)
+                for nibble in (0, 1):
+                    words = self.halves(self.at(w, I64(i), 4 * PANEL), _INTS)
+                    weights = [self.field(word, 4 * nibble, 0x0F0F0F0F) for word in words]
+                    for x, pair in zip(xs, totals, strict=True):
+                        values = self.spread(self.at(x, I64(2 * i + nibble), 4), I32)
+                        for total, weight in zip(pair, weights, strict=True):
+                            b.store(self.dot(b.load(total), weight, values), total)
+            if _SUMS_IN_SHORTS:
+                name = "llvm.x86.avx512.pmaddw.d.512" if LANES == 16 else "llvm.x86.avx2.pmadd.wd"
+                for dot, short in zip(chain(*dots), chain(*totals), strict=True):
+                    wide = call(b, name, _INTS, b.load(short), _SHORTS([1] * PANEL))
+                    b.store(b.add(b.load(dot), wide), dot)
+        return dots
 
-    def dot(self, total: Any, operands: Iterator[tuple[Any, Any]]) -> Any:
+    def dot(self, total: Any, weights: Any, values: Any) -> Any:
         """Add, exactly and in each lane, the products of four small bytes and four signed."""
         b = self.b
         octets = ir.VectorType(I8, 4 * LANES)
-        pairs = [[b.bitcast(x, octets) for x in pair] for pair in operands]
+        pair = [b.bitcast(x, octets) for x in (weights, values)]
         if _VNNI:
             kind = octets if binding.llvm_version_info[0] >= 22 else _INTS
-            for pair in pairs:
-                name = f"llvm.x86.avx512.vpdpbusd.{32 * LANES}"
-                total = call(b, name, _INTS, total, *(b.bitcast(x, kind) for x in pair))
-        elif _SUMS_IN_SHORTS:
+            name = f"llvm.x86.avx512.vpdpbusd.{32 * LANES}"
+            return self.pinned(call(b, name, _INTS, total, *(b.bitcast(x, kind) for x in pair)))
+        if _SUMS_IN_SHORTS:
             name = "avx512.pmaddubs.w.512" if LANES == 16 else "avx2.pmadd.ub.sw"
-            total = b.add(total, b.add(*(call(b, f"llvm.x86.{name}", _SHORTS, *p) for p in pairs)))
-        elif "dotprod" in FEATURES:
-            for pair in pairs:
-                total = call(b, "llvm.aarch64.neon.sdot.v4i32.v16i8", _INTS, total, *pair)
-        else:
-            shorts = ir.VectorType(I16, 4 * LANES)
-            both = b.add(*(b.mul(*(b.sext(x, shorts) for x in pair)) for pair in pairs))
-            for i in range(4):
-                part = b.shuffle_vector(both, both, _INTS(list(range(i, 4 * LANES, 4))))
-                total = b.add(total, b.sext(part, _INTS))
+            return self.pinned(b.add(total, call(b, f"llvm.x86.{name}", _SHORTS, *pair)))
+        if "dotprod" in FEATURES:
+            return call(b, "llvm.aarch64.neon.sdot.v4i32.v16i8", _INTS, total, *pair)
+        products = b.mul(*(b.sext(x, ir.VectorType(I16, 4 * LANES)) for x in pair))
+        for i in range(4):
+            part = b.shuffle_vector(products, products, _INTS(list(range(i, 4 * LANES, 4))))
+            total = b.add(total, b.sext(part, _INTS))
         return total
+
+    def pinned(self, vector: Any) -> Any:
+        """Pass a sum through empty x86 assembly, so that LLVM keeps the order of our instructions.
+
+        In an unrolled group, its own order needs more registers than there are.
+        """
+        return self.b.asm(ir.FunctionType(vector.type, [vector.type]), "", "=v,0", [vector], True)
 
     def widened(self, at: Any) -> list[Any]:
         """One value for each output of the panel, as float32."""
