@@ -7,6 +7,7 @@ import json
 import shutil
 from argparse import Namespace
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -32,6 +33,8 @@ SETTINGS = {
 def find() -> str:
     if not (program := shutil.which("llama-server")):
         raise InputError("llama-server is not on the path; install llama.cpp")
+    if not find_spec("gguf"):
+        raise InputError("the weights cannot be written for llama.cpp; run: pip install gguf")
     return program
 
 

@@ -1,7 +1,9 @@
 """How `auto` uses a draft model: it asks for one token at a time, where that is worth the time."""
 
 from collections.abc import Sequence
+from math import exp, log
 from time import perf_counter
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,7 +20,10 @@ _SURE = 0.9  # a lookup with this probability is a copy, and is never questioned
 _UNLIKELY = 0.1  # no question is asked about a path that is less likely than this
 _HOPE = 0.65  # the probability that is expected of the draft model's guess, before it is asked
 _WORTH = 1.5  # tokens won by a right guess: itself, and those that can then follow it
-_FIXED_PRICE = 0.08  # what a question costs, in tokens, when the draft size is fixed
+# With a fixed draft size nothing is timed. A question then costs this many tokens for each guess,
+# because a larger draft makes more tokens in the same time.
+_FIXED_PRICE = 0.025
+_DEAREST_SIZE = 7  # larger drafts add few tokens, so the price stops rising here
 _NOT_BEHIND = 8  # the draft model can catch up on this many tokens at almost no cost
 _MOST_AHEAD = 4  # guesses of lookup's that are fed along with a question
 _LEAST_AHEAD = 0.15  # each must have at least this probability of being reached
@@ -26,7 +31,14 @@ _LEAST_AHEAD = 0.15  # each must have at least this probability of being reached
 # The rescue rate is the share of the probability that lookup lacks and that an answer supplies.
 _FIRST_RESCUE = 0.45  # our belief before any answer has been checked
 _DOUBT = 4.0  # that belief weighs as much as this many misses
-_TRUSTED_RESCUE = 0.15  # below this rate, answers count for less and less
+
+# Trust is the probability that the draft model knows this kind of text at all. It is kept as log
+# odds. A model that does has the right token among its candidates about 85% of the time.
+_FIRST_TRUST = 2.0
+_MOST_TRUST = 8.0
+_HIT = log(0.85 / 0.1)
+_MISS = log(0.15 / 0.9)
+_FORGIVENESS = 0.02  # added at each pass, so that a model is tried again when the text changes
 
 # How an answer is combined with lookup's probabilities.
 _CANDIDATES = 6
@@ -37,6 +49,14 @@ _NEITHER = 0.08  # the odds that both are wrong
 
 _MEMORY = 0.9  # running averages of times keep this share of their past at each update
 _LONG_MEMORY = 0.99  # and the rescue rate keeps this share at each pass
+
+
+class _Opinions(NamedTuple):
+    """Three estimates of one token's probabilities, kept until that token is known."""
+
+    looked_up: Probs
+    answer: Probs
+    combined: Probs
 
 
 class DraftModel:
@@ -55,13 +75,18 @@ class DraftModel:
         self._tokens = self._seconds = 0.0  # of recent passes
         self._question_seconds = self._row_seconds = 0.0
         self._rescued = self._missed = 0.0  # the recent sums whose ratio is the rescue rate
-        self._opinions: dict[Context, tuple[Probs, Probs]] = {}  # without and with each answer
+        self._log_trust = _FIRST_TRUST
+        self._opinions: dict[Context, _Opinions] = {}  # of this pass's questions
         self._forgone = 0.0  # tokens lost by not asking, since the last question
         self._spent = 0.0  # seconds, in this pass
 
     @property
     def _rescue_rate(self) -> float:
         return max(self._rescued + _DOUBT * _FIRST_RESCUE, 0) / (self._missed + _DOUBT)
+
+    @property
+    def _trust(self) -> float:
+        return 1 / (1 + exp(-self._log_trust))
 
     def start(self, history: Sequence[int]) -> None:
         began = perf_counter()
@@ -80,9 +105,11 @@ class DraftModel:
         self._missed *= _LONG_MEMORY
         for depth, token in enumerate(step.tokens):
             if opinions := self._opinions.get(tuple(step.tokens[:depth])):
-                before, after = (probs.get(token, 0.0) for probs in opinions)
-                self._rescued += after - before
+                before = opinions.looked_up.get(token, 0.0)
+                self._rescued += opinions.combined.get(token, 0.0) - before
                 self._missed += 1 - before
+                self._log_trust += _HIT if token in opinions.answer else _MISS
+        self._log_trust = min(self._log_trust + _FORGIVENESS, _MOST_TRUST)
         self._opinions = {}
         spent = self._spent
         self._spent = 0.0
@@ -135,9 +162,9 @@ class DraftModel:
         self, branch: Branch, looked_up: Probs, so_far: list[float], unread: int
     ) -> bool:
         missed = branch.probability * (1 - max(looked_up.values(), default=0))
-        gain = missed * self._rescue_rate * _WORTH
+        gain = missed * self._trust * self._rescue_rate * _WORTH
         if not self._timed:
-            return gain > _FIXED_PRICE
+            return gain > _FIXED_PRICE * min(self._deepest, _DEAREST_SIZE)
         if not self._seconds:  # first see how long a pass takes
             return False
         rate = self._tokens / self._seconds
@@ -182,8 +209,8 @@ class DraftModel:
             odds[token] *= 1 + _AGREEMENT * support
         total = sum(odds.values()) + 1 - sum(answer.values()) + _NEITHER
         combined = {token: each / total for token, each in odds.items()}
-        self._opinions[branch.guesses] = looked_up, combined
-        trust = min(self._rescue_rate / _TRUSTED_RESCUE, 1.0)
+        self._opinions[branch.guesses] = _Opinions(looked_up, answer, combined)
+        trust = self._trust
         return {
             token: trust * prob + (1 - trust) * looked_up.get(token, 0.0)
             for token, prob in combined.items()

@@ -8,7 +8,7 @@ import mlx.core as mx
 import pytest
 
 import prompt_lookup
-from folders import V1, edit_json, edit_weights, random_model, save
+from folders import edit_json, edit_weights
 from prompt_lookup import Tokenizer
 
 Q = "model.layers.1.self_attn.q_proj.weight"
@@ -128,11 +128,6 @@ def test_a_model_that_cannot_run_rightly_is_refused(refused, copy, damage, cause
     assert cause in refused("main", "--model", copy, "--prompt", "Hi")
     assert cause in refused("convert", "--hf-path", copy, "--mlx-path", copy.parent / "out")
     assert list(copy.parent.iterdir()) == [copy] and not (copy / "unpickled").exists()
-
-
-def test_a_draft_model_with_another_vocabulary_is_refused(tmp_path, refused, mistral):
-    other = save(random_model(vocab_size=32768), tmp_path, tokenizer=V1)
-    assert "vocabulary" in refused("main", "--model", mistral, "--draft-model", other, "--prompt=a")
 
 
 @pytest.mark.slow

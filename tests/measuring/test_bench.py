@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from benchmarks.random_mistral import NARROW
 from benchmarks.run import Trial, summarise
 from benchmarks.workload import read_workload
 from folders import V1
@@ -165,3 +166,25 @@ def test_several_sizes_make_one_curve(command, tmp_path):
     flags = "--drafter", "lookup", "--sizes", 0, 1, 3, "--curve", "flat"
     bars = [line.count("#") for line in command("bench", "replay", path, *flags).out.splitlines()]
     assert len(bars) == 5 and 0 < bars[2] < bars[3] < bars[4] == 30
+
+
+def test_replay_takes_a_draft_model(command, refused, mistral, tmp_path):
+    recorded = command("main", "--model", mistral, "--prompt", "Hi", "-m", 13, "--json").out
+    (tmp_path / "r").write_text(recorded)
+    arguments = "bench", "replay", tmp_path / "r", "--drafter", "model", "--draft-model", mistral
+    assert "--tokenizer" in refused(*arguments)
+    score = json.loads(command(*arguments, "--tokenizer", mistral, "--json").out)
+    assert score["tokens_per_pass"] == 4  # the model drafts its own reply
+
+
+@pytest.mark.slow
+def test_mistral_s_shape_is_forced_to_follow_the_recording(command, monkeypatch, mistral, tmp_path):
+    monkeypatch.setattr("benchmarks.mistral_shape.MISTRAL_7B", NARROW)
+    copied = list(range(1000, 1060))
+    (tmp_path / "r").write_text(json.dumps({"prompt_ids": [1, *copied], "tokens": copied}))
+    done = command("bench", "mistral-shape", tmp_path / "r", "--layers=1", "--draft-model", mistral)
+    cells = [line.split("|") for line in done.out.splitlines()[2:]]
+    per_pass = {row[1].strip(): float(row[-3]) for row in cells}
+    assert per_pass.pop("ours, plain") == 1
+    assert list(per_pass) == ["ours, auto", "ours, auto and draft model"]
+    assert min(per_pass.values()) > 1  # random weights would not copy by themselves

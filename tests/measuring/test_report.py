@@ -105,13 +105,13 @@ def quick(monkeypatch):
 
 
 def test_the_page_has_its_parts_and_nothing_private(command, mistral, quick, tmp_path):
-    done = command("main", "--model", mistral, *quick)
+    done = command("main", "--model", mistral, "--draft-model", mistral, *quick)
     assert done.code == 0 and "Is it right here? Yes" in done.out and "Timing" in done.err
     for private in (mistral.name, str(mistral.parent), socket.gethostname(), getpass.getuser()):
         assert private not in done.out.split() and (len(private) < 8 or private not in done.out)
     (path := tmp_path / "curves.json").write_text(done.out.split("```")[1].removeprefix("json"))
     assert {name: curve(1) for name, curve in read_curves(path).items()} == {"tree": 1, "chain": 1}
-    assert done.out.count("| open chat") == 3
+    assert done.out.count("| open chat") == 4 and "auto and draft model" in done.out
 
 
 @pytest.mark.slow

@@ -339,3 +339,17 @@ def test_the_first_layers_of_a_real_model_say_what_they_say_with_mlx_lm(smol):
     prompt = "<|im_start|>one two one"
     ours, theirs = (list(x.stream_generate(model, tokenizer, prompt, 3)) for x in (compat, mlx_lm))
     assert facts(ours) == facts(theirs)
+
+
+def test_a_draft_model_of_another_vocabulary_comes_from_load_draft_model(mistral):
+    model = random_model("phi3")[0]
+    small = pl.load_draft_model(mistral, letters())
+    expected = facts(stream(mlx_lm, model))
+    assert facts(stream(compat, model, draft_model=small)) == expected
+    assert facts(stream(compat, model, draft_model=small, max_kv_size=999)) == expected
+
+
+def test_a_draft_model_of_theirs_with_another_size_of_vocabulary_is_noted(mistral, caplog):
+    model = random_model("phi3")[0]
+    stream(compat, model, n=3, draft_model=mlx_lm.load(str(mistral))[0])
+    assert "load_draft_model" in caplog.text

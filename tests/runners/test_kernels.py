@@ -175,3 +175,18 @@ def test_a_copy_of_a_model_outlives_the_original_and_a_pickle_is_refused():
     assert generate(twin, [1, 2, 3], 8) == wanted
     with pytest.raises(TypeError, match="cannot be pickled"):
         pickle.dumps(twin.embed_tokens)
+
+
+@pytest.mark.parametrize("options", [{}, {"qkv_bias": True, "qk_norm": True}], ids=str)
+def test_a_recorded_block_gives_the_bits_of_a_block_that_is_called(options):
+    model = tiny("kernels", sizes=WHOLE, **options)
+    assert all(block.recording for block in model.layers)
+    assert np.array_equal(model(IDS[:9], model.make_cache()), logits(model)[:9])  # 45 are called
+
+
+def test_a_part_of_a_block_that_a_program_replaces_is_called():
+    model = tiny("kernels", sizes=WHOLE)
+    before = model(IDS[:3], model.make_cache())
+    down_proj = model.layers[0].mlp.down_proj
+    model.layers[0].mlp.down_proj = lambda x: 2 * down_proj(x)
+    assert not np.allclose(model(IDS[:3], model.make_cache()), before)

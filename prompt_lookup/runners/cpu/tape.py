@@ -42,6 +42,11 @@ class Placeholder:
     source: int  # ARENA, or the position of an input of the tape
     offset: int  # in the arena, in values for each row
     shape: tuple[int, ...]
+    dtype = np.dtype(np.float32)
+
+    def astype(self, dtype: np.dtype) -> "Placeholder":
+        """An adapter casts its output to its input's type, and here all rows are float32."""
+        return self
 
     def __len__(self) -> int:
         return 1
