@@ -28,7 +28,7 @@ from prompt_lookup.cli.stderr import note
 from prompt_lookup.cli.tables import print_table
 from prompt_lookup.editing import guards
 from prompt_lookup.editing.document import Document
-from prompt_lookup.editing.lines import tokens_of
+from prompt_lookup.editing.lines import TOKEN
 from prompt_lookup.editing.parts import find_parts
 
 _VERDICTS = ("right", "refused", "wrong and written")
@@ -43,7 +43,7 @@ def _source(case: Case) -> Path:
 def _code(document: Document) -> object:
     """Without comments, docstrings or layout."""
     if document.language != "python":
-        return tokens_of("\n".join(document.outline.code).replace("'", '"'))
+        return TOKEN.findall("\n".join(document.outline.code).replace("'", '"'))
     tree = ast.parse(document.data)
     for node in ast.walk(tree):
         if isinstance(

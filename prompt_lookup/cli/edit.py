@@ -4,10 +4,12 @@ Nearly all of such a reply is a copy, which is where prompt lookup is fastest. A
 the first, so it costs little.
 """
 
+import shlex
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 from prompt_lookup.chat.tokenizer import Tokenizer
@@ -98,7 +100,11 @@ class _Failure:
     cause: str  # for the model
     error: str  # for the user
     diff: bytes = b""
-    output: str = ""  # of the check
+
+    @property
+    def summary(self) -> str:
+        """The error without its remedy, for the note before a retry."""
+        return self.error.rpartition("; ")[0].partition(", so ")[0]
 
 
 @dataclass
@@ -178,12 +184,10 @@ class _Edit:
         new = Document(old.name, data)
         found = guards.findings(old, new, self.instruction)
         kept = set(new.lines)
-        for number, line in enumerate(old.lines, 1):
-            if line not in kept and self.as_seen(line) != line:
-                found.faults.append(
-                    f"line {number} would lose characters that the model cannot spell"
-                )
-                break
+        lossy = [i for i, x in enumerate(old.lines) if x not in kept and self.as_seen(x) != x]
+        found.faults += guards.about_lines(
+            lossy, "would lose characters that the model cannot spell"
+        )
         return found
 
     def _write(self, versions: dict[Document, bytes], diff: bytes) -> _Failure | None:
@@ -193,15 +197,23 @@ class _Edit:
             backup = backups.write(versions)
             failed = self._check(backup) if self.args.check else None
             if not failed:
+                if self.args.check:
+                    backup.accept_changes()
                 backup.keep()
                 self.written = True
+        if failed and not failed.could_run:
+            self.show(diff)
+            raise InputError("the check could not be run, so every file is as it was; fix --check")
         if failed:
             error = f"the check {failed.how}, so every file is as it was; reword --prompt"
             cause = f"the check failed:\n{failed.output}" if failed.output else "the check failed"
-            self.refuted[diff] = _Failure(self.talks, cause, error, diff, failed.output)
+            self.refuted[diff] = _Failure(self.talks, cause, error, diff)
             return self.refuted[diff]
         self.show(diff)
-        note(f"Wrote {', '.join(old.name for old in versions)}; --undo takes that back.")
+        names = [old.name for old in versions]
+        is_here = all(old.path.is_relative_to(Path.cwd()) for old in versions)
+        undo = "--undo" if is_here else f"--undo {shlex.quote(names[0])}"
+        note(f"Wrote {', '.join(names)}; {undo} takes that back.")
         return None
 
     def _check(self, backup: backups.Backup) -> checking.FailedCheck | None:
@@ -211,6 +223,8 @@ class _Edit:
         try:
             note("Running the check.")
             failed = checking.run_check(self.args.check, self.args.check_timeout, signals.check)
+            for line in failed.output.splitlines() if failed else ():
+                say(f"  {line}")
         finally:
             if failed:
                 backup.bring_back_missing_files()
@@ -266,10 +280,8 @@ def run(args: Settings, given: Inputs, model: Runner, tokenizer: Tokenizer) -> i
                 break
             if not [talk for talk in failure.talks if talk.complain(failure.cause)]:
                 break
-            note(f"Trying again: {failure.cause.splitlines()[0].rstrip(':')}.")
+            note(f"Trying again: {failure.summary}.")
         edit.show(worst.diff)
-        for line in worst.output.splitlines():
-            note(f"  {line}")
         raise InputError(worst.error)
     finally:
         if args.json and replies:

@@ -5,7 +5,8 @@ a list of entries in JSON: the file's `path`, the name of its `old` text, the SH
 text, and perhaps its `mode`. The list is called `journal` while the edit may yet be taken back by
 itself, and `written` from then on. This is format version 1, and later releases will read it.
 
-A file gets its old text back only while it holds exactly what we wrote there.
+A file gets its old text back only while it holds exactly what we wrote there, or what a check that
+passed, such as a formatter, made of that.
 """
 
 import hashlib
@@ -14,6 +15,7 @@ import logging
 import os
 import shutil
 import time
+import unicodedata
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -42,12 +44,26 @@ def _hash(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
+def _key(path: Path) -> str:
+    """Return one name for all the spellings of a path, since a Mac's disk ignores letter case."""
+    return unicodedata.normalize("NFC", str(path)).casefold()
+
+
+def _is_among(path: Path, others: Collection[Path]) -> bool:
+    def is_same(other: Path) -> bool:
+        return (
+            _key(path) == _key(other) and path.exists() and other.exists() and path.samefile(other)
+        )
+
+    return path in others or any(map(is_same, others))
+
+
 @contextmanager
 def locked(paths: Collection[Path]) -> Iterator[None]:
     """Keep other runs away from these files. The paths are real ones, with no links in them."""
     with ExitStack() as locks:
-        for path in sorted(set(paths)):
-            lock = _state_folder("locks") / _hash(os.fsencode(path))
+        for key, path in sorted({_key(path): path for path in paths}.items()):
+            lock = _state_folder("locks") / _hash(os.fsencode(key))
             try:
                 lock.parent.mkdir(0o700, parents=True, exist_ok=True)
                 lock.touch()
@@ -95,6 +111,15 @@ class Backup:
         self._listing = self._listing.rename(self._folder / "written")
         _remove_aged_out()
 
+    def accept_changes(self) -> None:
+        """Let `--undo` take back the files as they are now, after a check has reformatted them."""
+        records = json.loads(self._listing.read_bytes())
+        for record, entry in zip(records, self.entries, strict=True):
+            if (now := entry.now()) is not None:
+                record["new"] = _hash(now)
+        with suppress(OSError):  # `--undo` then names the old text, and leaves the file alone
+            write_atomically(self._listing, json.dumps(records).encode(), durable=True)
+
     def changed_since(self) -> list[OldFile]:
         return [entry for entry in self.entries if not (entry.is_old or entry.is_ours)]
 
@@ -124,28 +149,20 @@ class Backup:
 
     def discard(self) -> None:
         self._listing.unlink()
-        shutil.rmtree(self._folder)
+        shutil.rmtree(self._folder, ignore_errors=True)
 
 
 def write(versions: Mapping[Document, bytes]) -> Backup:
     """Back the files up, and write them. The caller then calls `keep` or `restore`."""
     edits = _state_folder("edits")
-    folder = None
     try:
         edits.mkdir(0o700, parents=True, exist_ok=True)
-        folder = Path(mkdtemp(dir=edits))
-        entries = []
-        for i, (old, data) in enumerate(versions.items()):
-            name = f"{i}{old.path.suffix[:20]}"
-            write_atomically(folder / name, old.data, durable=True)
-            mode = old.path.stat().st_mode & 0o777 if old.path.exists() else 0o600
-            entries.append({"path": str(old.path), "old": name, "new": _hash(data), "mode": mode})
-        write_atomically(folder / "journal", json.dumps(entries).encode(), durable=True)
+        with files.locked(edits, wait=True):  # so that no other run takes it for a leftover
+            folder = _back_up(versions, edits)
     except OSError as error:
-        if folder:
-            shutil.rmtree(folder)
+        _remove_unlisted()
         cause = f"cannot keep the old text in {edits} ({error.strerror})"
-        raise InputError(f"{cause}, so nothing is written; mend that") from error
+        raise InputError(f"{cause}, so nothing is written; fix that and try again") from error
     backup = Backup(folder / "journal")
     try:
         saving.save(versions)
@@ -153,6 +170,27 @@ def write(versions: Mapping[Document, bytes]) -> Backup:
         backup.discard()
         raise
     return backup
+
+
+def _back_up(versions: Mapping[Document, bytes], edits: Path) -> Path:
+    folder = Path(mkdtemp(dir=edits))
+    entries = []
+    for i, (old, data) in enumerate(versions.items()):
+        name = f"{i}{old.path.suffix[:20]}"
+        write_atomically(folder / name, old.data, durable=True)
+        mode = old.path.stat().st_mode & 0o777 if old.path.exists() else 0o600
+        entries.append({"path": str(old.path), "old": name, "new": _hash(data), "mode": mode})
+    write_atomically(folder / "journal", json.dumps(entries).encode(), durable=True)
+    return folder
+
+
+def _remove_unlisted() -> None:
+    """Remove the backups that have no list. Their runs ended before they changed any file."""
+    edits = _state_folder("edits")
+    with suppress(OSError), files.locked(edits):
+        for folder in edits.glob("tmp*"):
+            if not ((folder / "journal").exists() or (folder / "written").exists()):
+                shutil.rmtree(folder, ignore_errors=True)
 
 
 def _newest_first(*names: str) -> list[Path]:
@@ -175,40 +213,64 @@ def _remove_aged_out() -> None:
                 shutil.rmtree(listing.parent)
 
 
-def recover(paths: Collection[Path]) -> None:
+def recover(paths: Collection[Path], may_write: bool) -> None:
     """Take back what a killed run left in these files, and in those that were edited with them.
 
-    The caller has locked `paths`. Of a killed run on other files, the user is only told.
+    The caller has locked `paths`. In a preview, or for other files, the user is only told.
     """
+    _remove_unlisted()
+    for path in paths:
+        files.remove_leftovers_of(path)
+    held = set(map(_key, paths))
     for journal in _newest_first("journal"):
         with ExitStack() as locks:
             try:
                 backup = Backup(journal)
-                locks.enter_context(locked([path for path in backup.paths if path not in paths]))
+                locks.enter_context(locked([x for x in backup.paths if _key(x) not in held]))
             except InputError:
                 continue  # that run is still at work, or has just ended
             if journal.exists():
-                _recover(backup, is_asked_for=any(path in paths for path in backup.paths))
+                _recover(backup, may_write and any(_is_among(x, paths) for x in backup.paths))
 
 
-def _recover(backup: Backup, is_asked_for: bool) -> None:
+def _recover(backup: Backup, may_restore: bool) -> None:
+    """Restore all of the edit's files or none, because half an edit may be worse than either."""
+    for path in backup.paths:
+        files.remove_leftovers_of(path)
     unchecked = [entry for entry in backup.entries if not entry.is_old]
-    left = backup.restore() if is_asked_for or not unchecked else unchecked
+    left = unchecked
+    if may_restore and backup.changed_since():
+        backup.keep()
+    elif may_restore or not unchecked:
+        left = backup.restore()
     for entry in unchecked:
         where = f"in {entry.old_text}" if entry in left else "back"
         _log.error(f"A killed run left an unchecked edit in {entry.path}. Its old text is {where}.")
 
 
 def undo(path: Path | None) -> list[Path]:
-    """Take back the last edit, or the last one of the file at `path`. Returns its files."""
-    listings = _newest_first("journal", "written")
-    backup = next((x for x in map(Backup, listings) if path is None or path in x.paths), None)
+    """Take back the last edit of that file, or else in the current folder. Return its files."""
+    here = Path.cwd()
+
+    def is_here(file: Path) -> bool:
+        return any(_is_among(here, [folder]) for folder in file.parents)
+
+    def is_wanted(backup: Backup) -> bool:
+        return _is_among(path, backup.paths) if path else any(map(is_here, backup.paths))
+
+    backup = next(filter(is_wanted, map(Backup, _newest_first("journal", "written"))), None)
     if backup is None:
-        what = f"no edit of {path}" if path else "no edit"
+        what = f"no edit of {path} to undo" if path else "no edit to undo in this folder"
+        remedy = "" if path else "name the file, as in --undo PATH; "
+        raise InputError(f"there is {what}; {remedy}an edit is kept for {_MOST_DAYS} days")
+    if not path and (outside := [file for file in backup.paths if not is_here(file)]):
         raise InputError(
-            f"there is {what} to undo; one is kept for {_MOST_DAYS} days after --write"
+            f"the last edit here also changed {outside[0]}, which is outside this folder; to undo "
+            "all of it, name one of its files, as in --undo PATH"
         )
     with locked(backup.paths):
+        for file in backup.paths:
+            files.remove_leftovers_of(file)
         if changed := backup.changed_since() or backup.restore():
             raise InputError(
                 f"{changed[0].path} has changed since that edit, so it is left as it is; take what "

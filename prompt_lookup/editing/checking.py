@@ -9,7 +9,10 @@ from tempfile import TemporaryFile
 from time import monotonic
 from typing import NamedTuple
 
+from prompt_lookup.core.errors import InputError
+
 _MOST_OUTPUT = 1500  # bytes from the end of what the command printed
+_CANNOT_RUN = (126, 127)  # the shell's statuses for "not executable" and "not found"
 _NAP = 0.05  # seconds
 # Beside the command runs a watchdog, which reads a pipe from us. When that closes, it kills the
 # whole group. So the check ends with us at any instant, even if we are killed.
@@ -18,7 +21,16 @@ _WITH_A_WATCHDOG = 'exec 3<&0 </dev/null; ( (read _ <&3; kill -9 0) & ); exec /b
 
 class FailedCheck(NamedTuple):
     how: str
-    output: str  # its end
+    output: str  # the end of what the command printed
+    could_run: bool = True
+
+
+def check_syntax(command: str) -> None:
+    """Have the shell parse the command without running it, and refuse one that it cannot parse."""
+    parsed = subprocess.run(["/bin/sh", "-n", "-c", command], capture_output=True)
+    if parsed.returncode:
+        cause = parsed.stderr.decode(errors="replace").strip()
+        raise InputError(f"the shell cannot parse --check ({cause}); correct the command")
 
 
 def run_check(command: str, seconds: float, poll: Callable[[], None]) -> FailedCheck | None:
@@ -48,4 +60,5 @@ def run_check(command: str, seconds: float, poll: Callable[[], None]) -> FailedC
         too_slow = f"took over {seconds:g} s (see --check-timeout)"
         how = f"ended with status {status}" if status else too_slow
         output.seek(max(output.seek(0, os.SEEK_END) - _MOST_OUTPUT, 0))
-        return FailedCheck(how, output.read().decode(errors="replace").strip())
+        printed = output.read().decode(errors="replace").strip()
+        return FailedCheck(how, printed, could_run=status not in _CANNOT_RUN)

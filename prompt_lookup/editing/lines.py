@@ -1,38 +1,95 @@
-"""Which lines of two versions of a text are the same, and the unified diff of the others."""
+"""Align two versions of a text in nearly linear time, and write their unified diff."""
 
 import os
 import re
+from bisect import bisect_left
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from difflib import SequenceMatcher
+from difflib import Match, SequenceMatcher
 from io import BytesIO
-from itertools import takewhile
 from typing import Any
 
-_MOST_COMPARED = 3000  # beyond this many lines, difflib saves time by ignoring very common ones
+_MOST_SPLITS = 12  # bounds the time; a stretch that is still unaligned then counts as replaced
+_UNSPACED = r"\u0e00-\u0e7f\u2e80-\u9fff\uac00-\ud7af"  # in these scripts a character is a token
+TOKEN = re.compile(rf"[^\W{_UNSPACED}]+|\S")  # a word, a number or a punctuation mark
 
 
 class Alignment(SequenceMatcher[Any]):
-    """difflib's matcher, but lines that begin or end both texts alike always stay paired."""
+    """Has the interface of difflib's matcher, which takes cubic time on repetitive texts.
+
+    As in a patience diff, it pairs the items that both texts have equally often, keeps the most
+    pairs that are in order, and then aligns the stretches between those.
+    """
 
     def __init__(self, old: Sequence[Hashable], new: Sequence[Hashable]) -> None:
-        head = _alike(old, new)
-        tail = _alike(old[head:][::-1], new[head:][::-1])
-        old_end = len(old) - tail
-        new_end = len(new) - tail
-        super().__init__(
-            None, old[head:old_end], new[head:new_end], old_end - head > _MOST_COMPARED
-        )
-        self._head = [("equal", 0, head, 0, head)] if head else []
-        self._tail = [("equal", old_end, len(old), new_end, len(new))] if tail else []
-        self._shift = head
+        super().__init__()
+        self._runs: list[list[int]] = []  # of equal items: old start, new start and length
+        self._old = old
+        self._new = new
+        self._align(0, len(old), 0, len(new), _MOST_SPLITS)
 
-    def get_opcodes(self) -> list[Any]:
-        middle = [(kind, *(self._shift + i for i in ends)) for kind, *ends in super().get_opcodes()]
-        return [*self._head, *middle, *self._tail]
+    def get_matching_blocks(self) -> list[Match]:
+        return [*(Match(*run) for run in self._runs), Match(len(self._old), len(self._new), 0)]
+
+    def _align(self, i: int, i_end: int, j: int, j_end: int, splits: int) -> None:
+        old = self._old
+        new = self._new
+        most = min(i_end - i, j_end - j)
+        head = tail = 0
+        while head < most and old[i + head] == new[j + head]:
+            head += 1
+        while head + tail < most and old[i_end - tail - 1] == new[j_end - tail - 1]:
+            tail += 1
+        self._add(i, j, head)
+        i += head
+        j += head
+        i_end -= tail
+        j_end -= tail
+        if splits and head + tail < most and not set(old[i:i_end]).isdisjoint(new[j:j_end]):
+            for at, to, size in _anchors(old, range(i, i_end), new, range(j, j_end)):
+                self._align(i, at, j, to, splits - 1)
+                self._add(at, to, size)
+                i = at + size
+                j = to + size
+            self._align(i, i_end, j, j_end, splits - 1)
+        self._add(i_end, j_end, tail)
+
+    def _add(self, i: int, j: int, size: int) -> None:
+        last = self._runs[-1] if self._runs else None
+        if last and last[0] + last[2] == i and last[1] + last[2] == j:
+            last[2] += size
+        elif size:
+            self._runs.append([i, j, size])
 
 
-def _alike(old: Sequence[Hashable], new: Sequence[Hashable]) -> int:
-    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(old, new, strict=False)))
+def _anchors(
+    old: Sequence[Hashable], was: range, new: Sequence[Hashable], now: range
+) -> list[list[int]]:
+    """Pair each item's nth occurrences, and return the longest ordered series of them, as runs."""
+    places = defaultdict(list)
+    for j in reversed(now):
+        places[new[j]].append(j)
+    counts = Counter(old[was.start : was.stop])
+    balanced = {item: each for item, each in places.items() if len(each) == counts[item]}
+    free = balanced or places
+    # This is the usual search for a longest increasing subsequence.
+    ends: list[int] = []  # for each length, the lowest place in `new` at which a series ends
+    series: list[Any] = [None]  # and that series, as a linked list
+    for i in was:
+        if unused := free.get(old[i]):
+            j = unused.pop()
+            length = bisect_left(ends, j)
+            ends[length : length + 1] = [j]
+            series[length + 1 : length + 2] = [(i, j, series[length])]
+    runs: list[list[int]] = []
+    link = series[-1]
+    while link:
+        i, j, link = link
+        if runs and runs[-1][0] == i + 1 and runs[-1][1] == j + 1:
+            runs[-1] = [i, j, runs[-1][2] + 1]
+        else:
+            runs.append([i, j, 1])
+    return runs[::-1]
 
 
 def indent_of(line: str) -> str:
@@ -66,8 +123,3 @@ def _quoted(name: bytes) -> bytes:
     """In git's way: octal escapes in quotes, or a tab after a name with a space."""
     escaped = re.sub(rb'[\x00-\x1f"\\\x7f]', lambda m: b"\\%03o" % m[0][0], name)
     return b'"%s"' % escaped if escaped != name else name + b"\t" * (b" " in name)
-
-
-def tokens_of(code: str) -> list[str]:
-    """Its words, numbers and signs."""
-    return re.findall(r"\w+|[^\w\s]", code)

@@ -1,6 +1,6 @@
 """What a parser finds in a file: its definitions, names, comments, long strings and errors."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -29,6 +29,7 @@ class Outline:
     code: list[str]  # each line without its comments and docstrings
     is_parsed: bool = True  # if not, the rest is empty
     errors: list[str] = field(default_factory=list)
+    unparsed: Collection[int] = ()  # the lines in which a further error would go unnoticed
     definitions: list[Definition] = field(default_factory=list)
     names: list[Name] = field(default_factory=list)
     in_strings: set[int] = field(default_factory=set)  # the lines that begin inside a string

@@ -26,7 +26,9 @@ def outline(language: str, lines: Sequence[str]) -> Outline:
             data = (json if language == "json" else tomllib).loads("\n".join(lines) + "\n")
             return Outline(_without_comments(lines), definitions=_keys(data))
         except (ValueError, RecursionError) as error:
-            return Outline(_without_comments(lines), errors=[str(error)])
+            return Outline(
+                _without_comments(lines), errors=[str(error)], unparsed=range(len(lines))
+            )
     if tree_sitter_outline.is_installed(language):
         return tree_sitter_outline.outline(language, lines)
     errors = _recipes_with_no_tab(lines) if language == "make" else []

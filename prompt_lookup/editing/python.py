@@ -23,6 +23,7 @@ def outline(lines: Sequence[str]) -> Outline:
             tree = ast.parse(text)
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
             found.errors.append(str(error))
+            found.unparsed = range(len(lines))
             return found
     found.definitions = list(_definitions(tree, lines))
     for node in ast.walk(tree):

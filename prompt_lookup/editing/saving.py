@@ -10,7 +10,7 @@ from pathlib import Path
 
 from prompt_lookup.core.errors import InputError
 from prompt_lookup.editing.document import Document
-from prompt_lookup.system.files import partial_file
+from prompt_lookup.system.files import partial_file, sync
 
 
 def is_writable(document: Document) -> bool:
@@ -50,8 +50,7 @@ def _beside(original: Path, data: bytes, cleanup: ExitStack) -> Path:
         subprocess.run(["/bin/cp", "-p", original, name], check=True, capture_output=True)
     with open(name, "wb") as file:
         file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
+        sync(file)
     status = original.stat()
     for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
         with suppress(PermissionError):  # only root may give a file away

@@ -64,6 +64,7 @@ def _parser(language: str) -> Parser:
 def outline(language: str, lines: Sequence[str]) -> Outline:
     root = _parser(language).parse(("\n".join(lines) + "\n").encode()).root_node
     found = Outline(list(lines), definitions=list(_definitions(root, False, 0)))
+    found.unparsed = unparsed = set[int]()
     waiting: list[tuple[Node, str | None, str]] = [(root, None, "")]
     while waiting:
         node, field, around = waiting.pop()
@@ -72,6 +73,7 @@ def outline(language: str, lines: Sequence[str]) -> Outline:
         if node.is_error or node.is_missing:
             what = f"a missing {kind}" if node.is_missing else "an error"
             found.errors.append(f"{what} at line {line + 1}")
+            unparsed.update(range(line, node.end_point[0] + 1))
         if kind == "await_expression" and language in _NEED_ASYNC and _lacks_async(node):
             found.errors.append(f"await outside an async function at line {line + 1}")
         if kind.endswith("comment"):

@@ -20,7 +20,7 @@ def edit(tmp_path, monkeypatch, command, say, tokenizer):
         (path := tmp_path / name).write_bytes(data)
         model = say(tokenizer.encode(f"\n{reply}")[3:])
         rule, model.rule = model.rule, lambda seen: meanwhile() or rule(seen)
-        result = command("main", "--edit", name, "--prompt", "Change it.", *flags)
+        result = command("main", "--edit", name, "--prompt", "Change 1 to 2.", *flags)
         result.data, result.prompt = path.read_bytes(), tokenizer.decode(model.prompt or [])
         return result
 
@@ -82,14 +82,14 @@ def test_a_file_may_have_fences_of_its_own(edit, closing):
     [
         (f"{NEW}\n```", ["-m", 8], "--max-tokens"),
         (NEW[:-4], [], "ended before"),
-        ("x\n```", [], "would vanish"),
+        ("x\n```", [], "would be changed"),
         (f"{NEW}\n```sh\nrun\n```\nmore\n```", [], "ended before"),
     ],
 )
 def test_a_doubtful_reply_writes_nothing(edit, reply, flags, cause):
     result = edit(OLD.encode(), reply, "--write", *flags)
     assert (result.code, result.data) == (1, OLD.encode()) and cause in result.err
-    assert bool(result.out) == (cause == "would vanish")
+    assert bool(result.out) == (cause == "would be changed")
 
 
 def test_ctrl_c_a_change_meanwhile_or_a_full_disk_writes_nothing(tmp_path, edit, monkeypatch):
@@ -111,6 +111,11 @@ def test_the_diff_is_coloured_and_harmless_on_a_terminal_and_a_key_in_json(edit)
     assert "\x1b[31m-c\x1b[0m\n\x1b[32m+\\x1b[2J\x1b[0m\n" in shown
     record = json.loads(edit(b"a\nb\nc\n", "a\nb\nd\n```", "--json", "--write", "--force").out)
     assert record["written"] and record["diff"].endswith("-c\n+d\n")
+
+
+def test_the_changed_words_of_a_line_are_highlighted(edit):
+    shown = edit(OLD.encode(), f"{NEW}\n```", "--color").out
+    assert "-    return \x1b[7m1\x1b[27m" in shown and "+    return \x1b[7m2\x1b[27m" in shown
 
 
 def test_smollm2_renames_a_method_in_one_line(tmp_path, command, smol):

@@ -18,10 +18,13 @@ import prompt_lookup as pl
 from dialects import DIALECTS, Actor, tokenizer_for
 from folders import ROOT
 from prompt_lookup.cli import edit as edit_command
+from prompt_lookup.editing import backups as backup_store
 from prompt_lookup.editing import guards, tree_sitter_outline
 from prompt_lookup.editing.document import Document
 from prompt_lookup.editing.ending import new_lines
 from prompt_lookup.editing.parts import Part, find_parts
+
+ANY_NUMBER = "Change a number: 1 to 2, 2 to 3, 3 to 4, 4 to 0, 5 to 8, 74 to 75 or 1234 to 1235."
 
 
 @pytest.fixture
@@ -31,7 +34,7 @@ def edit(tmp_path, monkeypatch, command):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
 
-    def run(part, text, replies, *flags, prompt="Change it.", stdin=b""):
+    def run(part, text, replies, *flags, prompt=ANY_NUMBER, stdin=b""):
         path, replies = Path(part.partition(":")[0]), list(replies)
         if text is not None:
             path.write_text(text)
@@ -99,7 +102,9 @@ def test_a_right_reply_gets_exactly_its_margin_back_or_is_refused():
 
 def test_a_recipe_keeps_its_tab_and_a_method_costs_no_more_passes(edit):
     make = "all:\n\tcc a.c\n\tstrip a\n"
-    assert edit("Makefile:2-3", make, ["cc b.c\nstrip a\n"]).text == make.replace("a.c", "b.c")
+    assert edit(
+        "Makefile:2-3", make, ["cc b.c\nstrip a\n"], prompt="a.c to b.c"
+    ).text == make.replace("a.c", "b.c")
     assert "needs a tab" in edit("Makefile", make, [make.replace("\t", "    ")]).err
     old = (
         "def f(a):\n" + "".join(f"    a = a.step({i * 37})\n" for i in range(9)) + "    return a\n"
@@ -174,7 +179,7 @@ QUIET = NOISY.replace("    print(1)\n    print(2)\n", "")
 def test_no_word_of_the_instruction_sways_a_verdict(edit, prompt):
     assert edit("a.py", NOISY, [QUIET], prompt=prompt).text == NOISY
     ran = edit("a.py", NOISY, [QUIET], "--allow-deletions", prompt=prompt)
-    assert ran.text == QUIET and "lines 2-3 would vanish" in ran.err
+    assert ran.text == QUIET and "lines 2-3 would be removed" in ran.err
     for lazy in (
         "def total(xs):\n    ...\n",
         QUIET.replace("    kept", "    # as before\n    kept"),
@@ -214,9 +219,9 @@ def test_the_model_is_told_why_and_tries_again_from_its_prefix(edit):
     ids=["fails", "hangs", "Ctrl-C"],
 )
 def test_however_a_check_fails_the_file_is_as_it_was(edit, signals, check, status):
-    name, given = "$(touch owned).py", ["--check-timeout", 1, "--retries", 0]
+    name, given = "$(touch owned).py", ["--check-timeout", 1, "--retries", 0, "--force"]
     ran = edit(name, "x = 1\n", ["x = '$(touch owned)'\n"], "--check", check, *given)
-    assert (ran.code, ran.text) == (status, "x = 1\n")
+    assert (ran.code, ran.text) == (status, "x = 1\n") and "Running the check" in ran.err
     assert sorted(os.listdir()) == [name, "model", "state"] and not backups()
 
 
@@ -359,3 +364,65 @@ def test_a_file_far_past_the_context_is_refused_before_it_is_parsed(edit, monkey
 def test_what_the_instruction_spells_out_must_come_out_so(edit, new, prompt, cause):
     ran = edit("a.py", old := "def f(i):\n    return i - 1\n", [new], prompt=prompt)
     assert ran.text == (old if cause else new) and (cause or "Wrote") in ran.err
+
+
+@pytest.mark.parametrize("check", ["pytets", "./a.py", "if true"])
+def test_a_check_that_cannot_run_is_the_user_s_mistake_and_gets_no_retry(edit, check):
+    ran = edit("a.py", "x = 1\n", ["x = 2\n"], "--check", check)
+    assert (ran.code, ran.text) == (1, "x = 1\n")
+    assert "--check" in ran.err and "Trying again" not in ran.err
+
+
+def test_a_failed_check_shows_its_output_even_if_quiet_and_if_the_retry_passes(edit):
+    check = "--check", "grep -q 3 a.py || { echo WANTED; exit 1; }"
+    ran = edit("a.py", "x = 1\n", ["x = 2\n", "x = 3\n"], *check, "--quiet")
+    assert ran.code == 0 and "WANTED" in ran.err
+
+
+def test_undo_takes_a_part_s_name_and_works_after_a_check_that_reformats(edit, command):
+    edit("a.py::x", "x = 1\n", ["x = 2\n"], "--check", "echo >> a.py")
+    assert command("main", "--undo", "a.py::x").code == 0 and Path("a.py").read_text() == "x = 1\n"
+
+
+def test_undo_without_a_path_stays_inside_the_current_folder(edit, refused, monkeypatch, tmp_path):
+    Path("inner").mkdir()
+    Path("inner/b.py").write_text("x = 1\n")
+    edit("a.py", "x = 1\n", ["x = 2\n"])
+    monkeypatch.chdir("inner")
+    assert "no edit to undo in this folder" in refused("main", "--undo")
+    edit("../a.py", "x = 1\n", ["x = 2\n"], "--edit", "b.py")
+    assert "outside this folder" in refused("main", "--undo")
+    assert (tmp_path / "a.py").read_text() == Path("b.py").read_text() == "x = 2\n"
+
+
+@pytest.mark.parametrize("may_write, changed", [(False, False), (False, True), (True, True)])
+def test_an_interrupted_edit_is_never_half_reverted_or_reverted_by_a_preview(
+    tmp_path, may_write, changed
+):
+    paths = [tmp_path / "a.py", tmp_path / "b.py"]
+    for path in paths:
+        path.write_text("old")
+    backup_store.write({Document(str(path), b"old"): b"new" for path in paths})
+    paths[1].write_text("mine" if changed else "new")
+    backup_store.recover(paths[:1], may_write)
+    assert paths[0].read_text() == "new"
+
+
+def test_what_a_kill_left_half_written_is_removed(edit):
+    (orphan := Path("state/mlx-prompt-lookup/edits/tmpkilled")).mkdir(parents=True)
+    (orphan / "0.py").write_text("private")
+    (partial := Path(".a.py.x1y2.partial")).touch()
+    edit("a.py", "x = 1\n", ["x = 2\n"])
+    assert not orphan.exists() and not partial.exists()
+
+
+def test_two_spellings_of_a_path_share_a_lock(tmp_path):
+    with backup_store.locked([tmp_path / "Café.py"]), pytest.raises(pl.InputError, match="another"):
+        backup_store.locked([tmp_path / "cafe\N{COMBINING ACUTE ACCENT}.PY"]).__enter__()
+
+
+def test_undo_finds_a_file_by_another_spelling_of_its_name(edit, command):
+    edit("a.py", "x = 1\n", ["x = 2\n"])
+    if not Path("A.py").exists():
+        os.link("a.py", "A.py")  # as on a disk that ignores letter case
+    assert command("main", "--undo", "A.py").code == 0 and Path("a.py").read_text() == "x = 1\n"

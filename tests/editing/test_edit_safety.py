@@ -51,7 +51,7 @@ def edit(tmp_path, monkeypatch, command, tokenizer):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "a.py").write_text(CODE)
 
-    def run(replies, *flags, prompt="Change it.", stdin=b""):
+    def run(replies, *flags, prompt="Change 1 to 2, 3 to 4, or 1200 to 0.", stdin=b""):
         coming = cycle(replies.values())
 
         class Replying(Scripted):
@@ -159,17 +159,22 @@ ONE_LINE = RUN.splitlines(keepends=True)[0]
 @pytest.mark.parametrize(
     "old, new, prompt, loss",
     [
-        (LAST, "", "Rename first.", "last would vanish"),
-        (LAST, "", "Delete last.", "last would vanish"),
-        (CODE[CODE.index("class") : CODE.index("def last")], "", "Drop Box.", "Box would vanish"),
-        ("def last", "def final", "Use better names.", None),
+        (LAST, "", "Rename first.", "lines 26-27 would be removed"),
+        (LAST, "", "Delete last.", "lines 26-27 would be removed"),
+        (CODE[CODE.index("class") : CODE.index("def last")], "", "Drop Box.", "would be removed"),
+        ("def last", "def final", "Use better names.", "line 26 would be changed"),
         ("def last", "def first", "Use better names.", "first would be defined twice"),
-        ("LIMIT = 3", "", "Tidy up.", "LIMIT would vanish"),
-        ("return x - 1", '"""Subtract."""', "Document last.", "line 27 would give way"),
-        (RUN, "", "Remove b, c, d and e.", "lines 19-22 would vanish"),
-        (RUN, '        """Long."""\n', "Document long.", "lines 19-22 would give way"),
-        (RUN, "        # ... as before\n", "Do not remove anything.", "lines 19-22 would give way"),
-        (ONE_LINE, "        # b = 2\n", "Comment that out.", "line 19 would vanish"),
+        ("LIMIT = 3", "", "Tidy up.", "line 3 would be removed"),
+        ("return x - 1", '"""Subtract."""', "Document last.", "line 27 would be replaced by a"),
+        (RUN, "", "Remove b, c, d and e.", "lines 19-22 would be removed"),
+        (RUN, '        """Long."""\n', "Document long.", "lines 19-22 would be replaced by a"),
+        (
+            RUN,
+            "        # ... as before\n",
+            "Do not remove anything.",
+            "lines 19-22 would be replaced by a",
+        ),
+        (ONE_LINE, "        # b = 2\n", "Comment that out.", "line 19 would be commented out"),
         ("        a = 1\n", "", "Tidy up.", "a would no longer be defined"),
         ("a = 1", "start = 1", "Rename a to start.", "a would no longer be defined"),
         ("def last", "def final", "把last改为end", "last would be renamed to final"),
@@ -177,14 +182,14 @@ ONE_LINE = RUN.splitlines(keepends=True)[0]
         ("x - 1", "x -", "Change last.", "no longer be valid Python"),
     ],
 )
-def test_an_edit_that_loses_code_needs_force(edit, old, new, prompt, loss):
+def test_an_edit_that_loses_code_needs_permission(edit, old, new, prompt, loss):
     wanted = CODE.replace(old, new).strip() + "\n"
     result = edit({"a.py": wanted + "```"}, "--write", prompt=prompt)
     assert (result.code, result.text) == ((1, CODE) if loss else (0, wanted))
     if loss:
         assert loss in result.err
         allowed = edit({"a.py": wanted + "```"}, "--write", "--allow-deletions", prompt=prompt)
-        assert allowed.text == (wanted if loss.endswith("would vanish") else CODE)
+        assert allowed.text == (wanted if loss.endswith(("removed", "changed", "out")) else CODE)
         Path("a.py").write_text(CODE)
         assert edit({"a.py": wanted + "```"}, "--write", "--force", prompt=prompt).text == wanted
 
@@ -193,13 +198,13 @@ def test_an_edit_that_loses_code_needs_force(edit, old, new, prompt, loss):
     "name, old, new, loss",
     [
         ("b.json", '{"a": 1,\n"b": 2}', '{"a": 1,\n"b": 2,}', "valid"),
-        ("b.toml", "aaaa = 1\nb = 2", "aaaa = 3", "b would vanish"),
+        ("b.toml", "aaaa = 1\nb = 2", "aaaa = 3", "lines 1-2 would be changed"),
         ("b.toml", "a = 1", "a = yes", "valid"),
         (
             "b.js",
             "function a() { return 1234 }\nfunction b() {}",
             "function a() { return 5678 }",
-            "b would",
+            "lines 1-2 would be changed",
         ),
         ("b.txt", "bar \u2581 one", "bar \u2581 two", "cannot spell"),
     ],
