@@ -8,6 +8,7 @@ from pathlib import Path
 from prompt_lookup.cli.command import Parser, command
 from prompt_lookup.cli.stderr import note
 from prompt_lookup.core.errors import InputError
+from prompt_lookup.core.ranges import GROUP_SIZES
 from prompt_lookup.loading.files import INDEX, TOKENIZER_FILES
 from prompt_lookup.loading.swap import recover, replacing
 from prompt_lookup.system.files import matching
@@ -26,7 +27,7 @@ def _parse() -> Namespace:
     add("--mlx-path", type=_folder, default="mlx_model", metavar="DIR", help="default: mlx_model")
     add("-q", "--quantize", action="store_true", help="quantize the weights")
     add("--q-bits", type=int, choices=[2, 3, 4, 5, 6, 8], help="default: 4")
-    add("--q-group-size", type=int, choices=[32, 64, 128], help="default: 64")
+    add("--q-group-size", type=int, choices=GROUP_SIZES, help="default: 64")
     add("--dtype", choices=["float32", "float16", "bfloat16"], help="default: the weights' own")
     add("--force", action="store_true", help="replace the model in a folder that is not empty")
     args = parser.parse_args()
@@ -46,13 +47,14 @@ def _check_target(args: Namespace) -> None:
         raise InputError(f"{target} is not empty; choose another --mlx-path, or add --force")
 
 
-def _write_model(source: Path, folder: Path, args: Namespace) -> None:
+def _write_model(source: Path, folder: Path, args: Namespace) -> str:
+    """Write the weights and the config, and return a description of their size."""
     import mlx.core as mx  # here, so that --help answers at once
     from mlx.utils import tree_flatten
 
     from prompt_lookup.chat.tokenizer import Tokenizer
     from prompt_lookup.loading.checkpoint import hugging_face_name, read_model
-    from prompt_lookup.loading.quantizing import quantize
+    from prompt_lookup.loading.quantizing import count_weights, quantize
 
     model, config = read_model(source, args.dtype)
     if args.quantize:
@@ -75,6 +77,7 @@ def _write_model(source: Path, folder: Path, args: Namespace) -> None:
         if sum(t.nbytes for t in shards[-1].values()) + tensor.nbytes > _SHARD_BYTES:
             shards.append({})
         shards[-1][hugging_face_name(path)] = tensor
+    n_weights = count_weights(model)
     del model  # so that a shard leaves memory once it is written
 
     files: dict[str, str] = {}
@@ -94,6 +97,7 @@ def _write_model(source: Path, folder: Path, args: Namespace) -> None:
     index = {"metadata": {"total_size": total}, "weight_map": files}
     for name, content in (("config.json", config), (INDEX, index)):
         (folder / name).write_text(json.dumps(content, indent=2, sort_keys=True))
+    return f"{total / 1e6:,.1f} MB, at {8 * total / n_weights:.2f} bits per weight"
 
 
 @command
@@ -108,11 +112,12 @@ def main() -> None:
     source = locate(args.hf_path)
     target = args.mlx_path
     read_config(source)
-    eos_ids(source, Tokenizer(source).eos_id)  # refuse now what loading the result would refuse
+    eos_ids(source, Tokenizer(source))  # refuse now what loading the result would refuse
     with replacing(target) as folder:
-        _write_model(source, folder, args)
+        size = _write_model(source, folder, args)
         for path in matching(source, *TOKENIZER_FILES):
             shutil.copyfile(path, folder / path.name)
+    note(f"The weights take {size}.")
     note(f"Done. Run it with --model {target}")
 
 

@@ -87,7 +87,7 @@ def _ours(folder: Path, flags: list[str], prompts: list[str], limit: int) -> _Sp
 def _llama_cpp(folder: Path, gguf: Path, prompts: list[str], limit: int) -> _Speed:
     tokenizer = Tokenizer(folder)
     ids = [tokenizer.encode_chat(prompt) for prompt in prompts]
-    return _speed(decode_together(gguf, ids, limit, eos_ids(folder, tokenizer.eos_id)))
+    return _speed(decode_together(gguf, ids, limit, eos_ids(folder, tokenizer)))
 
 
 def _draw(speeds: _Speeds, picture: Path) -> None:

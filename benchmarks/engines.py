@@ -83,7 +83,7 @@ def transformers(folder: Path, args: Namespace) -> dict[str, Contender]:
     device = "cpu" if not has_gpu() else "cuda" if torch.cuda.is_available() else "mps"
     model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=args.dtype or "auto")
     model.to(device)
-    stops = sorted(eos_ids(folder, Tokenizer(folder).eos_id))
+    stops = sorted(eos_ids(folder, Tokenizer(folder)))
     ends: list[float] = []  # of each pass
 
     def clock(_module: object, _inputs: object, output: Any) -> None:
@@ -113,7 +113,7 @@ def llama_cpp(folder: Path, args: Namespace) -> dict[str, Contender]:
     from llama_cpp import Llama
     from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
-    stops = eos_ids(folder, Tokenizer(folder).eos_id)
+    stops = eos_ids(folder, Tokenizer(folder))
     temporary = TemporaryDirectory()
     write_gguf(folder, args.dtype, Path(temporary.name, "model.gguf"))
 

@@ -46,7 +46,7 @@ def write(name: str, seed: int) -> Iterator[tuple[str, str, int]]:
     (model, _) = read_model(folder)
     nn.quantize(model, group_size=32, bits=4)
     accelerate(model)
-    model.eos_ids = eos_ids(folder, tokenizer.eos_id)
+    model.eos_ids = eos_ids(folder, tokenizer)
     asked = ({"id": text, "prompt": text, "seed": rng.randrange(10**9)} for text in requests(seed))
     # There are no drafts: with this many replies in a pass, no row is cheap.
     for result in generate_many(model, tokenizer, asked, PARALLEL, Drafter, **SETTINGS):

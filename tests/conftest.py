@@ -75,21 +75,6 @@ def mistral(tmp_path_factory):
     return prepared(save(random_model(vocab_size=32768), tmp_path_factory.mktemp("mistral")))
 
 
-@pytest.fixture(scope="session", autouse=True)
-def priors_read_once():
-    """Or each command in this process would read 24 MB again."""
-    from prompt_lookup.drafters import factory
-
-    priors, load_prior = {}, factory.load_prior
-
-    def load_once(tokenizer):
-        if tokenizer.fingerprint not in priors:
-            priors[tokenizer.fingerprint] = load_prior(tokenizer)
-        return priors[tokenizer.fingerprint]
-
-    factory.load_prior = load_once
-
-
 @pytest.fixture
 def no_prior(monkeypatch):
     """For a test with a tokenizer of its own, since each new one takes seconds to index."""

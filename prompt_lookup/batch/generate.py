@@ -25,6 +25,8 @@ from prompt_lookup.runners.load import load
 
 _CACHE_BYTES = 2 * 10**9
 _Asked = str | Sequence[str | Mapping[str, Any]]  # a text, or messages
+_CUT = "The answer was cut; raise max_tokens, if there is room."
+_log = logging.getLogger(__name__)
 _USAGE = "call generate(name, prompt), or generate(model, tokenizer, prompt) after load(name)"
 
 
@@ -75,7 +77,7 @@ def _line(prompt: object) -> dict[str, Any]:
 
 def _answer(model: Target, tokenizer: Tokenizer, line: Mapping[str, Any]) -> str:
     runner = Runner.of(model)
-    request = request_of(line, {"max_tokens": 4096}, runner, tokenizer)
+    request = request_of(line, {}, runner, tokenizer)
     # It is taken out while in use, so no other thread gets it, and nor does a call after Ctrl-C.
     lasting = _lasting.pop(runner, None)
     if not (lasting and lasting.thread is current_thread() and lasting.tokenizer is tokenizer):
@@ -92,8 +94,7 @@ def _answer(model: Target, tokenizer: Tokenizer, line: Mapping[str, Any]) -> str
     if reply.flaw:
         raise InputError(reply.flaw)
     if reply.finish_reason == "length":
-        message = "The answer was cut; raise max_tokens, if there is room."
-        logging.getLogger(__name__).warning(message)
+        _log.warning(_CUT)
     return reply.thought_and_answer()[1]
 
 
@@ -123,9 +124,16 @@ def generate_many(
     for request in requests:
         batch.add({"prompt": request} if isinstance(request, str) else request)
         while batch.is_full:
-            yield from batch.step()
+            yield from _reporting_cuts(batch.step())
     while batch:
-        yield from batch.step()
+        yield from _reporting_cuts(batch.step())
+
+
+def _reporting_cuts(results: Iterator[Result]) -> Iterator[Result]:
+    for result in results:
+        if result.get("finish_reason") == "length":
+            _log.warning(_CUT)
+        yield result
 
 
 def _auto(model: Runner, tokenizer: Tokenizer) -> DrafterFactory:

@@ -100,8 +100,14 @@ class TokenizerJSON:
         )
 
     def encode(self, text: str, bos: bool = False) -> list[int]:
-        ids = self._model.encode(text, add_special_tokens=bos).ids
-        return [self._aliases.get(i, i) for i in ids]
+        ids = self._model.encode(text, add_special_tokens=False).ids
+        return (self._opening if bos else []) + [self._aliases.get(i, i) for i in ids]
+
+    @cached_property
+    def _opening(self) -> list[int]:
+        """The tokens that are put before a text. An EOS after it would end what is to continue."""
+        sample = self._model.encode("a", add_special_tokens=True)
+        return sample.ids[: [*sample.special_tokens_mask, 0].index(0)]
 
     def decode(self, ids: list[int]) -> str:
         return self._model.decode(ids)

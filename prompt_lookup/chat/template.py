@@ -212,6 +212,12 @@ class Template:
         """It has no field for a thought, and does not cut one out of the content."""
         return "thought0x" not in self._round_trip and "reasoning_content" not in self.source
 
+    def end_of_turn(self) -> str:
+        """Return the marker, such as <|eot_id|>, that directly follows the assistant's text."""
+        text = self._tried([_QUESTION, {"role": "assistant", "content": "answer0x"}, _QUESTION])
+        found = re.search(r"answer0x\s*(<[^<>]+>|\[[^][]+\])", text)
+        return found[1] if found else ""
+
     def is_plain_instruct(self) -> bool:
         """Whether it is Mistral's template and no more, give or take spaces.
 

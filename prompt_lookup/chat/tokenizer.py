@@ -4,6 +4,7 @@ Control tokens come only from the template. Whatever a message says, it is encod
 """
 
 import hashlib
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -136,6 +137,17 @@ class Tokenizer:
             format = format or TAGGED
             return self._template.encode(self.codec, format, messages, tools, prefix, options)
         raise InputError("the model has no chat template; use --raw, or a chat model")
+
+    @cached_property
+    def stop_ids(self) -> frozenset[int]:
+        """The EOS, and the token with which the chat template ends the assistant's turn."""
+        ids = [self.eos_id]
+        # In a format with channels, the same token also ends a thought in the middle of a reply.
+        if self._template and not self._instruct and not (self.format or TAGGED).has_channels:
+            name = self._template.end_of_turn()
+            is_marker = name in self.codec.controls.values() or re.search("(?i)end|eot", name)
+            ids.append(self.vocabulary.get(name) if is_marker else None)
+        return frozenset(i for i in ids if i is not None)
 
     @cached_property
     def format(self) -> ChatFormat | None:

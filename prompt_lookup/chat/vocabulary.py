@@ -142,17 +142,15 @@ def _from_pieces(pieces: SentencePiece, settings: Settings, llama: bool) -> Toke
     model = Tokenizer(bpe)
     model.add_special_tokens([source.id_to_piece(source.unk_id()), *pieces.controls.values()])
     spaced = source.encode("a", out_type=str)[0].startswith("▁")
-    _space_like_llama(model, settings if llama else {"add_prefix_space": spaced, "legacy": True})
+    own = {"add_prefix_space": spaced, "legacy": settings.get("legacy") is not False}
+    _space_like_llama(model, settings if llama else own)
     if spaced and not llama:  # SentencePiece implies its space even before another
         model.normalizer = normalizers.Replace(Regex(r"\A[ ▁]"), "▁▁")
-    names = {"bos_token": "<s>", "eos_token": "</s>"} | named_tokens(settings)
-    bos, eos = (
-        [names[f"{x}_token"]] * bool(settings.get(f"add_{x}_token")) for x in ("bos", "eos")
-    )
-    model.add_special_tokens([name for name in bos + eos if name in vocabulary])
-    ends = [(name, vocabulary[name]) for name in bos + eos if name in vocabulary]
-    single = [name for name in [*bos, "$A", *eos] if name == "$A" or name in vocabulary]
-    model.post_processor = processors.TemplateProcessing(single=single, special_tokens=ends)
+    bos = named_tokens(settings).get("bos_token", "<s>")
+    if settings.get("add_bos_token") and bos in vocabulary:
+        model.add_special_tokens([bos])
+        opening = [(bos, vocabulary[bos])]
+        model.post_processor = processors.TemplateProcessing([bos, "$A"], special_tokens=opening)
     return model
 
 

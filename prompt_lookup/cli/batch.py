@@ -2,6 +2,9 @@
 
 import json
 import sys
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from select import select
 from time import monotonic
 from typing import Any
@@ -34,8 +37,7 @@ def run(args: Settings, given: Inputs, model: Runner, tokenizer: Tokenizer) -> i
     batch = Batch(engine, defaults, args.model or default_model(), args.max_tokens)
     n_requests = None
     if given.output:
-        settings = args.deciding() | {"prompt": given.prompt, "json_schema": given.schema}
-        n_requests = _resume(given.requests, given.output, fingerprint(model, settings))
+        n_requests = _resume(given.requests, given.output, partial(_job, args, given, model))
     printer = _Printer(args, given.output, n_requests)
     release_notes()
     # A signal takes effect between passes, so that no result is lost or cut short on its way out.
@@ -54,7 +56,13 @@ def run(args: Settings, given: Inputs, model: Runner, tokenizer: Tokenizer) -> i
     return 1 if printer.failed else 0
 
 
-def _resume(requests: BatchInput, output: Output, job: bytes) -> int | None:
+def _job(args: Settings, given: Inputs, model: Runner, max_tokens: int | None) -> bytes:
+    """Return the fingerprint of this batch, had it been run with that --max-tokens."""
+    settings = replace(args, max_tokens=max_tokens).deciding()
+    return fingerprint(model, settings | {"prompt": given.prompt, "json_schema": given.schema})
+
+
+def _resume(requests: BatchInput, output: Output, job: Callable[[int | None], bytes]) -> int | None:
     """Refuse an output that does not fit the requests. Returns their number, if that is known."""
     if not (requests.is_stored or output.done):
         output.resume(job, ())
@@ -116,7 +124,7 @@ class _Printer:
         self._reused += result.get("cached_tokens", 0)
         self.done += 1
         self.failed += bool(result.get("error"))
-        self._n_cut += result.get("finish_reason") == "length"
+        self._n_cut += result.get("finish_reason") == "length" and not result.get("error")
         self._tokens += len(result.get("tokens", ()))
 
     def progress(self) -> None:
@@ -132,7 +140,7 @@ class _Printer:
         saved = f" Stored prefixes saved {self._reused:,} tokens." if self._reused else ""
         note(f"{self._state()} The drafter was {self._provenance['drafter']}.{saved}{more}")
         if self._n_cut:
-            note(f"{self._n_cut:,} of the replies were cut short; --max-tokens allows longer ones.")
+            say(f"{self._n_cut:,} of the replies were cut short; --max-tokens allows longer ones.")
         if self.failed:
             say(f'error: {self.failed:,} of the requests failed; see "error" in their results')
 

@@ -1,4 +1,4 @@
-"""The file of `--batch`: requests or records as lines of JSON, or records as CSV."""
+"""The file of `--batch`: requests or records as JSON, or records as CSV."""
 
 import json
 import shutil
@@ -18,6 +18,8 @@ from prompt_lookup.cli.stderr import note, note_later
 from prompt_lookup.core.errors import InputError, reading
 
 _CHUNK = 2**16
+_LARGEST_ARRAY = 200_000_000  # bytes; unlike lines, an array is parsed all at once
+_DEEPEST = 500  # levels of nesting, which leaves room on the stack for encoding them again
 _REMEDY = "name a file with one request or record on each line"
 
 
@@ -38,11 +40,12 @@ class BatchInput:
         self.file = _opened(path)
         with reading(path, _REMEDY):
             self._start = self.file.tell() if self.file.seekable() else 0
-            if not (self._pattern.fields or path.lower().endswith((".csv", ".tsv"))):
-                return
             first = self._first_line()
-        is_json = first[:1] in b"{[" or path.lower().endswith((".json", ".jsonl", ".ndjson"))
-        if first and not is_json:
+        is_named_csv = path.lower().endswith((".csv", ".tsv"))
+        is_json = first[:1] in b"{" or path.lower().endswith((".json", ".jsonl", ".ndjson"))
+        if first.startswith(b"[") and not is_named_csv:
+            self._unpack_array()
+        elif (self._pattern.fields or is_named_csv) and not is_json:
             self.store()
             self.file.seek(self._start)
             self._sheet = Sheet(self.file, self._name, self._pattern)
@@ -65,6 +68,21 @@ class BatchInput:
             self.file = at_end.enter_context(TemporaryFile())  # noqa: SIM115
             self.file.write(self._head)
             shutil.copyfileobj(pipe, self.file)
+
+    def _unpack_array(self) -> None:
+        """If the input is one JSON array, replace it by a file with an element on each line."""
+        self.store()
+        self.file.seek(self._start)
+        if len(data := self.file.read(_LARGEST_ARRAY + 1)) > _LARGEST_ARRAY:
+            limit = f"{_LARGEST_ARRAY // 10**6} MB"
+            raise InputError(f"{self._name} is a JSON array of over {limit}; write JSON lines")
+        text = texts.as_text(data, self._name).strip()
+        with reading(self._name, "correct its JSON"):
+            array, end = json.JSONDecoder().raw_decode(text)
+            if end == len(text):  # otherwise this was only a wrong first line, among others
+                self.file = at_end.enter_context(TemporaryFile())  # noqa: SIM115
+                self.file.writelines(json.dumps(each).encode() + b"\n" for each in array)
+                self._start = 0
 
     def entries(self) -> Iterator[BatchLine | None]:
         """From the first on; or None while a pipe has nothing yet."""
@@ -129,6 +147,7 @@ class BatchInput:
         return BatchLine(number, data, InputError(f"line {number} is no request; {remedy}"), line)
 
     def _of_record(self, number: int, data: bytes, record: dict[str, Any]) -> BatchLine:
+        self._pattern.learn(record)
         if absent := self._pattern.missing(record):
             cause = f"line {number} of {self._name} has no field {{{absent}}}"
             error = InputError(f"{cause}; add it, or in --prompt use some of {listed(record)}")
@@ -152,6 +171,8 @@ class BatchInput:
             raise first_error
         if first_error:
             note(f"{n_errors:,} of the lines will get an error. The first: {first_error}.")
+        for phrase in self._pattern.phrases:
+            note_later(f"{{{phrase}}} names no field, so it stays in the prompt as it is.")
         if unfilled:
             note_later(
                 f"A line with only a request's keys is a request, so {listed(unfilled)} is not "
@@ -170,4 +191,15 @@ def _parsed(data: bytes, name: str) -> object:
     with reading(name, "write each request or record as one line of JSON"):
         line = json.loads(texts.as_text(data, name))
         json.dumps(line, allow_nan=False)  # some of it is printed, and NaN is not JSON
+    if _depth(line) > _DEEPEST:
+        raise InputError(f"{name} is nested over {_DEEPEST} levels deep; flatten it")
     return line
+
+
+def _depth(value: object) -> int:
+    depth = 0
+    level: list[Any] = [value]
+    while level := [x for x in level if isinstance(x, dict | list)]:
+        level = [inner for x in level for inner in (x.values() if isinstance(x, dict) else x)]
+        depth += 1
+    return depth

@@ -2,6 +2,9 @@
 
 Each result has the number of its `line`, and a `line_hash` of that line and of all else that
 decides its reply. In format version 1 the hash had no prefix, and covered only the prompt.
+
+The hash covers --max-tokens too, but a reply that ended by itself is valid under any limit that
+holds it. So each result names its `max_tokens`. Where an older one does not, a cut reply shows it.
 """
 
 import hashlib
@@ -9,20 +12,31 @@ import json
 import os
 import re
 from codecs import BOM_UTF8
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from prompt_lookup.cli.command import at_end
 from prompt_lookup.cli.settings import Settings
 from prompt_lookup.cli.stderr import note_later
 from prompt_lookup.core.errors import InputError, reading
-from prompt_lookup.system.files import locked, remove_leftovers, replacing
+from prompt_lookup.core.ranges import MAX_TOKENS
+from prompt_lookup.system.files import locked, remove_leftovers_of, replacing, sync
 
 _VERSION = "2-"  # begins each hash
 _OPENING = b'{"line": 0, "id": '  # of every result, but for the number
+_MOST_LIMITS = 8  # lengths of cut replies that are tried as the earlier --max-tokens
 Result = dict[str, Any]
+
+
+class _Answered(NamedTuple):
+    line_hash: str
+    max_tokens: int | None  # the value of --max-tokens, if that was given and recorded
+    n_tokens: int
+    is_cut: bool
 
 
 class Output:
@@ -34,15 +48,25 @@ class Output:
         job = settings.model, settings.adapter_path, prompt, settings.system, settings.raw, schema
         self._job_of_version_1 = repr((*job, settings.template_options, settings.prefill_response))
         self._job = b""
-        self.done: dict[int, str] = {}  # each answered line's hash, by its number
-        self.n_cut = 0  # of those replies, by the token limit
+        self._max_tokens = settings.max_tokens
+        self._cut_lengths = Counter[int]()
+        self.done: dict[int, _Answered] = {}  # by the number of the line
         self._is_tidy = True  # it has only whole lines, and none that failed
         self._file = self._open_alone()
         for line, result in self._results():
             self._is_tidy &= line.endswith(b"\n") and not result.get("error")
+            is_cut = result.get("finish_reason") == "length"
+            n_tokens = len(result.get("tokens") or ())
+            self._cut_lengths[n_tokens] += is_cut
             if not result.get("error"):
-                self.done[result["line"]] = result["line_hash"]
-                self.n_cut += result.get("finish_reason") == "length"
+                answered = _Answered(
+                    result["line_hash"], result.get("max_tokens"), n_tokens, is_cut
+                )
+                self.done[result["line"]] = answered
+
+    @property
+    def n_cut(self) -> int:
+        return sum(answered.is_cut for answered in self.done.values())
 
     def _open_alone(self) -> BinaryIO:
         with reading(self._name, "give --output another path"):
@@ -75,20 +99,33 @@ class Output:
     def hash_of(self, line: bytes) -> str:
         return _VERSION + _hash(self._job, line)
 
-    def resume(self, job: bytes, lines: Iterable[tuple[int, bytes]]) -> int:
-        """`job` is the fingerprint of all but the line, and `lines` come with their numbers.
+    def resume(self, job: Callable[[int | None], bytes], lines: Iterable[tuple[int, bytes]]) -> int:
+        """Check the results against the numbered `lines`, and return how many lines there are.
 
-        Results that failed are taken out, but only if every other answers its line of this input.
-        Returns how many lines there are.
+        `job(max_tokens)` is the fingerprint of everything but the line. Results that failed, or
+        that a lower limit cut, are taken out, but only if every other one answers its line.
         """
-        self._job = job
+        job = cache(job)
+        self._job = job(self._max_tokens)
+        limit = self._max_tokens or MAX_TOKENS
+        likely = [None, *(n for n, _ in (+self._cut_lengths).most_common(_MOST_LIMITS))]
+        rehashed: dict[int, str] = {}
+        redone: list[int] = []
         n_lines = n_same = n_old = 0
         for number, line in lines:
             n_lines += 1
-            if stored := self.done.get(number):
-                n_same += stored == self.hash_of(line)
-                n_old += stored == _hash(self._job_of_version_1.encode(), line)
-        if n_same + n_old < len(self.done):
+            if not (stored := self.done.get(number)):
+                continue
+            n_same += stored.line_hash == self.hash_of(line)
+            n_old += stored.line_hash == _hash(self._job_of_version_1.encode(), line)
+            for earlier in {stored.max_tokens, *likely} - {self._max_tokens}:
+                if stored.line_hash != _VERSION + _hash(job(earlier), line):
+                    continue
+                if stored.is_cut and (earlier or MAX_TOKENS) <= stored.n_tokens < limit:
+                    redone.append(number)
+                elif limit >= min(earlier or MAX_TOKENS, stored.n_tokens + 1):
+                    rehashed[number] = self.hash_of(line)
+        if n_same + n_old + len(rehashed) + len(redone) < len(self.done):
             raise InputError(
                 f"{self._name} has the results of another input, model or setting; give --output a "
                 "new path, or run the earlier command"
@@ -98,20 +135,33 @@ class Output:
                 f"An earlier version wrote {n_old:,} of these results, and did not record how they "
                 "were sampled. They are kept."
             )
+        for number in redone:
+            del self.done[number]
         with suppress(PermissionError):  # it is another user's
             os.fchmod(self._file.fileno(), 0o600)
-        if not self._is_tidy:
-            remove_leftovers(self._path.parent, re.escape(self._path.name), 0)
-            with replacing(self._path, durable=True) as tidy:
-                kept = (line for line, result in self._results() if not result.get("error"))
-                tidy.writelines(line.removesuffix(b"\n") + b"\n" for line in kept)
-            self._file = self._open_alone()
+        if rehashed or redone or not self._is_tidy:
+            self._rewrite(rehashed)
         return n_lines
 
+    def _rewrite(self, rehashed: dict[int, str]) -> None:
+        """Keep only the results that are done, and give some of them these new hashes."""
+        remove_leftovers_of(self._path)
+        with replacing(self._path, durable=True) as tidy:
+            for line, result in self._results():
+                if result.get("error") or result["line"] not in self.done:
+                    continue
+                if result["line"] in rehashed:
+                    line = self._encoded(result | {"line_hash": rehashed[result["line"]]})
+                tidy.write(line.removesuffix(b"\n") + b"\n")
+        self._file = self._open_alone()
+
     def write(self, result: Result) -> None:
-        self._file.write(json.dumps({"line": result["line"]} | result).encode() + b"\n")
-        self._file.flush()
-        os.fsync(self._file.fileno())
+        self._file.write(self._encoded(result))
+        sync(self._file)
+
+    def _encoded(self, result: Result) -> bytes:
+        result = {"line": result["line"]} | result | {"max_tokens": self._max_tokens}
+        return json.dumps(result).encode() + b"\n"
 
 
 def _hash(job: bytes, line: bytes) -> str:

@@ -1,7 +1,7 @@
 """The records of a CSV file, as spreadsheets save them.
 
-The header is the first row that has the prompt's fields. That also shows the delimiter, and
-passes over any title above it, so nothing has to be guessed.
+The header is the first row that has the prompt's fields, which also shows the delimiter. Only a
+title may stand above it, so that a row of data is never mistaken for the header.
 """
 
 import csv
@@ -13,6 +13,7 @@ from itertools import islice
 from typing import IO, Any, NamedTuple
 
 from prompt_lookup.cli.fields import Pattern, listed
+from prompt_lookup.cli.stderr import note_later
 from prompt_lookup.cli.texts import LIMIT, MAX_BYTES
 from prompt_lookup.core.errors import InputError, reading
 
@@ -24,6 +25,10 @@ _HEADER_WITHIN = 50  # rows
 class _SheetRow(NamedTuple):
     line: int  # on which it begins
     cells: list[str]
+
+
+class _QuotingError(InputError):
+    """The quotes of a row do not pair up."""
 
 
 class Sheet:
@@ -41,19 +46,54 @@ class Sheet:
         self._dialect: dict[str, Any] = {"strict": True}
         self._dialect["delimiter"] = delimiter if len(cells) > 1 else _NO_DELIMITER
         self._dialect["skipinitialspace"] = any(cell.startswith(" ") for cell in cells[1:])
+        is_tsv = delimiter == "\t" if len(cells) > 1 else name.lower().endswith(".tsv")
+        if is_tsv and self._has_stray_quotes():
+            self._dialect["quoting"] = csv.QUOTE_NONE
+            note_later(
+                f"The quotes in {name} do not enclose whole cells, so they are read as text."
+            )
 
     def _header(self, pattern: Pattern) -> tuple[_SheetRow, str]:
-        """The first row that has the fields, and the delimiter that gives it the most cells."""
-        delimited = [(row, each) for each in _DELIMITERS for row in self._first_rows(each)]
-        delimited.sort(key=lambda pair: (pair[0].line, -len(pair[0].cells)))
-        for row, delimiter in delimited:
-            if pattern.fields and not pattern.missing(_names(row.cells)):
+        """Return the first row that can be the header, and the delimiter that gives most cells."""
+        sheets = {delimiter: self._first_rows(delimiter) for delimiter in _DELIMITERS}
+
+        def has_fields(row: _SheetRow) -> bool:
+            return bool(pattern.fields) and not pattern.missing(_names(row.cells))
+
+        candidates = [(row, each) for each in sheets for row in sheets[each] if has_fields(row)]
+        candidates.sort(key=lambda pair: (pair[0].line, -len(pair[0].cells)))
+        for row, delimiter in candidates:
+            above = [other for other in sheets[delimiter] if other.line < row.line]
+            below = [other for other, _ in candidates if 0 < other.line - row.line <= 2]
+            is_title = _width(row) == 1 and any(_width(other) > 1 for other in below)
+            if not is_title and _is_preamble(above, _width(row)):
+                if any(map(_width, above)):
+                    note_later(f"Line {row.line} of {self._name} is taken as its header.")
                 return row, delimiter
-        widest = max((row for row, _ in delimited), key=_width, default=_SheetRow(0, []))
+        rows = (row for sheet in sheets.values() for row in sheet)
+        widest = max(rows, key=lambda row: (_width(row), -row.line), default=_SheetRow(0, []))
         columns = _names(widest.cells)
         absent = pattern.missing(columns)
         cause = f"has no column {{{absent}}}" if absent else "needs a --prompt with a field"
-        raise InputError(f"{self._name} {cause}; in --prompt, use some of {listed(columns)}")
+        remedy = f"in --prompt, use some of {listed(columns)}, and {{{{text}}}} for plain braces"
+        if candidates:
+            remedy += f"; if line {candidates[0][0].line} is the header, delete the lines above it"
+        raise InputError(f"{self._name} {cause}; {remedy}")
+
+    def _has_stray_quotes(self) -> bool:
+        """Most TSV files have no quoting, and a cell in those may begin with a quote.
+
+        As quoting, that is either an error, or it joins lines that are each a whole row.
+        """
+        n_tabs = len(self._columns) - 1
+        try:
+            for _, cells in self._rows(self._dialect, after=self._header_line):
+                lines = "\t".join(cells).split("\n")
+                if len(lines) > 1 and 0 < n_tabs == lines[0].count("\t") == lines[-1].count("\t"):
+                    return True
+        except _QuotingError:
+            return True
+        return False
 
     def records(self) -> Iterator[tuple[int, dict[str, str] | InputError]]:
         """Each with the number of its line. Rows with nothing in them are no records."""
@@ -84,7 +124,7 @@ class Sheet:
         except csv.Error as error:
             if "strict" in dialect:  # otherwise this was only the wrong delimiter
                 cause = f"cannot read line {number} of {self._name} ({error})"
-                raise InputError(f"{cause}; mend its quotes") from None
+                raise _QuotingError(f"{cause}; fix its quotes") from None
         finally:
             with suppress(ValueError):  # the file has been closed
                 text.detach()
@@ -103,6 +143,13 @@ def _names(cells: list[str]) -> list[str]:
     return [cell.strip() for cell in cells]
 
 
-def _width(row: _SheetRow) -> tuple[int, int]:
-    """Of the rows that are as wide, the first is the likeliest header."""
-    return sum(map(bool, row.cells)), -row.line
+def _width(row: _SheetRow) -> int:
+    """Return the number of cells up to the last one that is not empty."""
+    return max((i for i, cell in enumerate(row.cells, 1) if cell.strip()), default=0)
+
+
+def _is_preamble(rows: list[_SheetRow], width: int) -> bool:
+    """Return True if these rows can be a title above a header of this width, and not a table."""
+    is_set_apart = not rows or not _width(rows[-1])
+    is_one_line = sum(map(_width, rows)) == 1
+    return is_set_apart or is_one_line or all(_width(row) < width for row in rows)

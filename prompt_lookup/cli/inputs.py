@@ -21,6 +21,7 @@ from prompt_lookup.cli.drafting import find_drafter
 from prompt_lookup.cli.settings import Settings, spelt
 from prompt_lookup.cli.stderr import be_quiet, note, note_later
 from prompt_lookup.core.errors import InputError, writing
+from prompt_lookup.editing.checking import check_syntax
 from prompt_lookup.editing.parts import Part, find_parts, path_and_selector
 from prompt_lookup.editing.saving import is_writable
 from prompt_lookup.editing.tree_sitter_outline import WHEELS, is_installed
@@ -116,7 +117,9 @@ def _parts_to_edit(settings: Settings) -> list[Part]:
 
         paths = [Path(os.path.realpath(path_and_selector(name)[0])) for name in settings.edit]
         at_end.enter_context(backups.locked(paths))
-        backups.recover(paths)
+        backups.recover(paths, may_write=settings.write)
+    if settings.check:
+        check_syntax(settings.check)
     parts = find_parts(settings.edit, read)
     for old in dict.fromkeys(part.document for part in parts):
         if old.language in WHEELS and not is_installed(old.language):

@@ -17,6 +17,10 @@ def listen(args: Settings) -> socket.socket:
     require("--serve", "server", "starlette", "uvicorn", "pydantic", "llguidance")
     if args.api_key is not None and not args.api_key.strip():
         raise InputError("--api-key is empty; give it a long random text")
+    if "*" in args.allowed_origins and not api_key(args):
+        raise InputError(
+            f"--allowed-origins '*' lets any web page in; set --api-key or {KEY_VARIABLE}"
+        )
     host = args.host or Settings.host
     try:
         found = socket.getaddrinfo(host.strip("[]"), args.port, type=socket.SOCK_STREAM)

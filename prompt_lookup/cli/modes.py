@@ -41,10 +41,12 @@ def run(args: Settings) -> int:
 
 def _undo(args: Settings) -> int:
     from prompt_lookup.editing import backups
+    from prompt_lookup.editing.parts import path_and_selector
 
     if args.quiet:
         be_quiet()
     with signals.held():
-        paths = backups.undo(Path(os.path.realpath(args.undo)) if args.undo else None)
+        name, _ = path_and_selector(args.undo or "")
+        paths = backups.undo(Path(os.path.realpath(name)) if name else None)
         note(f"The old text is back in {', '.join(map(str, paths))}.")
     return 0

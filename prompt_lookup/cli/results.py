@@ -66,7 +66,7 @@ def _print_statistics(args: Settings, reply: Reply) -> None:
     if reply.interrupted:
         note("Stopped.")
     elif reply.finish_reason == "length" and not reply.flaw:
-        note(f"The reply was cut {reply.why_cut}.")
+        say(f"The reply was cut {reply.why_cut}.")
     if not reply.picks:
         return
     line = f"Prompt: {len(reply.prompt_ids):,} tokens in {reply.prefill_seconds:.1f} s. "

@@ -11,9 +11,8 @@ from typing import Any
 from prompt_lookup.cli.command import ranged
 from prompt_lookup.cli.texts import LIMIT
 from prompt_lookup.core import ranges
-from prompt_lookup.core.ranges import SAMPLING, Range
+from prompt_lookup.core.ranges import MAX_TOKENS, SAMPLING, Range
 
-MAX_TOKENS = 4096
 RETRY_TEMP = 0.7  # a greedy reply would only come again
 KEY_VARIABLE = "PROMPT_LOOKUP_API_KEY"
 

@@ -49,3 +49,5 @@ SAMPLING = {
 BIAS = Range(float, -100, 100)
 LOGPROBS = Range(int, 0, 20)
 PARALLEL = Range(int, 1, 64)
+GROUP_SIZES = (32, 64, 128)  # of quantization
+MAX_TOKENS = 4096  # the default limit of a reply, in every front end

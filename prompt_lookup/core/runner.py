@@ -1,7 +1,7 @@
 """The one interface to a model, whichever back end runs it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
@@ -16,7 +16,8 @@ class Traits:
     back_end: str = "a model of your own"
     identity: str = ""  # all that decides the cost of a pass; a cost curve is stored under it
     formats: str = "unknown"  # of the weights, such as "4 bits and float16"
-    files: frozenset[Path] = frozenset()  # all that it was loaded from, an adapter's too
+    # The files that it was loaded from, an adapter's too, each with its stamp from before that.
+    files: Mapping[Path, object] = field(default_factory=dict)
     is_bit_exact: bool = False  # a row's logits never depend on the other rows of its pass
     works_ahead: bool = False  # a pass returns at once, and the device goes on with it
     runs_ahead: bool = False  # it can be fed a token that the device has yet to compute

@@ -9,6 +9,7 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
+from prompt_lookup.core.errors import InputError
 from prompt_lookup.core.runner import Runner
 from prompt_lookup.runners import model_code
 from prompt_lookup.system.cache_folder import cache_path, fetch, store
@@ -21,6 +22,9 @@ def fingerprint(model: Runner, settings: Mapping[str, object]) -> bytes:
         "code": {name: model_code.digests()[name] for name in model_code.changed_files()},
         "settings": sorted(settings.items()),
     }
+    for path, loaded in model.traits.files.items():
+        if stamp(path) != loaded:  # its digest would then label the work of the old weights
+            raise InputError(f"{path} changed while the model was loading; run this again")
     return hashlib.sha256(json.dumps(facts).encode()).digest()
 
 

@@ -11,7 +11,7 @@ from prompt_lookup.chat.replies.constraint import constraint_for
 from prompt_lookup.chat.replies.reply_format import ReplyFormat
 from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.core.errors import SettingError
-from prompt_lookup.core.ranges import BIAS, LOGPROBS, SAMPLING, Range
+from prompt_lookup.core.ranges import BIAS, LOGPROBS, MAX_TOKENS, SAMPLING, Range
 from prompt_lookup.core.sampling import Constraint, Sampler
 from prompt_lookup.core.target import Target, checked_prompt
 from prompt_lookup.engine.text import stop_strings
@@ -25,7 +25,7 @@ _SEEDS = 2**63
 @dataclass(frozen=True)
 class Request:
     prompt_ids: Sequence[int]
-    max_tokens: int = 256
+    max_tokens: int = MAX_TOKENS
     sampler: Sampler = field(default_factory=Sampler)
     stop: Sequence[str] = ()
     grammar: Constraint | None = None
@@ -55,6 +55,9 @@ class Request:
         """From the user's `SETTINGS`, where None is the default."""
         ids = checked_prompt(prompt.ids, model)
         stated = {name: settings[name] for name in SETTINGS if settings.get(name) is not None}
+        for name in ("max_tokens", "top_k", "seed", "logprobs"):  # to JSON, 2.0 is an integer
+            if isinstance(value := stated.get(name), float) and value.is_integer():
+                stated[name] = int(value)
         stated.setdefault("seed", secrets.randbelow(10**6))
         if isinstance(stated.get("logprobs"), bool):
             stated["logprobs"] = 0 if stated["logprobs"] else None

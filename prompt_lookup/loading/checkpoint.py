@@ -11,8 +11,10 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_map_with_path
 
+from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.core.errors import InputError, reading
 from prompt_lookup.loading.config import (
+    FP8_REFUSAL,
     Config,
     model_args,
     read_config,
@@ -52,7 +54,7 @@ def _read_weights(folder: Path, head_dim: int) -> dict[str, mx.array]:
         with reading(path, "it is missing, truncated or corrupt, so download it again"):
             for name, tensor in cast(dict[str, mx.array], mx.load(str(path))).items():
                 if re.search("weight_scale|qscale_", name):
-                    raise InputError("unsupported FP8 weights; use the model's BF16 or MLX version")
+                    raise InputError(FP8_REFUSAL)
                 if re.search(r"\.(qweight|qzeros|trellis|q_weight|absmax|weight_packed)\b", name):
                     raise InputError(
                         "unsupported GPTQ, AWQ, EXL or bitsandbytes weights; use the model's BF16 "
@@ -133,9 +135,9 @@ def read_model(folder: Path, dtype: str | None = None) -> tuple[Mistral, Config]
     return model, config
 
 
-def eos_ids(folder: Path, tokenizer_s_eos: int | None) -> frozenset[int]:
-    """The sources often disagree, and a model that misses its stop runs into the next turn."""
-    found = [] if tokenizer_s_eos is None else [tokenizer_s_eos]
+def eos_ids(folder: Path, tokenizer: Tokenizer) -> frozenset[int]:
+    """Return the stop tokens of every source. A model that misses one runs into the next turn."""
+    found = list(tokenizer.stop_ids)
     for path in (folder / "config.json", folder / "generation_config.json"):
         settings = read_json(path)
         found += stop_ids(settings, path) + stop_ids(settings.get("text_config") or {}, path)

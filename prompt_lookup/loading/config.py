@@ -13,6 +13,7 @@ from prompt_lookup.system.files import read_json
 
 Config = dict[str, Any]
 
+FP8_REFUSAL = "unsupported FP8 weights; use the model's BF16 or MLX version"
 _FAMILIES = ("mistral", "ministral", "ministral3", "llama", "qwen2", "qwen3", "smollm3")
 _NATIVE_KEYS = {
     "dim": "hidden_size",
@@ -205,6 +206,8 @@ def _refuse_unsupported(config: Config) -> None:
             raise UnknownArchitectureError(config["model_type"], key, f"setting {key}={stated!r}")
     if any(isinstance(value, dict) for value in rope.values()):
         raise InputError("unsupported rope_parameters for each kind of layer; use another model")
+    if (config.get("quantization_config") or {}).get("quant_method") == "fp8":
+        del config["quantization_config"]  # mlx-lm's bfloat16 copies keep it, so the tensors decide
     packing = (config.get("quantization_config") or {}) | (config.get("quantization") or {})
     if method := packing.get("quant_method") or packing.get("qformat_weight"):
         raise InputError(

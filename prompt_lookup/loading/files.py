@@ -53,7 +53,13 @@ def weight_files(folder: Path) -> list[Path]:
         return [folder / name for name in sorted(names)]
     sets = [matching(folder, pattern) for pattern in WEIGHT_FILES]
     usual = [[path for path in found if _USUAL_NAME.fullmatch(path.name)] for found in sets]
-    return next(filter(None, usual + sets), [])
+    found = next(filter(None, usual + sets), [])
+    if found and (shard := re.fullmatch(r"(\w+)-(\d+)-of-(\d{1,5})\.safetensors", found[0].name)):
+        stem, number, total = shard.groups()
+        first = min(int(number), 1)  # some repos count from 0
+        numbers = range(first, max(int(total) + first, first + len(found)))
+        return [folder / f"{stem}-{i:0{len(number)}}-of-{total}.safetensors" for i in numbers]
+    return found
 
 
 def files_in_use(folder: Path) -> list[Path]:

@@ -26,16 +26,18 @@ class Lora:
     scale: float
     is_plain: bool  # not DoRA, a full fine-tune or an embedding's, which only mlx-lm can run
 
-    @property
-    def files(self) -> list[Path]:
-        return [self.folder / "adapter_config.json", self.folder / "adapters.safetensors"]
+
+def adapter_files(name: str | Path) -> list[Path]:
+    folder = Path(name).expanduser()
+    files = [folder / "adapter_config.json", folder / "adapters.safetensors"]
+    for file in files:
+        if not file.is_file():
+            raise InputError(f"the adapter {folder} has no {file.name}; {_REMEDY}")
+    return files
 
 
 def read_lora(name: str | Path) -> Lora:
     folder = Path(name).expanduser()
-    for file in ("adapter_config.json", "adapters.safetensors"):
-        if not (folder / file).is_file():
-            raise InputError(f"the adapter {folder} has no {file}; {_REMEDY}")
     with reading(f"the adapter in {folder}", _REMEDY):
         config = read_json(folder / "adapter_config.json")
         kind = config.get("fine_tune_type", "lora")

@@ -92,7 +92,7 @@ def load_mlx_lm(folder: Path, dtype: str | None) -> Contender:
     from mlx_lm.utils import load_model
 
     model = load_model(folder)[0]
-    stops = eos_ids(folder, Tokenizer(folder).eos_id)
+    stops = eos_ids(folder, Tokenizer(folder))
     if dtype:
         model.set_dtype(getattr(mx, dtype))
 

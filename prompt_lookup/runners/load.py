@@ -18,12 +18,12 @@ from prompt_lookup.loading.checkpoint import eos_ids, read_model
 from prompt_lookup.loading.config import UnknownArchitectureError
 from prompt_lookup.loading.files import files_in_use
 from prompt_lookup.loading.hub import locate
-from prompt_lookup.loading.lora import adapt, read_lora
+from prompt_lookup.loading.lora import adapt, adapter_files, read_lora
 from prompt_lookup.runners import model_code
 from prompt_lookup.runners.caches import PortableKVCache
 from prompt_lookup.runners.mlx_lm.version import require_mlx_lm
 from prompt_lookup.runners.weights import describe, keep_in_memory, mlx_device
-from prompt_lookup.system.files import read_json, stamp
+from prompt_lookup.system.files import read_json, stamps_of
 from prompt_lookup.system.machine import has_gpu
 
 
@@ -34,23 +34,23 @@ def load(
     adapter_path: str | Path | None = None,
 ) -> tuple[Runner, Tokenizer]:
     """Load a folder or a Hugging Face repo. The arguments are main.py's flags of those names."""
-    lora = None if adapter_path is None else read_lora(adapter_path)
+    adapter = [] if adapter_path is None else adapter_files(adapter_path)
     folder = locate_any(name)
+    files = stamps_of(files_in_use(folder) + adapter)  # before any of the weights are read
+    lora = None if adapter_path is None else read_lora(adapter_path)
     if lora and not lora.is_plain:
         require_mlx_lm("this kind of adapter")
         from prompt_lookup.runners.mlx_lm.loading import load_with_mlx_lm
 
         family = read_json(folder / "config.json").get("model_type")
-        return load_with_mlx_lm(folder, family, dtype, lora)
-    files = frozenset(files_in_use(folder) + (lora.files if lora else []))
-    stamps = [stamp(file) for file in sorted(files) if file.exists()]  # before they are opened
+        return load_with_mlx_lm(folder, family, dtype, files, lora)
     try:
         model, _ = read_model(folder, dtype)
     except UnknownArchitectureError as error:
         _leave_to_mlx_lm(folder, error)
         from prompt_lookup.runners.mlx_lm.loading import load_with_mlx_lm
 
-        return load_with_mlx_lm(folder, error.family, dtype, lora)
+        return load_with_mlx_lm(folder, error.family, dtype, files, lora)
 
     if lora:
         adapt(model, lora)
@@ -61,7 +61,7 @@ def load(
         with reading(f"the weights in {folder}"):
             mx.async_eval(model.parameters())  # MLX reads them while we build the tokenizer
     tokenizer = Tokenizer(folder)
-    model.eos_ids = eos_ids(folder, tokenizer.eos_id)
+    model.eos_ids = eos_ids(folder, tokenizer)
     sizes = model.args, model_code.digests()
     if uses_kernels:
         from prompt_lookup.runners.cpu.leaves import accelerate
@@ -69,7 +69,7 @@ def load(
 
         back_end = "our CPU kernels"
         traits = describe(model, sizes, back_end, files=files, is_bit_exact=True)
-        accelerate(model, kept=path_for(stamps, traits.identity))
+        accelerate(model, kept=path_for(list(files.values()), traits.identity))
     else:
         is_ours = "model.py" not in changed  # a changed model gets its own cache, and plain ids
         traits = describe(

@@ -1,10 +1,16 @@
-"""The user's cache folder. All in it is disposable, so failing to write there is no error."""
+"""The user's cache folder. All in it is disposable, so failing to write there is no error.
+
+Machine code is loaded from it. So the folder is private, and a file that another user owns or
+could have written is treated as missing.
+"""
 
 import hashlib
+import os
 import re
 import zlib
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from platformdirs import user_cache_path
 
@@ -16,7 +22,40 @@ def cache_path(kind: str, *identity: object) -> Path:
     digest = hashlib.sha256()
     for part in identity:
         digest.update(part if isinstance(part, bytes) else repr(part).encode())
-    return user_cache_path("mlx-prompt-lookup") / kind / digest.hexdigest()[:24]
+    return _root() / kind / digest.hexdigest()[:24]
+
+
+def _root() -> Path:
+    return user_cache_path("mlx-prompt-lookup")
+
+
+def _keep_private() -> None:
+    """Tighten the mode of the cache folder. Raise OSError if it is missing, or another user's."""
+    status = _root().stat()
+    if status.st_uid != os.geteuid():
+        raise PermissionError
+    if status.st_mode & 0o077:
+        with suppress(OSError):  # it may be on a read-only disk
+            _root().chmod(0o700)
+
+
+def make_folder_for(path: Path) -> None:
+    _root().mkdir(0o700, parents=True, exist_ok=True)
+    _keep_private()
+    for folder in reversed(path.parents):
+        if _root() in folder.parents:
+            folder.mkdir(0o700, exist_ok=True)
+
+
+def open_trusted(path: Path) -> BinaryIO:
+    """Open a cached file for reading. Raise OSError unless only this user can have written it."""
+    _keep_private()
+    file = path.open("rb", buffering=0)
+    status = os.fstat(file.fileno())
+    if status.st_uid != os.geteuid() or status.st_mode & 0o022:
+        file.close()
+        raise PermissionError
+    return file
 
 
 def code_in(folder: Path) -> list[bytes]:
@@ -28,14 +67,14 @@ def code_in(folder: Path) -> list[bytes]:
 def store(path: Path, content: bytes) -> None:
     """Write it after a checksum, which also covers its name."""
     with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_folder_for(path)
         remove_leftovers(path.parent, re.escape(path.name))
         write_atomically(path, checksum(path, content), content)
 
 
 def fetch(path: Path) -> bytes:
     """What `store` wrote there; or no bytes, if it is missing, damaged or made for another use."""
-    with suppress(OSError), path.open("rb", buffering=0) as file:
+    with suppress(OSError), open_trusted(path) as file:
         if file.read(4) == checksum(path, content := file.read()):
             return content
     return b""

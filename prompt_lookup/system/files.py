@@ -1,16 +1,21 @@
 """Reading, locking and replacing files."""
 
+import fcntl
 import json
 import os
 import re
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import mkstemp
-from typing import Any, BinaryIO
+from typing import IO, Any, BinaryIO
 
 from prompt_lookup.core.errors import reading
+
+Stamps = dict[Path, tuple[object, ...]]
+_LONGEST_NAME = 70  # characters of a file's name that are repeated in its partial copy's
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -31,7 +36,8 @@ def write_atomically(path: Path, *parts: bytes, durable: bool = False) -> None:
 @contextmanager
 def partial_file(path: Path) -> Iterator[Path]:
     """A new private file beside `path`. It is removed at the end, unless it has been renamed."""
-    descriptor, name = mkstemp(dir=path.parent, prefix=f".{path.name[:70]}.", suffix=".partial")
+    prefix = f".{path.name[:_LONGEST_NAME]}."
+    descriptor, name = mkstemp(dir=path.parent, prefix=prefix, suffix=".partial")
     os.close(descriptor)
     try:
         yield Path(name)
@@ -45,16 +51,30 @@ def replacing(path: Path, durable: bool = False) -> Iterator[BinaryIO]:
     with partial_file(path) as partial:
         with open(partial, "wb") as file:
             yield file
-            if durable:  # so that it outlasts a power cut
-                file.flush()
-                os.fsync(file.fileno())
+            if durable:
+                sync(file)
         os.replace(partial, path)
+
+
+def sync(file: IO[bytes]) -> None:
+    """Make what has been written to the file outlast a power cut."""
+    file.flush()
+    if sys.platform == "darwin":  # there, fsync leaves the data in the drive's own cache
+        with suppress(OSError):  # some file systems, such as network shares, have only fsync
+            fcntl.fcntl(file, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(file.fileno())
+
+
+def remove_leftovers_of(path: Path) -> None:
+    """Remove the partial copies of one file. The caller must hold that file's lock."""
+    remove_leftovers(path.parent, re.escape(path.name[:_LONGEST_NAME]), 0)
 
 
 def remove_leftovers(folder: Path, names: str, seconds: float = 60) -> None:
     """Remove what a killed `replacing` left, for files whose names match this pattern.
 
-    A file younger than `seconds` may have a live writer. A caller that holds a lock passes 0.
+    A file younger than `seconds` may have a live writer.
     """
     for path in folder.glob(".*.partial"):
         with suppress(OSError):
@@ -82,3 +102,7 @@ def stamp(path: Path) -> tuple[object, ...]:
     """It differs once the file has been changed or replaced."""
     status = path.stat()
     return path.resolve(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def stamps_of(paths: Iterable[Path]) -> Stamps:
+    return {path: stamp(path) for path in sorted(paths) if path.exists()}

@@ -220,7 +220,7 @@ def test_the_command_line_tells_thought_from_answer(name, tmp_path, command, mon
     assert (ran.code, ran.out, ran.err.count("Hm.")) == (0, "Four.\nFour.\n", 2)
     (file := tmp_path / "a.py").write_text("x = 1\n")
     actor.line = "x = 2\n```"
-    assert not command("main", "--edit", file, "--prompt", "2.", "--write", "--no-prior").code
+    assert not command("main", "--edit", file, "--prompt", "1 to 2.", "--write", "--no-prior").code
     before = actor.prompt.rpartition("assistant")[2].removesuffix("```python\n")
     assert before.count("<think>") == before.count("</think>") and file.read_text() == "x = 2\n"
     assert before.endswith(dialect.answer.format(""))

@@ -110,7 +110,7 @@ def pickle_only(folder):
         (config(rope_parameters={"rope_type": "default", "rope_theta": "big"}), "rope_theta"),
         (config(eos_token_id="two"), "eos_token_id"),
         (config(hidden_act="gelu"), "hidden_act"),
-        (config(quantization_config={"quant_method": "fp8"}), "FP8"),
+        (config(quantization_config={"quant_method": "gptq"}), "GPTQ"),
         (config(hidden_size=32), "the config says"),
         (config(drop=["vocab_size"]), "vocab_size"),
         (weights(lambda w: w | {Q: w[Q].astype(mx.uint8)}), "FP8"),

@@ -209,7 +209,7 @@ def test_a_control_token_is_shown_stops_a_reply_and_returns_as_itself(command, s
 
 def test_quiet_leaves_only_the_reply_and_version_names_the_package(command, recite):
     result = recite(TEXT, TEXT, "--quiet", "-m", 2)
-    assert (result.out, result.err) == (" one two\n", "")
+    assert result.out == " one two\n" and re.fullmatch("The reply was cut.*\n", result.err)
     assert command("main", "--version").out == f"mlx-prompt-lookup {__version__}\n"
 
 

@@ -47,7 +47,7 @@ def test_a_new_setting_counts_unless_it_opts_out():
 @pytest.mark.slow
 def test_a_batch_is_not_resumed_under_other_settings_or_another_model(batch, copy):
     first = batch().output
-    changes = "-m 9", "--temp 1", "--stop e", "--logprobs", "--dtype float16", "--seed 1", "-p More"
+    changes = "-m 1", "--temp 1", "--stop e", "--logprobs", "--dtype float16", "--seed 1", "-p More"
     for change in changes:
         done = batch(*change.split())
         assert (done.code, done.output) == (1, first) and "another input, model or" in done.err

@@ -54,7 +54,9 @@ def test_a_stored_prompt_never_serves_another_adapter(ask, mistral, tmp_path):
     given = "--prompt", "one two " * 200, "--prompt-cache", tmp_path / "cache", "--adapter-path"
     adapter = write_adapter(tmp_path / "lora", mistral)
     assert [ask(*given, adapter)["cached_tokens"] > 0 for _ in range(2)] == [False, True]
-    assert not ask(*given, write_adapter(adapter, mistral, seed=1))["cached_tokens"]
+    assert not ask(*given, write_adapter(adapter, mistral, seed=1), "--model", f"{mistral}/")[
+        "cached_tokens"
+    ]
 
 
 def test_a_bad_adapter_gets_one_line(refused, mistral, tmp_path):

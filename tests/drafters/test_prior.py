@@ -12,7 +12,7 @@ from folders import ROOT
 from prompt_lookup import AutoDrafter, Budget, load_prior
 from prompt_lookup.drafters import prior
 from prompt_lookup.drafters.stored.budget import RememberedBudget
-from prompt_lookup.drafters.stored.prior import SEPARATOR
+from prompt_lookup.drafters.stored.prior import SEPARATOR, _read_or_index
 from scripts.pack_corpus import is_fit
 
 CORPUS = ROOT / "prompt_lookup" / "data" / "corpus.txt.xz"
@@ -65,15 +65,15 @@ def test_the_index_is_built_once_and_again_only_if_it_is_damaged(tmp_path, monke
     monkeypatch.setattr(prior, "count_ngrams", lambda ids: builds.append(1) or count(ids))
     monkeypatch.setattr(lzma, "decompress", lambda _: EXAMPLES.encode())  # a small corpus
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    built, stored = load_prior(tokenizer), load_prior(tokenizer)
+    built, stored = _read_or_index(tokenizer), _read_or_index(tokenizer)
     expected = built.after([5])
     paths = [tokenizer.encode(text) for text in ("It is one of the", "for i in", "Here is a")]
     assert [*map(stored.after, paths)] == [*map(built.after, paths)] and len(builds) == 1
     (path,) = tmp_path.glob("*/priors/*")
     path.write_bytes((data := path.read_bytes())[:9000] + b"damage" + data[9006:])
-    assert load_prior(tokenizer).after([5]) == expected and len(builds) == 2
+    assert _read_or_index(tokenizer).after([5]) == expected and len(builds) == 2
     monkeypatch.setenv("XDG_CACHE_HOME", str(path))  # a file, so nothing can be written there
-    assert load_prior(tokenizer).after([5]) == expected
+    assert _read_or_index(tokenizer).after([5]) == expected
 
 
 def test_a_cost_curve_is_remembered_for_its_own_model_alone(tmp_path, monkeypatch):

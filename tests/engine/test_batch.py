@@ -296,7 +296,7 @@ def test_each_line_gets_what_json_prints_for_it(run_batch, ask):
 def test_a_bad_line_gets_an_error_and_the_others_go_on(run_batch, line, cause):
     good = b'{"prompt": "Hi", "max_tokens": 2}'
     done, (before, bad, after) = run_batch(b"\n".join([good, line, good]), "--quiet", "--no-prior")
-    assert done.code == 1 and done.err.count("\n") == 1 and cause in bad["error"]
+    assert done.code == 1 and done.err.count("error") == 2 and cause in bad["error"]
     assert before["tokens"] == after["tokens"] and (bad["line"], after["line"]) == (2, 3)
 
 

@@ -1,58 +1,150 @@
-"""Downloads, from a stand-in for the hub that fills a real cache folder."""
+"""Downloads by the hub's real client, from a stand-in for the hub on loopback."""
 
+import hashlib
+import json
 import os
-import shutil
+import signal
 import subprocess
 import sys
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from threading import Event, Thread
 from types import SimpleNamespace
 
 import huggingface_hub
+import mlx.core as mx
 import pytest
-from huggingface_hub import errors
-from huggingface_hub.utils import filter_repo_objects
+from huggingface_hub import constants, errors
 
 from folders import ROOT, SMOL
+from prompt_lookup import InputError
 from prompt_lookup.loading.hub import locate
 
 RESPONSE = SimpleNamespace(headers={}, request=None)
+REPO = "owner/name"
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        hub, name = self.server, self.path.rpartition("/")[2]
+        hub.asked.append(self.path)
+        if "/resolve/" in self.path:
+            body = (hub.folder / name).read_bytes()
+        else:
+            files = (x.relative_to(hub.folder) for x in hub.folder.rglob("*") if x.is_file())
+            listing = {"id": REPO, "siblings": [{"rfilename": str(x)} for x in files]}
+            body = json.dumps(listing | hub.facts).encode()
+        self.send_response(403 if name in hub.broken else 200)
+        self.send_header("X-Repo-Commit", hub.commit)
+        self.send_header("ETag", hashlib.sha1(body).hexdigest())
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        return body
+
+    def do_GET(self):
+        body = self.do_HEAD()
+        if self.server.stalls and self.path.endswith(".safetensors"):
+            self.server.stalled.set()
+            self.server.released.wait(60)
+        else:
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
 
 
 @pytest.fixture
-def snapshot(tmp_path, monkeypatch, copy):
-    """Where the repo owner/name, which holds the files of `copy`, is cached."""
-    repo = tmp_path / "hub" / "models--owner--name"
-    folder = repo / "snapshots" / ("a" * 40)
+def hub(tmp_path, monkeypatch, copy):
+    """Serves the files of `copy` as the repo, into an empty cache."""
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    vars(server).update(folder=copy, commit="a" * 40, asked=[], broken=set(), facts={})
+    vars(server).update(stalls=False, stalled=Event(), released=Event())
+    Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    url = f"http://127.0.0.1:{server.server_port}"
+    for name, value in {"HF_ENDPOINT": url, "HF_HUB_CACHE": tmp_path / "link"}.items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    (tmp_path / "hub").mkdir()
+    (tmp_path / "link").symlink_to(tmp_path / "hub")
+    template = url + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "link"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(huggingface_hub, "model_info", huggingface_hub.HfApi(url).model_info)
+    yield server
+    server.released.set()
+    server.shutdown()
+    server.server_close()
 
-    def download(name, allow_patterns, ignore_patterns=None, **_):
-        for made in (folder, repo / "refs"):
-            made.mkdir(parents=True, exist_ok=True)
-        (repo / "refs" / "main").write_text(folder.name)
-        names = [str(path.relative_to(copy)) for path in copy.rglob("*") if path.is_file()]
-        patterns = {"allow_patterns": allow_patterns, "ignore_patterns": ignore_patterns}
-        for name in filter_repo_objects(names, **patterns):
-            shutil.copy(copy / name, folder / name.replace("/", "--"))
-        return folder
 
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(repo.parent))
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    return folder
+def offline(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(constants, "HF_HUB_OFFLINE", True)
+        return locate(REPO)
 
 
-def test_one_copy_of_the_weights_is_downloaded_and_then_needs_no_network(
-    monkeypatch, copy, snapshot
-):
+def test_one_copy_of_the_weights_is_downloaded_and_then_needs_no_network(hub, copy):
     (copy / "consolidated.safetensors").write_text("the same weights again")
     (copy / "model_variants").mkdir()
     (copy / "model_variants" / "fp8.safetensors").write_text("and again")
-    assert [p.name for p in locate("owner/name").glob("*.safetensors")] == ["model.safetensors"]
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", None)
-    assert locate("owner/name") == snapshot
+    folder = locate(REPO)
+    assert [path.name for path in folder.rglob("*.safetensors")] == ["model.safetensors"]
+    hub.asked.clear()
+    assert locate(REPO) == folder and not hub.asked
 
 
 @pytest.mark.parametrize("name", ["tokenizer.model", "generation_config.json", "model.safetensors"])
-def test_a_snapshot_that_lacks_a_file_is_repaired(snapshot, name):
-    (locate("owner/name") / name).unlink()
-    assert (locate("owner/name") / name).exists()
+def test_a_copy_that_lacks_a_file_is_refused_offline_and_repaired_online(hub, monkeypatch, name):
+    (locate(REPO) / name).unlink()
+    with pytest.raises(InputError, match="cannot download"):
+        offline(monkeypatch)
+    assert (locate(REPO) / name).exists()
+
+
+@pytest.mark.parametrize("names", ["model-0000{}-of-00002", "weights.0{}"])
+def test_an_interrupted_download_finishes_without_an_index(hub, copy, names):
+    weights = list(mx.load(str(copy / "model.safetensors")).items())
+    for i in (1, 2):
+        mx.save_safetensors(str(copy / names.format(i)), dict(weights[i - 1 :: 2]))
+    (copy / "model.safetensors").unlink()
+    hub.broken = {f"{names.format(2)}.safetensors"}
+    with pytest.raises(InputError):
+        locate(REPO)
+    hub.broken = set()
+    assert len(list(locate(REPO).glob("*.safetensors"))) == 2
+
+
+def test_an_offline_run_on_another_tool_s_copy_hides_no_file(hub, monkeypatch, caplog):
+    for name in ("config.json", "model.safetensors", "tokenizer.model"):
+        huggingface_hub.hf_hub_download(REPO, name)
+    assert not (offline(monkeypatch) / "generation_config.json").exists()
+    assert "may lack some settings" in caplog.text
+    assert (locate(REPO) / "generation_config.json").exists()
+
+
+def test_a_complete_copy_is_used_offline_after_main_has_moved(hub, monkeypatch):
+    folder = locate(REPO)
+    hub.commit = "b" * 40
+    huggingface_hub.hf_hub_download(REPO, "config.json")
+    assert offline(monkeypatch) == folder
+
+
+def test_fp8_weights_are_refused_before_they_are_downloaded(hub):
+    hub.facts = {"safetensors": {"parameters": {"F8_E4M3": 9}, "total": 9}}
+    with pytest.raises(InputError, match="FP8"):
+        locate(REPO)
+    assert not [path for path in hub.asked if path.endswith(".safetensors")]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_a_download(hub, signals, number):
+    hub.stalls = True
+    command = [sys.executable, "main.py", "--model", REPO, "--prompt", "Hi", "--quiet"]
+    slow = os.environ | {"HF_HUB_DOWNLOAD_TIMEOUT": "600"}
+    with subprocess.Popen(command, cwd=ROOT, env=slow) as child:
+        assert hub.stalled.wait(60)
+        child.send_signal(number)
+        assert child.wait(30) == 128 + number
 
 
 @pytest.mark.parametrize(
@@ -68,10 +160,10 @@ def test_a_model_that_cannot_be_fetched_is_refused(refused, monkeypatch, error, 
     def fail(*_, **__):
         raise error
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", fail)
+    assert "not a valid repo id" in refused("main", "--model", "owner/a--b", "--prompt", "Hi")
+    monkeypatch.setattr(huggingface_hub, "model_info", fail)
     assert cause in refused("main", "--model", "owner/name", "--prompt", "Hi")
     assert "not found" in refused("main", "--model", "./absent", "--prompt", "Hi")
-    assert "not a valid repo id" in refused("main", "--model", "owner/a--b", "--prompt", "Hi")
 
 
 @pytest.mark.slow

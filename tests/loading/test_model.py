@@ -163,7 +163,7 @@ def test_the_text_model_is_taken_from_beside_a_vision_tower(tmp_path, prefix):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("tied, bits, group", [(False, 4, 64), (True, 8, 32), (False, 3, 128)])
 def test_what_we_quantize_gives_mlx_lm_s_logits(tmp_path, command, backend, tied, bits, group):
-    model = random_model(tie_word_embeddings=tied)
+    model = random_model(tie_word_embeddings=tied, hidden_size=128)
     source, target = save(model, tmp_path / "source"), tmp_path / "target"
     flags = "-q", "--q-bits", bits, "--q-group-size", group
     assert command("convert", "--hf-path", source, "--mlx-path", target, *flags).code == 0

@@ -16,6 +16,7 @@ from prompt_lookup.core.runner import Runner, Traits
 from prompt_lookup.engine.prompt_store import PromptStore
 from prompt_lookup.engine.request import Request
 from prompt_lookup.runners.caches import PortableKVCache
+from prompt_lookup.system.files import stamps_of
 
 OTHERS = [name for name in FAMILIES if name not in (*KINDS.values(), "gpt2")]
 MODELS = ["ours", pytest.param("our kernels", marks=needs_kernels), *KINDS.values()]
@@ -135,7 +136,7 @@ def test_four_replies_share_their_passes(model, tokenizer):
 
 @pytest.mark.slow
 def test_a_later_process_starts_from_the_disk(model, tokenizer, tmp_path):
-    stored = Runner(model, Traits(files=frozenset([Path(__file__)])))
+    stored = Runner(model, Traits(files=stamps_of([Path(__file__)])))
     for prompt, most in [(LONG, 300), (LONG, 64), (LONG[:-5] + [1, 2], 64 + 2)]:
         store = PromptStore(tmp_path, 10**9, stored)
         model.rows.clear()

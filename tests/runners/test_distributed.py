@@ -47,7 +47,7 @@ def answers(launch):
     def run(folder, *flags, stdin=""):
         first, second = launch(*[[*MAIN, "--model", folder, "-m", 12, "--json", *flags]] * 2)
         out, err = first.communicate(stdin, timeout=120)
-        assert (first.returncode, err) == (0, "")
+        assert first.returncode == 0 and all(" cut " in line for line in err.splitlines())
         assert second.communicate(timeout=20) == ("", "") and second.returncode == 0
         return [json.loads(line) for line in out.splitlines()]
 
@@ -161,7 +161,7 @@ def test_when_one_rank_ends_so_does_the_other(launch, mistral, number, victim, b
     ranks[victim].send_signal(number)
     assert all(rank.wait(15) for rank in ranks)
     said = "".join(rank.stderr.read() for rank in ranks)
-    assert said.count("\n") == 1 and "rank" in said
+    assert said.count("\n") - said.count("was cut") == 1 and "rank" in said
 
 
 @pytest.mark.slow

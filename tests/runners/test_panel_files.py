@@ -54,7 +54,8 @@ def test_a_second_run_maps_them_unless_anything_has_changed(panel_files, copy, t
 
 def test_the_folder_is_bounded_and_the_least_used_goes_first(panel_files, monkeypatch, tmp_path):
     monkeypatch.setattr(panel_files, "_MOST_IN_ALL", 2500)
-    folder = tmp_path / "kept"
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    folder = panel_files.path_for((), "").parent
     for age, name in enumerate("ab"):
         panel_files.save(folder / name, np.ones(1000, np.uint8))
         os.utime(folder / name, (age, age))

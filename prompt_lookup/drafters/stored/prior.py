@@ -4,6 +4,7 @@ import logging
 import lzma
 from importlib.resources import files
 from pathlib import Path
+from threading import Lock
 
 import numpy as np
 
@@ -13,12 +14,24 @@ from prompt_lookup.system.cache_folder import cache_path, fetch, store
 
 SEPARATOR = "\f"  # between the corpus's replies
 _TABLES = ("front", "children", "followers", "probs")
+_MOST_KEPT = 4
+_recent: dict[str, prior.Prior] = {}  # each takes about 25 MB and never changes, so all share it
+_lock = Lock()
 _log = logging.getLogger(__name__)
 
 
 def load_prior(tokenizer: Tokenizer) -> prior.Prior:
     """The n-grams of the corpus that ships with the package, in this tokenizer's ids."""
     check_tokenizer(tokenizer)
+    with _lock:
+        loaded = _recent.pop(tokenizer.fingerprint, None) or _read_or_index(tokenizer)
+        _recent[tokenizer.fingerprint] = loaded
+        if len(_recent) > _MOST_KEPT:
+            del _recent[next(iter(_recent))]
+    return loaded
+
+
+def _read_or_index(tokenizer: Tokenizer) -> prior.Prior:
     corpus = (files("prompt_lookup") / "data" / "corpus.txt.xz").read_bytes()
     method = Path(prior.__file__).read_bytes() + Path(__file__).read_bytes()
     path = cache_path("priors", corpus, method, tokenizer.fingerprint)

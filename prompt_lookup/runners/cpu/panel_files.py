@@ -6,6 +6,7 @@ Laying them out again would take a third of the time to the first token, or more
 import mmap
 import os
 import shutil
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,7 +15,13 @@ import numpy as np
 
 from prompt_lookup import loading
 from prompt_lookup.runners.cpu.compiled import KERNELS
-from prompt_lookup.system.cache_folder import cache_path, checksum, code_in
+from prompt_lookup.system.cache_folder import (
+    cache_path,
+    checksum,
+    code_in,
+    make_folder_for,
+    open_trusted,
+)
 from prompt_lookup.system.files import remove_leftovers, replacing
 
 _SMALLEST = 50 * 10**6  # bytes; less is laid out in no time
@@ -32,10 +39,11 @@ def path_for(stamps: object, identity: str) -> Path:
 
 def mapped(path: Path, size: int) -> np.ndarray | None:
     """Those bytes, unless the file is missing or damaged."""
-    with suppress(OSError, ValueError), path.open("rb") as file:
+    with suppress(OSError, ValueError), open_trusted(path) as file:
         whole = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
-        with suppress(OSError):  # not every system has huge pages
-            whole.madvise(mmap.MADV_HUGEPAGE)
+        if sys.platform == "linux":
+            with suppress(OSError):  # not every kernel has huge pages
+                whole.madvise(mmap.MADV_HUGEPAGE)
         memory = np.frombuffer(whole, np.uint8, size)
         if whole[size:] == _checksum(path, memory):
             with suppress(OSError):  # we may have no leave to write here
@@ -49,7 +57,7 @@ def save(path: Path, memory: np.ndarray) -> None:
     if not _SMALLEST <= memory.nbytes <= _MOST_IN_ALL // 2:
         return
     with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_folder_for(path)
         remove_leftovers(path.parent, r"\w+")
         total = memory.nbytes
         for other in sorted(path.parent.iterdir(), key=os.path.getmtime, reverse=True):

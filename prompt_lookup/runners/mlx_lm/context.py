@@ -37,16 +37,18 @@ def _context_in(config: Any) -> int | None:
     if not isinstance(config, Mapping):
         return None
     for inner in ("text_config", "llm_config", "language_config"):
-        if found := _context_in(config.get(inner)):
+        nested = config.get(inner)
+        family = {"model_type": config.get("model_type")}
+        if isinstance(nested, Mapping) and (found := _context_in({**family, **nested})):
             return found
     stated = (config.get(key) for key in _CONTEXT_KEYS)
     context = next((n for n in stated if isinstance(n, int) and n > 1), None)
     rope = config.get("rope_scaling") or config.get("rope_parameters")
-    if (
-        context
-        and isinstance(rope, Mapping)
-        and "yarn" in (rope.get("rope_type"), rope.get("type"))
-    ):
+    if not (context and isinstance(rope, Mapping)):
+        return context
+    kind = rope.get("rope_type") or rope.get("type")
+    is_scaled_already = str(config.get("model_type")).startswith("gemma3")
+    if kind in ("yarn", "linear", "dynamic") and not is_scaled_already:
         original = rope.get("original_max_position_embeddings") or context
         context = max(context, int((rope.get("factor") or 1) * original))
     return context

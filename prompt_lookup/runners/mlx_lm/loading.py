@@ -18,14 +18,14 @@ from prompt_lookup.core.errors import InputError, reading
 from prompt_lookup.core.runner import Runner
 from prompt_lookup.loading.checkpoint import eos_ids, set_dtype
 from prompt_lookup.loading.config import UnknownArchitectureError
-from prompt_lookup.loading.files import files_in_use, require_weights
+from prompt_lookup.loading.files import require_weights
 from prompt_lookup.loading.lora import Lora
 from prompt_lookup.runners.mlx_lm.check import best_adapter
 from prompt_lookup.runners.mlx_lm.context import context_of
 from prompt_lookup.runners.mlx_lm.known import is_sharded
 from prompt_lookup.runners.mlx_lm.plain import ModelSizes, vocab_size_of
 from prompt_lookup.runners.weights import describe, keep_in_memory, mlx_device
-from prompt_lookup.system.files import matching, read_json
+from prompt_lookup.system.files import Stamps, matching, read_json
 from prompt_lookup.system.machine import has_gpu
 
 _log = logging.getLogger(__name__)
@@ -40,10 +40,13 @@ def wrap_pair(model: Any, tokenizer: Any) -> tuple[Runner, Tokenizer]:
     keep_in_memory()
     source = getattr(tokenizer, "name_or_path", "")  # the folder, whose config has the context
     config = read_json(Path(source, "config.json")) if source else {}
-    return wrap(model, stop_ids(tokenizer), config), our_tokenizer(model, tokenizer)
+    ours = our_tokenizer(model, tokenizer)
+    return wrap(model, stop_ids(tokenizer) | ours.stop_ids, config), ours
 
 
-def wrap(model: Any, stops: frozenset[int], config: Mapping[str, Any], files: Any = ()) -> Runner:
+def wrap(
+    model: Any, stops: frozenset[int], config: Mapping[str, Any], files: Stamps | None = None
+) -> Runner:
     """The model may be a caller's, so this changes nothing in it."""
     mx.eval(model.parameters())
     # Only the thread that made a lazy array can evaluate it. Some, such as RoPE's tables, are not
@@ -57,7 +60,7 @@ def wrap(model: Any, stops: frozenset[int], config: Mapping[str, Any], files: An
         model,
         adapter.args,
         back_end,
-        files=frozenset(files),
+        files=files or {},
         works_ahead=True,
         runs_ahead=True,
         needs_checkpoints=adapter.needs_checkpoints,
@@ -116,7 +119,7 @@ def _older_rope(folder: Path) -> dict[str, Any]:
 
 
 def load_with_mlx_lm(
-    folder: Path, family: object, dtype: str | None, lora: Lora | None = None
+    folder: Path, family: object, dtype: str | None, files: Stamps, lora: Lora | None
 ) -> tuple[Runner, Tokenizer]:
     require_weights(folder)
     with reading(f"{folder} with mlx-lm, as the architecture {family!r}"):
@@ -137,8 +140,7 @@ def load_with_mlx_lm(
             utils.load_adapters(model, str(lora.folder))
     model.eval()
     keep_in_memory()
-    files = files_in_use(folder) + (lora.files if lora else [])
-    runner = wrap(model, stops | eos_ids(folder, tokenizer.eos_id), config, files)
+    runner = wrap(model, stops | eos_ids(folder, tokenizer), config, files)
     if not has_gpu():
         _log.info(f"mlx-lm runs this {family} model on MLX's kernels, which are slow with no GPU.")
     return runner, tokenizer

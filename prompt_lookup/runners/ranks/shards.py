@@ -26,6 +26,7 @@ from prompt_lookup.runners import model_code
 from prompt_lookup.runners.caches import PortableKVCache
 from prompt_lookup.runners.ranks.link import Link
 from prompt_lookup.runners.weights import describe, keep_in_memory, mlx_device, tensor_types
+from prompt_lookup.system.files import stamps_of
 
 _SPLIT_BY_INPUT = ("o_proj", "down_proj")  # the other projections are split by their outputs
 Share = tuple[Mistral, Tokenizer, Traits]
@@ -40,13 +41,13 @@ def load_share(link: Link, name: str | None, dtype: str | None) -> Share:
         model: Any = checkpoint.read_model(folder, dtype)[0]
         _check_divides(model, link.size)
         tokenizer = Tokenizer(folder)
-        model.eos_ids = checkpoint.eos_ids(folder, tokenizer.eos_id)
+        model.eos_ids = checkpoint.eos_ids(folder, tokenizer)
         model.cache_type = PortableKVCache
         traits = describe(
             model,
             model.args,
             f"{mlx_device()}, over {link.size} ranks",
-            files=frozenset(files_in_use(folder)),
+            files=stamps_of(files_in_use(folder)),
         )
         sizes = model.args, traits.formats, tensor_types(model), __version__, model_code.digests()
         return (model, tokenizer, traits), str(zlib.crc32(repr(sizes).encode()))
