@@ -25,12 +25,12 @@ def wrong_renames(
     def letters(name: str) -> str:
         return name.replace("_", "").lower()
 
+    old_names = declared(before.names)
+    new_names = declared(after.names) - old_names
     for old, new in swaps.items():
         is_asked = instruction.names(new) or letters(old) == letters(new)
-        if instruction.names(old) and not is_asked and new in declared(after.names):
-            was = declared(before.names)
-            if old in was and new not in was:
-                yield f"{old} would be renamed to {new}, which the prompt does not name"
+        if old in old_names and new in new_names and instruction.names(old) and not is_asked:
+            yield f"{old} would be renamed to {new}, which the prompt does not name"
 
 
 def beside_a_rename(

@@ -90,8 +90,9 @@ def outline(language: str, lines: Sequence[str]) -> Outline:
         # In Go's `a, b := ...`, the names stand in a list on the left.
         is_short = field == "left" and around in ("short_var_declaration", "range_clause")
         for i, child in reversed(list(enumerate(node.children))):
-            own = ("left", "short_var") if is_short else (node.field_name_for_child(i), kind)
-            waiting.append((child, *own))
+            if child.is_named or child.has_error:  # punctuation matters only where it is missing
+                own = ("left", "short_var") if is_short else (node.field_name_for_child(i), kind)
+                waiting.append((child, *own))
     found.errors = found.errors or ["an error"] * root.has_error
     return found
 
@@ -111,6 +112,8 @@ def _text(node: Node) -> str:
 
 def _definitions(scope: Node, is_local: bool, depth: int) -> Iterator[Definition]:
     for node in scope.named_children if depth < _DEEPEST else ():
+        if not node.child_count:
+            continue
         kind = node.type
         body = node.child_by_field_name("body")
         value = node.child_by_field_name("value") or node.child_by_field_name("right")
