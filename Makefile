@@ -1,7 +1,7 @@
 # Each target sets up a virtual environment of its own. PYTHON=... chooses the interpreter.
 PYTHON ?= python3
 
-.PHONY: demo serve quick test check docs/trace.html
+.PHONY: demo serve quick test simulated-mac check docs/trace.html
 
 demo: .venv/installed
 	.venv/bin/python main.py --compare --color --file examples/inventory.py \
@@ -23,10 +23,16 @@ quick: .venv-dev/installed
 test: .venv-dev/installed
 	.venv-dev/bin/python -m pytest -n logical --maxprocesses 4 --dist worksteal
 
+# Run the tests on Linux as a Mac sees them. TESTS=test runs all of them.
+TESTS ?= quick
+simulated-mac:
+	PYTHONPATH="$(CURDIR)/tests/support/mac" $(MAKE) $(TESTS)
+
 check: .venv-dev/installed
 	.venv-dev/bin/ruff check .
 	.venv-dev/bin/ruff format --check .
-	.venv-dev/bin/mypy
+	.venv-dev/bin/mypy --platform linux
+	.venv-dev/bin/mypy --platform darwin --cache-dir .mypy_cache/darwin
 
 .venv/server: .venv/installed pyproject.toml
 	.venv/bin/python -m pip install --quiet --disable-pip-version-check --editable '.[server]'

@@ -80,7 +80,8 @@ def transformers(folder: Path, args: Namespace) -> dict[str, Contender]:
 
     logging.set_verbosity_error()
     logging.disable_progress_bar()
-    device = "cpu" if not has_gpu() else "cuda" if torch.cuda.is_available() else "mps"
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    device = accelerator if has_gpu() and accelerator else "cpu"
     model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=args.dtype or "auto")
     model.to(device)
     stops = sorted(eos_ids(folder, Tokenizer(folder)))

@@ -1,6 +1,7 @@
 """The file of `--batch`: requests or records as JSON, or records as CSV."""
 
 import json
+import re
 import shutil
 from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator
@@ -43,7 +44,7 @@ class BatchInput:
             first = self._first_line()
         is_named_csv = path.lower().endswith((".csv", ".tsv"))
         is_json = first[:1] in b"{" or path.lower().endswith((".json", ".jsonl", ".ndjson"))
-        if first.startswith(b"[") and not is_named_csv:
+        if re.match(rb"\[\s*(\{|$)" if is_named_csv else rb"\[", first):
             self._unpack_array()
         elif (self._pattern.fields or is_named_csv) and not is_json:
             self.store()

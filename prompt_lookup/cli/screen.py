@@ -18,6 +18,7 @@ from prompt_lookup.decoder import Generation
 from prompt_lookup.engine.reply import Reply, Transcriber
 from prompt_lookup.engine.request import Request
 from prompt_lookup.engine.text import Span, prefill_progress
+from prompt_lookup.measuring.costs import warm_up
 from prompt_lookup.system import signals
 from prompt_lookup.trace.record import pass_record
 
@@ -36,6 +37,8 @@ class Screen:
         self._transcriber = Transcriber(reply, tokenizer, model.eos_ids)
         self._works_ahead = model.traits.works_ahead
         self._generation: Generation | None = None
+        if args.compare:
+            warm_up(model, request.prompt_ids)
         self._began = perf_counter()
         self._has_status = False
         self._before = reply.prompt_ids  # the text before the next piece that is explained

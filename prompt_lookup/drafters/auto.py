@@ -28,6 +28,7 @@ from prompt_lookup.drafters.small_model import AnyDraftModel
 from prompt_lookup.drafters.tree import Tree
 
 _RESTS_AFTER = 2  # one pass with no guesses may only have been there to be timed
+_STOPS_FEEDBACK_AFTER = 8  # passes with no guesses; finding the likeliest tokens is then wasted
 
 
 class AutoDrafter(IndexedDrafter):
@@ -129,12 +130,13 @@ class AutoDrafter(IndexedDrafter):
     def on_step(self, step: Step) -> None:
         self.predictor.feedback.learn(step, self.predictor.root.path)
         if self.n_draft is None:
-            self.n_likeliest = LIKELIEST if self.predictor.feedback.pays else 0
+            is_drafting = self._declined < _STOPS_FEEDBACK_AFTER
+            self.n_likeliest = LIKELIEST if is_drafting and self.predictor.feedback.pays else 0
         for token in step.tokens:
             self._follow(token)
         self._skips_pass = False
         asking = self._draft_model.settle(step) if self._draft_model else 0.0
-        if not step.shared:  # the time of a shared pass is not the cost of our draft
+        if not (step.shared or self.is_mistimed):  # otherwise the time is not this draft's cost
             self._budget.is_tree = step.draft.parents != list(range(len(step.draft.parents)))
             self._budget.learn(len(step.draft.tokens), step.seconds - asking)
 

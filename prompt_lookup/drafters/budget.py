@@ -12,11 +12,14 @@ There are two curves, since on Metal a tree can need a slower attention kernel t
 size. They are believed to be nearly the same, until the timings say otherwise.
 """
 
+from bisect import bisect_right
 from collections.abc import Iterable
 
 import numpy as np
 
 MAX_GUESSES = 31
+# On Metal, MLX switches to another matrix kernel at each of these numbers of guesses.
+KERNEL_BANDS = (0, 1, 2, 3, 8, 16)
 
 # The belief lists chains of 0 to 31 guesses, and then trees of those sizes.
 _SIZES = MAX_GUESSES + 1
@@ -55,16 +58,14 @@ class Budget:
         """A pass that is shared has few cheap rows left, so there a bold start only loses."""
         self._mean = _FIRST_GUESS.copy()
         self._covariance = _SHAPE + _UNKNOWN_LEVEL + (0 if is_shared else _SLOPE)
-        self._warm = False
+        self._warm_kernels: set[object] = set()
         self._last = 0
         self.weighed: list[tuple[float, float]] = []  # each size's expected tokens, and its cost
         self.is_tree = False  # a drafter sets this once the guesses that it has offered fork
 
     def learn(self, n: int, seconds: float) -> None:
         """A pass with `n` guesses took this long, drafting included."""
-        warm = self._warm  # the very first pass also pays for set-up
-        self._warm = True
-        if not warm or seconds <= 0 or n > MAX_GUESSES:
+        if seconds <= 0 or n > MAX_GUESSES or self._is_first_use(n):
             return
         n += _SIZES * self.is_tree
         self._covariance += _DRIFT
@@ -75,6 +76,14 @@ class Budget:
         self._mean += shared * (surprise / variance)
         self._covariance -= np.outer(shared, shared / variance)
         self._last = n
+
+    def _is_first_use(self, n: int) -> bool:
+        """Return True if this pass needed a new kernel, so that its time includes building that."""
+        matrix_kernel = bisect_right(KERNEL_BANDS, n)
+        attention_kernel = (self.is_tree, n >= 8)
+        is_first = not {matrix_kernel, attention_kernel} <= self._warm_kernels
+        self._warm_kernels |= {matrix_kernel, attention_kernel}
+        return is_first
 
     def seconds(self, n: int) -> float:
         """How long a pass with `n` guesses is believed to take."""

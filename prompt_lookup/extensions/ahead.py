@@ -21,6 +21,7 @@ class AheadGeneration(CheckedGeneration):
     current: tuple[Draft, Logits]  # the pass that has been started, and not accepted yet
     queued: Logits | None = None  # the pass after that one
     _queued_token: mx.array | None = None  # what the queued pass was fed, until that is checked
+    _was_queued = False  # the current pass was queued during the one before it
 
     def lazy_pick(self, logits: Logits) -> mx.array:
         """Return the pick after row 0, without waiting for the device to compute it."""
@@ -62,12 +63,16 @@ class AheadGeneration(CheckedGeneration):
         return draft
 
     def verify(self, draft: Draft) -> Logits:
+        self._was_queued = self.queued is not None
         logits = self.queued or super().verify(draft)
         self.queued = None
         self.current = draft, logits
         return logits
 
     def rewind(self, step: Step) -> None:
+        # Queuing a pass waits for most of it. So the first pass of a queued run is timed too long,
+        # and the last too short.
+        self.hooks.is_mistimed = self._was_queued != (self._queued_token is not None)
         if self._queued_token is None:  # otherwise this was done before the next pass was queued
             super().rewind(step)
         elif step.tokens != [self._queued_token.item()]:

@@ -19,6 +19,7 @@ class OverlappingDrafter(Drafter):
 
     n_likeliest = 0  # how many of each row's likeliest tokens the device should find for it
     is_resting = False  # it expects to guess nothing next, so ahead.py may queue that pass early
+    is_mistimed = False  # set by ahead.py: the last pass's time is not the cost of that pass
 
     def on_prefill(self, prompt: Sequence[int]) -> None:
         """Called while the device reads a chunk of this prompt."""

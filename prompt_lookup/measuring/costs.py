@@ -2,19 +2,23 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from itertools import islice, product
 
 import numpy as np
 
 from prompt_lookup.core.errors import InputError
 from prompt_lookup.core.target import Target
-from prompt_lookup.decoder import Draft, Drafter, Step
-from prompt_lookup.drafters.budget import MAX_GUESSES
+from prompt_lookup.decoder import Draft, Step
+from prompt_lookup.drafters.budget import KERNEL_BANDS, MAX_GUESSES
+from prompt_lookup.drafters.feedback import LIKELIEST
 from prompt_lookup.extensions.decoder import ExtendedDecoder
+from prompt_lookup.extensions.generation import OverlappingDrafter
+from prompt_lookup.system.machine import has_gpu
 
 ROOM = 4 * MAX_GUESSES  # the context that one round needs beyond its prompt
 
 
-class _Filler(Drafter):
+class _Filler(OverlappingDrafter):
     """Drafts what it is told to: a chain, or a chain whose last guess is a fork."""
 
     shape = "tree"
@@ -23,6 +27,19 @@ class _Filler(Drafter):
     def propose(self) -> Draft:
         n = self.n_guesses
         return Draft(list(range(n)), [*range(n - 1), 0][:n] if self.shape == "tree" else [])
+
+
+def warm_up(model: Target, prompt: Sequence[int]) -> None:
+    """Run a pass with each GPU kernel, so that no timed reply waits for one to be built."""
+    if not has_gpu():
+        return
+    filler = _Filler()
+    filler.n_likeliest = LIKELIEST
+    decoder = ExtendedDecoder(model, filler)
+    for n_guesses, shape in product(KERNEL_BANDS, ("chain", "tree")):
+        filler.n_guesses = n_guesses
+        filler.shape = shape
+        list(islice(decoder.steps(prompt), 2))  # the prompt's pass, and one with the draft
 
 
 def time_passes(

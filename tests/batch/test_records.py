@@ -83,7 +83,7 @@ def test_a_lone_column_keeps_its_commas_and_a_schema_holds(batch, tmp_path):
         (sheet(), "{review} {stars}", "no column {stars}"),
         (sheet(), "Kind?", "needs a --prompt with a field"),
         (json.dumps(ROWS[0]), "{reveiw}", "has no field {reveiw}"),
-        (json.dumps(ROWS, indent=1), "{review}", "correct its JSON"),
+        (json.dumps(ROWS, indent=1)[:-1], "{review}", "correct its JSON"),
         ("review,review\n1,2\n", "{review}", "two columns named review"),
         ('id,review\n1,a\n2,"b\n3,c\n', "{review}", "line 3 of"),
         (sheet().encode("cp1252"), "{review}", "UTF-8"),

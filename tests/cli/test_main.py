@@ -13,6 +13,7 @@ import pytest
 from fakes import Scripted, generate
 from folders import ROOT
 from prompt_lookup import Tokenizer, __version__, load
+from prompt_lookup.decoder import Generation
 from prompt_lookup.loading import hub
 
 TEXT = "one two three four five six seven eight nine ten eleven twelve"
@@ -327,3 +328,19 @@ def test_a_reply_that_is_kept_does_not_keep_its_cache(command, say, monkeypatch)
     assert command("main", "--chat", stdin=b"Hi").code == 0
     gc.collect()
     assert [reply.text for reply in replies] == ["Hello there"] and not caches
+
+
+def test_compare_builds_every_gpu_kernel_before_it_times_a_reply(monkeypatch):
+    from fakes import tiny
+    from prompt_lookup.measuring import costs
+
+    rows, forward = set(), Generation.forward
+
+    def noting(self, tokens, *rest):
+        rows.add(len(tokens))
+        return forward(self, tokens, *rest)
+
+    monkeypatch.setattr(Generation, "forward", noting)
+    monkeypatch.setattr(costs, "has_gpu", lambda: True)
+    costs.warm_up(tiny(), [1, 2, 3])
+    assert rows == {1, 2, 3, 4, 9, 17}

@@ -79,3 +79,28 @@ def test_auto_rests_while_guesses_do_not_pay_and_wakes_when_they_do():
     assert [token for step in steps for token in step.tokens] == generate(tiny(), PROMPT, 20)
     assert model.early[:12] == [False] * 3 + [True] * 8 + [False]
     assert "queued" in steps[10].draft.reason and steps[11].draft.tokens
+
+
+def test_the_first_and_last_pass_of_a_queued_run_are_not_learnt_from():
+    class Scheduled(Budget):
+        n_choices = 0
+
+        def choose(self, probabilities, replies=1):
+            self.n_choices += 1
+            return int(self.n_choices >= 6 and next(iter(probabilities), None) is not None)
+
+        def learn(self, n, seconds):
+            learnt.append(self.n_choices)
+
+    learnt = []
+    generate(Noting(tiny()), PROMPT, 12, AutoDrafter(budget=Scheduled()))
+    assert learnt[:5] == [1, 3, 4, 5, 7]  # pass 2 queues the first, and pass 6 is the last queued
+
+
+def test_a_long_rest_stops_the_search_for_the_likeliest_tokens():
+    class Declining(Budget):
+        def choose(self, probabilities, replies=1):
+            return 0
+
+    steps = list(PromptLookupDecoder(tiny(), AutoDrafter(budget=Declining())).steps(PROMPT, 20))
+    assert steps[1].output.likeliest and not any(step.output.likeliest for step in steps[10:])

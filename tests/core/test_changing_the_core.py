@@ -91,6 +91,7 @@ def test_every_way_in_runs_the_one_loop(way, command, mistral, monkeypatch, tmp_
         return lambda *args, **named: calls.append(name) or method(*args, **named)
 
     calls = []
+    monkeypatch.setattr("prompt_lookup.cli.screen.warm_up", lambda *_: None)  # it adds passes
     for kind, name in [(decoder.PromptLookupDecoder, "steps"), (decoder.Generation, "draft")]:
         monkeypatch.setattr(kind, name, counted(name, getattr(kind, name)))
     (tmp_path / "notes.txt").write_text("one two\n")

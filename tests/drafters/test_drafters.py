@@ -289,3 +289,24 @@ def test_dear_trees_do_not_shrink_chains_nor_cheap_chains_grow_trees():
         n = late[is_tree] = budget.choose(probs)
         budget.learn(n, (1 + 0.02 * n) * (2 if is_tree and n > 3 else 1))
     assert late[True] <= 3 and late[False] >= 6
+
+
+def test_the_wait_for_a_new_kernel_is_not_learnt_as_the_cost_of_a_draft():
+    def sizes(wait):
+        budget, built, chosen = Budget(), set(), []
+        for _ in range(40):
+            n = budget.choose([0.95**depth for depth in range(1, 32)])
+            kernel = max(first for first in (1, 2, 3, 4, 9, 17) if first <= n + 1)
+            budget.learn(n, CURVES["m5-4bit-estimate"](n + 1) + wait * (kernel not in built))
+            built.add(kernel)
+            chosen.append(n)
+        return chosen
+
+    assert sizes(wait=4.0) == sizes(wait=0.0) and max(sizes(wait=4.0)) >= 15
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_budget_finds_that_three_rows_cost_less_than_two(seed):
+    machine, weak_guesses = Machine(0.03), [0.35 * 0.75**rank for rank in range(31)]
+    machine.rng.seed(seed)
+    assert machine.efficiency(CURVES["m1-4bit-estimate"], weak_guesses, 200) > 0.85

@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from folders import ROOT
+from prompt_lookup.editing import saving
 
 OLD, NEW = "def f():\n    return 1\n\nx = 'é'", "def f():\n    return 2\n\nx = 'é'"
 
@@ -101,7 +102,7 @@ def test_ctrl_c_a_change_meanwhile_or_a_full_disk_writes_nothing(tmp_path, edit,
     assert (stopped.code, stopped.data) == (130, OLD.encode())
     changed = edit(*arguments, meanwhile=lambda: (tmp_path / "a.py").write_text("mine") and None)
     assert (changed.code, changed.data) == (1, b"mine") and "changed meanwhile" in changed.err
-    monkeypatch.setattr(os, "fsync", lambda _: fail(OSError(28, "No space left on device")))
+    monkeypatch.setattr(saving, "sync", lambda _: fail(OSError(28, "No space left on device")))
     full = edit(*arguments)
     assert (full.code, full.data, os.listdir(tmp_path)) == (1, OLD.encode(), ["a.py"])
 

@@ -156,7 +156,7 @@ def test_every_language_has_its_names_and_its_guards(name, tmp_path, monkeypatch
 
     assert not verdict(text.replace("other", "another"), "other -> another")
     assert "no longer be valid" in verdict("other((".join(text.rsplit("other()", 1)))
-    assert "still uses it" in verdict(text.replace("other", "another", 1), "other -> another")
+    assert "still used in" in verdict(text.replace("other", "another", 1), "other -> another")
     assert "does not name" in verdict(text.replace("other", "others"), "other -> another")
 
 
@@ -278,7 +278,10 @@ def test_a_failed_check_never_overwrites_what_was_saved_while_it_ran(edit, signa
     assert "as it was" not in ran.err and "Trying again" not in ran.err
 
 
-@pytest.mark.parametrize("moment", ["os.fsync", "os.replace", "subprocess.Popen", "os.killpg"])
+SYNC = "fcntl.fcntl" if sys.platform == "darwin" else "os.fsync"
+
+
+@pytest.mark.parametrize("moment", [SYNC, "os.replace", "subprocess.Popen", "os.killpg"])
 def test_signals_at_any_instant_end_the_check_and_take_the_edit_back(
     edit, signals, monkeypatch, moment
 ):

@@ -104,11 +104,11 @@ def test_replies_that_join_fail_and_are_cancelled_leave_the_others_alone(tokeniz
 def test_an_overflow_ends_only_its_own_reply(tokenizer, backend):
     import mlx.core as mx
 
-    from prompt_lookup.runners.cpu.leaves import accelerate
-
     model = tiny(vocab=30)
     model.embed_tokens.weight[29] = mx.array(float("nan"))
     if backend == "kernels":
+        from prompt_lookup.runners.cpu.leaves import accelerate
+
         accelerate(model)
 
     class Reckless(Sampler):

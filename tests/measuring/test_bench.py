@@ -120,6 +120,8 @@ def test_run_times_every_drafter_and_peer_on_a_spec_bench_file(
 ):
     # A process for each would import its library again. The next test has a real one.
     monkeypatch.setattr("benchmarks.run.ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
+    # PyTorch's MPS is reported to fail on the virtual GPU of a hosted Mac.
+    monkeypatch.setattr("benchmarks.engines.has_gpu", lambda: False)
     lines = [json.dumps({"category": c, "turns": ["Hello", "Unused"]}) for c in "aab"]
     (tmp_path / "d").write_text("\n".join(lines))
     flags = "--model", mistral, "--data", tmp_path / "d", "--per-category", 1, "-m", 6, "--json"

@@ -4,6 +4,7 @@ import inspect
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from functools import cache
@@ -13,7 +14,7 @@ import pytest
 
 import prompt_lookup
 from benchmarks.replay import Recording, read_curves, replay
-from fakes import generate, tiny
+from fakes import generate, needs_kernels, tiny
 from folders import ROOT
 from prompt_lookup import load
 
@@ -34,7 +35,8 @@ def run(tmp_path, smol):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 
     def run(*command):
-        environment = os.environ | {"PYTHONPATH": str(ROOT), "PATH": path}
+        imports = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
+        environment = os.environ | {"PYTHONPATH": imports, "PATH": path}
         done = subprocess.run(
             command, cwd=tmp_path, env=environment, capture_output=True, text=True
         )
@@ -58,6 +60,7 @@ def test_the_tutorial_s_drafter_runs_with_a_model_and_is_scored(run):
     assert "Speed-up" in output and output.count("modelled speedup") == 2
 
 
+@needs_kernels  # the lesson prints what they compute, and a GPU rounds differently
 def test_the_passes_that_the_lesson_prints_are_those_that_its_command_makes(
     smol, command, monkeypatch
 ):
@@ -151,10 +154,13 @@ def test_the_minimal_example_gives_the_plain_output_in_fewer_passes(prompt, eos)
     assert eos or len(passes) < 40
 
 
-def test_the_minimal_example_prints_what_main_py_does(run):
+def test_the_minimal_example_prints_what_main_py_does(run, smol, command, tmp_path):
+    model = tmp_path / "float32"  # in bfloat16, a near-tie could separate the two replies
+    assert not command("convert", "--hf-path", smol, "--mlx-path", model, "--dtype", "float32").code
     prompt = "Say this twice: the tide is turning."
-    reply = run(sys.executable, "main.py", "--quiet", "-m", "200", "--prompt", prompt)
-    output = run(sys.executable, "examples/minimal.py", prompt)
+    reply = run(sys.executable, "main.py", "--model", model, "-m", "200", "--quiet", "-p", prompt)
+    output = run(sys.executable, "examples/minimal.py", prompt, model)
+    shutil.rmtree(model)  # it takes 1.4 GB
     assert re.fullmatch(re.escape(reply) + r"\d\.\d\d tokens per pass\n", output)
 
 

@@ -3,6 +3,7 @@
 import io
 import re
 from collections import Counter
+from contextlib import suppress
 
 import mlx.core as mx
 import numpy as np
@@ -27,24 +28,32 @@ VIEWS = {
 }
 
 
-def failing(tmp_path, model):
-    """Give it a weight that cannot be evaluated."""
-    mx.save_safetensors(str(path := tmp_path / "w.safetensors"), {"w": model.lm_head.weight})
-    model.lm_head.weight = mx.load(str(path))["w"]
-    path.write_bytes(b"")
-    return model
+@pytest.fixture
+def failing(tmp_path):
+    """A function that gives a model a weight that cannot be read."""
+    stream = mx.new_stream(mx.cpu)
+
+    def spoil(model):
+        mx.save_safetensors(str(path := tmp_path / "w.safetensors"), {"w": model.lm_head.weight})
+        model.lm_head.weight = mx.load(str(path), stream=stream)["w"]
+        path.write_bytes(b"")
+        return model
+
+    yield spoil
+    with suppress(RuntimeError):  # a stream keeps its error until it is synchronized
+        mx.synchronize(stream)
 
 
 @pytest.mark.parametrize("sampler", [Sampler(), Sampler(temp=1.0)])
-def test_an_error_in_evaluation_is_raised(tmp_path, sampler):
+def test_an_error_in_evaluation_is_raised(failing, sampler):
     with pytest.raises(RuntimeError):
-        generate(failing(tmp_path, tiny()), [1, 2], 5, sampler=sampler)
+        generate(failing(tiny()), [1, 2], 5, sampler=sampler)
 
 
-def test_an_error_in_evaluation_is_one_line(tmp_path, refused, monkeypatch, mistral):
+def test_an_error_in_evaluation_is_one_line(failing, refused, monkeypatch, mistral):
     model, tokenizer = load(mistral, pure_mlx=True)
     monkeypatch.setattr(
-        "prompt_lookup.runners.load.load", lambda *_: (failing(tmp_path, model.target), tokenizer)
+        "prompt_lookup.runners.load.load", lambda *_: (failing(model.target), tokenizer)
     )
     assert "failed to run" in refused("main", "--prompt", "Hi")
 

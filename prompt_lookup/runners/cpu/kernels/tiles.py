@@ -174,8 +174,6 @@ class _Emitter:
         if _SUMS_IN_SHORTS:
             name = "avx512.pmaddubs.w.512" if LANES == 16 else "avx2.pmadd.ub.sw"
             return self.pinned(b.add(total, call(b, f"llvm.x86.{name}", _SHORTS, *pair)))
-        if "dotprod" in FEATURES:
-            return call(b, "llvm.aarch64.neon.sdot.v4i32.v16i8", _INTS, total, *pair)
         products = b.mul(*(b.sext(x, ir.VectorType(I16, 4 * LANES)) for x in pair))
         for i in range(4):
             part = b.shuffle_vector(products, products, _INTS(list(range(i, 4 * LANES, 4))))
