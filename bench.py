@@ -74,7 +74,7 @@ def _replay(args: Namespace) -> tuple[Any, list[Table]]:
         tokenizer = pl.Tokenizer(Path(args.tokenizer) if is_file else locate(args.tokenizer, False))
         if max(max(r.prompt_ids, default=0) for r in replies) > max(tokenizer.vocabulary.values()):
             raise InputError(f"{args.tokenizer} lacks some ids of {args.file}; use their tokenizer")
-        sources = [source_ids(text, tokenizer) for text in read_files(args.draft_from)]
+        sources = [source_ids(file.text, tokenizer) for file in read_files(args.draft_from)]
         prior = pl.load_prior(tokenizer) if "auto" in drafters and not args.no_prior else None
         if args.draft_model:
             draft_model = pl.load_draft_model(args.draft_model, tokenizer)

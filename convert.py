@@ -6,6 +6,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from prompt_lookup.cli.command import Parser, command
+from prompt_lookup.cli.progress import Progress
 from prompt_lookup.cli.stderr import note
 from prompt_lookup.core.errors import InputError
 from prompt_lookup.core.ranges import GROUP_SIZES
@@ -83,12 +84,17 @@ def _write_model(source: Path, folder: Path, args: Namespace) -> str:
     files: dict[str, str] = {}
     total = sum(tensor.nbytes for shard in shards for tensor in shard.values())
     mx.set_cache_limit(0)
+    progress = Progress()
+    done = 0
     for i, shard in enumerate(shards, 1):
         name = f"model-{i:05}-of-{len(shards):05}" if len(shards) > 1 else "model"
-        note(f"Writing {name}.safetensors")
         for key, tensor in shard.items():
             mx.eval(tensor)  # one at a time, or all their sources would be in memory together
             files[key] = f"{name}.safetensors"
+            done += tensor.nbytes
+            progress.show(f"Converting: {done / 1e6:,.0f} of {total / 1e6:,.0f} MB", done / total)
+        progress.clear()
+        note(f"Writing {name}.safetensors")
         try:
             mx.save_safetensors(str(folder / name), shard, {"format": "mlx"})
         except RuntimeError as error:

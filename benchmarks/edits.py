@@ -82,7 +82,9 @@ def is_right(case: Case, data: bytes) -> bool:
 
 def _edit(case: Case, loaded: Any, counts: Counter[str], more_flags: list[str]) -> tuple[str, str]:
     """The verdict, and what the command printed. It counts the replies that the guards judge."""
-    from prompt_lookup.cli import edit, flags, inputs
+    from prompt_lookup.cli import edit, flags
+    from prompt_lookup.cli.command import at_end
+    from prompt_lookup.cli.settings import EditSettings
 
     may_delete = case[2] == "delete"
 
@@ -96,19 +98,21 @@ def _edit(case: Case, loaded: Any, counts: Counter[str], more_flags: list[str]) 
 
     with (
         TemporaryDirectory() as folder,
+        at_end,
         patch.object(guards, "findings", counting),
+        patch("prompt_lookup.cli.session.load_model", lambda _: loaded),
         patch("prompt_lookup.editing.backups.user_state_path", lambda _: Path(folder)),
     ):
         path = Path(shutil.copy(_source(case), folder))
         given = ["--edit", f"{path}::{case[1]}", "--prompt", case[-1], "--write", "--seed", "0"]
         given += ["--allow-deletions"] * may_delete
         settings = flags.parse(given + [flag.replace(_FILE, str(path)) for flag in more_flags])
-        read = inputs.gather(settings)
+        assert isinstance(settings, EditSettings)
         shown = io.TextIOWrapper(io.BytesIO(), "utf-8")
         verdict = "refused"
         with redirect_stdout(shown), redirect_stderr(shown):
             try:
-                if edit.run(settings, read, *loaded):  # only a signal gives a status
+                if edit.run(settings):  # only a signal gives a status
                     raise KeyboardInterrupt
                 verdict = "right" if is_right(case, path.read_bytes()) else "wrong and written"
             except pl.InputError as error:

@@ -101,7 +101,8 @@ def summarise(trials: list[Trial], engine: str, setting: str) -> dict[str, Any] 
 
 def run_benchmark(args: Namespace) -> list[dict[str, Any]]:
     workload = read_workload(args.data, args.per_category)
-    args = Namespace(**vars(args), sources=read_files(args.draft_from))  # for the engines
+    sources = [file.text for file in read_files(args.draft_from)]
+    args = Namespace(**vars(args), sources=sources)  # for the engines
     folder = locate_any(args.model)
     tokenizer = Tokenizer(folder)
     prompts = [(category, tokenizer.encode_chat([text])) for category, text in workload]

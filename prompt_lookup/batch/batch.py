@@ -2,15 +2,18 @@
 
 from collections import deque
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from uuid import uuid4
 
 from prompt_lookup.batch.job import Job, Result, described, outcome
-from prompt_lookup.batch.lines import LABELS, request_of
-from prompt_lookup.core.errors import require
+from prompt_lookup.batch.lines import LABELS, LINE_KEYS, check_keys
+from prompt_lookup.core.errors import InputError, require
 from prompt_lookup.engine.engine import Engine
+from prompt_lookup.engine.query import Query
 from prompt_lookup.engine.reply import Reply
+from prompt_lookup.engine.request import build_request
 
 _MOST_HELD = 256  # results that may wait for an earlier one; then no new request is begun
 
@@ -18,14 +21,11 @@ _MOST_HELD = 256  # results that may wait for an earlier one; then no new reques
 class Batch:
     """Lines of a batch go in at the back, and their results come out at the front."""
 
-    def __init__(
-        self, engine: Engine, defaults: Mapping[str, Any], name: str | None, max_tokens: int | None
-    ) -> None:
-        """OpenAI's lines need the last two: the model's name, and a limit that the user has set."""
+    def __init__(self, engine: Engine, defaults: Query, model_name: str | None = None) -> None:
+        """`model_name` is reported in the responses to lines in OpenAI's format."""
         self._engine = engine
         self._defaults = defaults
-        self._name = name
-        self._max_tokens = max_tokens
+        self._model_name = model_name
         self._jobs: deque[tuple[Job, Result]] = deque()  # each with its labels
 
     def __len__(self) -> int:
@@ -37,19 +37,18 @@ class Batch:
         self._engine.admit()
         return self._engine.n_queued > 0 or len(self._jobs) >= _MOST_HELD
 
-    def add(self, line: object, instruction: str | None = None, /, **labels: object) -> None:
+    def add(self, line: object, instruction: str = "", /, **labels: object) -> None:
         """`labels` go into the result. An exception stands for a line that could not be read."""
         given = line if isinstance(line, Mapping) else {}
-        is_openai_s = "body" in given
+        is_openai = "body" in given
         own = {key: given[key] for key in LABELS if key in given}
-        labels = {"id": f"batch_req_{uuid4().hex}" if is_openai_s else None, **own, **labels}
+        labels = {"id": f"batch_req_{uuid4().hex}" if is_openai else None, **own, **labels}
+        defaults = replace(self._defaults, instruction=instruction)
         try:
-            job = (
-                self._openai_s(given, instruction) if is_openai_s else self._ours(line, instruction)
-            )
+            job = self._openai_job(given, defaults) if is_openai else self._job(line, defaults)
         except Exception as error:
             failure: Result = {"error": described(error)}
-            if is_openai_s:
+            if is_openai:
                 problem = {"code": "invalid_request_error", "message": failure["error"]}
                 failure = {"response": None, "error": problem}
             job = Job([], failure.copy)
@@ -57,18 +56,21 @@ class Batch:
         for reply in job.replies:
             self._engine.enqueue(reply)
 
-    def _ours(self, line: object, instruction: str | None) -> Job:
+    def _job(self, line: object, defaults: Query) -> Job:
         if isinstance(line, Exception):
             raise line
+        if not isinstance(line, Mapping):
+            raise InputError('this is not an object; give one like {"prompt": "..."}')
+        check_keys(line, LINE_KEYS)
         engine = self._engine
-        reply = Reply(request_of(line, self._defaults, engine.model, engine.tokenizer, instruction))
+        reply = Reply(build_request(defaults.updated(line), engine.model, engine.tokenizer))
         return Job([reply], partial(outcome, reply))
 
-    def _openai_s(self, line: Mapping[str, Any], instruction: str | None) -> Job:
+    def _openai_job(self, line: Mapping[str, Any], defaults: Query) -> Job:
         require("a line in OpenAI's format", "server", "pydantic")
         from prompt_lookup.batch.openai_lines import job_of
 
-        return job_of(line, self._defaults, instruction, self._engine, self._name, self._max_tokens)
+        return job_of(line, defaults, self._engine, self._model_name)
 
     def step(self, in_order: bool = True) -> Iterator[Result]:
         """Run one pass, and yield the results whose turn has come; or else all that are ready."""

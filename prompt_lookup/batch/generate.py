@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 from prompt_lookup.batch.batch import Batch
 from prompt_lookup.batch.job import Result
-from prompt_lookup.batch.lines import LINE_SETTINGS, check_keys, in_our_names, request_of
+from prompt_lookup.batch.lines import check_keys
 from prompt_lookup.chat.tokenizer import Tokenizer, check_tokenizer
 from prompt_lookup.core.errors import InputError
 from prompt_lookup.core.ranges import PARALLEL
@@ -21,8 +21,11 @@ from prompt_lookup.drafters.factory import DrafterFactory
 from prompt_lookup.drafters.memory import Memory
 from prompt_lookup.engine.engine import Engine
 from prompt_lookup.engine.prefix_cache import PrefixCache
+from prompt_lookup.engine.query import KEYS, Query
+from prompt_lookup.engine.request import build_request
 from prompt_lookup.runners.load import load
 
+_SETTINGS = [key for key in KEYS if key not in ("prompt", "messages")]
 _CACHE_BYTES = 2 * 10**9
 _Asked = str | Sequence[str | Mapping[str, Any]]  # a text, or messages
 _CUT = "The answer was cut; raise max_tokens, if there is room."
@@ -52,7 +55,7 @@ def generate(
 
     `generate(name, prompt)` loads the model for this one call, and so takes no tokenizer.
     """
-    check_keys(settings, LINE_SETTINGS)
+    check_keys(settings, _SETTINGS)
     if model is None or isinstance(model, str | os.PathLike):
         if (tokenizer is None) == (prompt is None):
             raise InputError(f"a model's name goes with just a prompt; {_USAGE}")
@@ -77,7 +80,7 @@ def _line(prompt: object) -> dict[str, Any]:
 
 def _answer(model: Target, tokenizer: Tokenizer, line: Mapping[str, Any]) -> str:
     runner = Runner.of(model)
-    request = request_of(line, {}, runner, tokenizer)
+    request = build_request(Query().updated(line), runner, tokenizer)
     # It is taken out while in use, so no other thread gets it, and nor does a call after Ctrl-C.
     lasting = _lasting.pop(runner, None)
     if not (lasting and lasting.thread is current_thread() and lasting.tokenizer is tokenizer):
@@ -114,13 +117,12 @@ def generate_many(
     check_model(model)
     check_tokenizer(tokenizer)
     PARALLEL.check("parallel", parallel)
-    check_keys(defaults, LINE_SETTINGS)
+    check_keys(defaults, _SETTINGS)
     if isinstance(requests, str | Mapping):
         raise InputError("requests is a single request; put it in a list")
     drafters = DrafterFactory(new_drafter) if new_drafter else _auto(Runner.of(model), tokenizer)
     engine = Engine(model, tokenizer, drafters, parallel, _prefix_cache())
-    defaults = in_our_names(defaults)
-    batch = Batch(engine, defaults, None, defaults.get("max_tokens"))
+    batch = Batch(engine, Query().updated(defaults))
     for request in requests:
         batch.add({"prompt": request} if isinstance(request, str) else request)
         while batch.is_full:

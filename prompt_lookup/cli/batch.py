@@ -1,8 +1,7 @@
-"""`--batch`: a file of requests or records in, and one line of JSON out for each."""
+"""`--batch`: a file of requests or records in, and one result out for each."""
 
 import json
 import sys
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from select import select
@@ -10,40 +9,44 @@ from time import monotonic
 from typing import Any
 
 from prompt_lookup.batch.batch import Batch
-from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.cli import from_flags
 from prompt_lookup.cli.batch_input import BatchInput
 from prompt_lookup.cli.batch_output import Output
 from prompt_lookup.cli.command import run_idle_hooks
-from prompt_lookup.cli.inputs import Inputs
+from prompt_lookup.cli.csv_output import TableOutput, wants_table
+from prompt_lookup.cli.inputs import Inputs, check_output, gather, load_model
+from prompt_lookup.cli.progress import Progress
 from prompt_lookup.cli.results import provenance
-from prompt_lookup.cli.settings import Settings
-from prompt_lookup.cli.stderr import note, release_notes, say, to_stderr
+from prompt_lookup.cli.settings import BatchSettings
+from prompt_lookup.cli.stderr import note, release_notes, say
 from prompt_lookup.core.errors import InputError
 from prompt_lookup.core.runner import Runner
 from prompt_lookup.engine.fingerprint import fingerprint
 from prompt_lookup.loading.hub import default_model
 from prompt_lookup.system import signals
 
-_PAUSE = 10  # seconds between two lines of progress, where stderr is not a terminal
 _IDLE = 0.1  # seconds to wait for a pipe, when there is nothing else to do
 
 
-def run(args: Settings, given: Inputs, model: Runner, tokenizer: Tokenizer) -> int:
-    assert given.requests
-    defaults = args.of_a_request | {"system": args.system, "raw": args.raw}
-    defaults |= {"prefill_response": args.prefill_response, "json_schema": given.schema}
+def run(args: BatchSettings) -> int:
+    given = gather(args)
+    requests = BatchInput(args.batch, given.prompt)
+    output = _open_output(args, given, requests)
+    model, tokenizer = load_model(args)
     engine = from_flags.engine(args, given, model, tokenizer)
-    batch = Batch(engine, defaults, args.model or default_model(), args.max_tokens)
-    n_requests = None
-    if given.output:
-        n_requests = _resume(given.requests, given.output, partial(_job, args, given, model))
-    printer = _Printer(args, given.output, n_requests)
+    batch = Batch(engine, given.query, args.model or default_model())
+    if output and output.done:
+        requests.store()  # a pipe must be read to its end to check the results against it
+    entries = filter(None, requests.entries()) if requests.is_stored else ()
+    lines = ((entry.number, entry.data) for entry in entries)
+    job = partial(_job, args, given, model)
+    n_requests = output.resume(job, lines) if output else sum(1 for _ in lines)
+    printer = _Printer(args, output, n_requests)
     release_notes()
     # A signal takes effect between passes, so that no result is lost or cut short on its way out.
     with signals.deferred():
         try:
-            _answer(given.requests, given.prompt, batch, printer)
+            _answer(requests, given.prompt, batch, printer)
         except (KeyboardInterrupt, SystemExit):
             for result in batch.finished():
                 printer.show(result)
@@ -56,19 +59,20 @@ def run(args: Settings, given: Inputs, model: Runner, tokenizer: Tokenizer) -> i
     return 1 if printer.failed else 0
 
 
-def _job(args: Settings, given: Inputs, model: Runner, max_tokens: int | None) -> bytes:
-    """Return the fingerprint of this batch, had it been run with that --max-tokens."""
-    settings = replace(args, max_tokens=max_tokens).deciding()
-    return fingerprint(model, settings | {"prompt": given.prompt, "json_schema": given.schema})
-
-
-def _resume(requests: BatchInput, output: Output, job: Callable[[int | None], bytes]) -> int | None:
-    """Refuse an output that does not fit the requests. Returns their number, if that is known."""
-    if not (requests.is_stored or output.done):
-        output.resume(job, ())
+def _open_output(args: BatchSettings, given: Inputs, requests: BatchInput) -> Output | None:
+    if not args.output:
         return None
-    requests.store()
-    return output.resume(job, ((entry.number, entry.data) for entry in requests.entries() if entry))
+    check_output(args.output, "--output", args)
+    if not args.json and wants_table(args.output):
+        return TableOutput(args.output, args, given, requests)
+    return Output(args.output, args, given)
+
+
+def _job(args: BatchSettings, given: Inputs, model: Runner, max_tokens: int | None) -> bytes:
+    """Return the fingerprint of this batch, had it been run with that --max-tokens."""
+    schema = given.query.json_schema
+    settings = replace(args, max_tokens=max_tokens).deciding()
+    return fingerprint(model, settings | {"prompt": given.prompt, "json_schema": schema})
 
 
 def _answer(requests: BatchInput, instruction: str, batch: Batch, printer: "_Printer") -> None:
@@ -103,17 +107,18 @@ def _answer(requests: BatchInput, instruction: str, batch: Batch, printer: "_Pri
 class _Printer:
     """Results go to stdout or to --output, and progress to stderr."""
 
-    def __init__(self, args: Settings, output: Output | None, total: int | None) -> None:
+    def __init__(self, args: BatchSettings, output: Output | None, total: int) -> None:
+        """`total` is the number of requests, or 0 if they come from a pipe."""
         self.output = output
         self.done = len(output.done) if output else 0
         self.failed = 0
         self._n_cut = output.n_cut if output else 0
         self._tokens = self._reused = 0
-        self._of_all = f" of {total:,}" if total else ""
+        self._total = total
+        self._n_resumed = self.done
         self._provenance = provenance(args)
-        self._overwrites = sys.stderr.isatty() and not args.quiet
-        self._overwrites &= bool(output) or not sys.stdout.isatty()
-        self._began = self._noted = monotonic()
+        self._progress = Progress(may_overwrite=bool(output) or not sys.stdout.isatty())
+        self._began = monotonic()
 
     def show(self, result: dict[str, Any]) -> None:
         result = result if result.get("error") else result | self._provenance
@@ -128,17 +133,14 @@ class _Printer:
         self._tokens += len(result.get("tokens", ()))
 
     def progress(self) -> None:
-        if self._overwrites:
-            to_stderr(f"\r\x1b[K{self._state()}")
-        elif monotonic() > self._noted + _PAUSE:
-            self._noted = monotonic()
-            note(self._state())
+        n_to_do = self._total - self._n_resumed
+        share_done = (self.done - self._n_resumed) / n_to_do if n_to_do > 0 else 0
+        self._progress.show(self._state(), share_done)
 
     def sum_up(self, more: str) -> None:
-        if self._overwrites:
-            to_stderr("\r\x1b[K")
+        self._progress.clear()
         saved = f" Stored prefixes saved {self._reused:,} tokens." if self._reused else ""
-        note(f"{self._state()} The drafter was {self._provenance['drafter']}.{saved}{more}")
+        note(f"{self._state()}. The drafter was {self._provenance['drafter']}.{saved}{more}")
         if self._n_cut:
             say(f"{self._n_cut:,} of the replies were cut short; --max-tokens allows longer ones.")
         if self.failed:
@@ -146,7 +148,8 @@ class _Printer:
 
     def _state(self) -> str:
         speed = self._tokens / max(monotonic() - self._began, 1e-3)
+        of_all = f" of {self._total:,}" if self._total else ""
         return (
-            f"Requests done: {self.done:,}{self._of_all}, "
-            f"with {self._tokens:,} tokens at {speed:.1f} tokens/s."
+            f"Requests done: {self.done:,}{of_all}, "
+            f"with {self._tokens:,} tokens at {speed:.1f} tokens/s"
         )

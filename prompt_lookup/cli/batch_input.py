@@ -11,6 +11,7 @@ from select import select
 from tempfile import TemporaryFile
 from typing import Any, NamedTuple
 
+from prompt_lookup.batch.lines import is_request
 from prompt_lookup.cli import texts
 from prompt_lookup.cli.command import at_end
 from prompt_lookup.cli.csv_rows import Sheet
@@ -62,6 +63,15 @@ class BatchInput:
         """Whether it can be read more than once."""
         return self.file.seekable()
 
+    @property
+    def delimiter(self) -> str | None:
+        """The delimiter of a CSV input with several columns."""
+        return self._sheet.delimiter if self._sheet else None
+
+    @property
+    def has_bom(self) -> bool:
+        return self._head.startswith(BOM_UTF8)
+
     def store(self) -> None:
         """Read a pipe to its end, into a temporary file."""
         if not self.is_stored:
@@ -88,9 +98,9 @@ class BatchInput:
     def entries(self) -> Iterator[BatchLine | None]:
         """From the first on; or None while a pipe has nothing yet."""
         if self._sheet:
-            for number, row in self._sheet.records():
-                if isinstance(row, InputError):
-                    yield BatchLine(number, b"", row)
+            for number, row, error in self._sheet.records():
+                if error:
+                    yield BatchLine(number, b"", error, row)
                 else:
                     yield self._of_record(number, json.dumps(row).encode(), row)
             return
@@ -132,8 +142,6 @@ class BatchInput:
                 return
 
     def _entry(self, number: int, data: bytes) -> BatchLine:
-        from prompt_lookup.batch.lines import is_request  # here, since it imports MLX
-
         try:
             line = _parsed(data, f"line {number}")
         except InputError as error:

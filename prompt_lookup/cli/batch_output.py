@@ -20,7 +20,8 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from prompt_lookup.cli.command import at_end
-from prompt_lookup.cli.settings import Settings
+from prompt_lookup.cli.inputs import Inputs
+from prompt_lookup.cli.settings import BatchSettings
 from prompt_lookup.cli.stderr import note_later
 from prompt_lookup.core.errors import InputError, reading
 from prompt_lookup.core.ranges import MAX_TOKENS
@@ -40,13 +41,14 @@ class _Answered(NamedTuple):
 
 
 class Output:
-    def __init__(self, settings: Settings, prompt: str, schema: Any) -> None:
-        """This only reads the file, and refuses one that is not ours."""
-        assert settings.output
-        self._name = settings.output
-        self._path = Path(os.path.realpath(settings.output))
-        job = settings.model, settings.adapter_path, prompt, settings.system, settings.raw, schema
-        self._job_of_version_1 = repr((*job, settings.template_options, settings.prefill_response))
+    def __init__(self, name: str, settings: BatchSettings, given: Inputs) -> None:
+        """Read the file without changing it, and refuse one that does not hold our results."""
+        self._name = name
+        self._path = Path(os.path.realpath(name))
+        query = given.query
+        job = settings.model, settings.adapter_path, given.prompt, settings.system, settings.raw
+        options = query.json_schema, query.chat_template_kwargs, settings.prefill_response
+        self._job_of_version_1 = repr((*job, *options))
         self._job = b""
         self._max_tokens = settings.max_tokens
         self._cut_lengths = Counter[int]()

@@ -11,22 +11,21 @@ from functools import cache
 from importlib.util import find_spec
 
 from prompt_lookup.chat.prompts import Prompt
-from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.cli.command import run_idle_hooks
 from prompt_lookup.cli.conversation import Round, how_many_to_drop, messages_of
-from prompt_lookup.cli.inputs import Inputs
+from prompt_lookup.cli.inputs import Inputs, gather
 from prompt_lookup.cli.results import exit_status
 from prompt_lookup.cli.session import Session
-from prompt_lookup.cli.settings import MAX_TOKENS, RETRY_TEMP, Settings
+from prompt_lookup.cli.settings import RETRY_TEMP, ChatSettings
 from prompt_lookup.cli.stderr import note, say, to_stderr
-from prompt_lookup.cli.texts import File, checked, read_files, read_lines
+from prompt_lookup.cli.texts import checked, read_files, read_lines, stdin
 from prompt_lookup.core.errors import ContextFullError, InputError
-from prompt_lookup.core.runner import Runner
+from prompt_lookup.core.ranges import MAX_TOKENS
 from prompt_lookup.core.target import checked_prompt
 from prompt_lookup.system import signals
 
 _COMMANDS = {
-    "/help": "show this",
+    "/help": "show this list, as /? does",
     "/file": "put a file's text before your next message: /file PATH",
     "/undo": "take back your last message, and its reply",
     "/retry": "answer your last message again, sampling with a new seed",
@@ -36,9 +35,9 @@ _COMMANDS = {
 
 
 class _Conversation:
-    def __init__(self, args: Settings, given: Inputs, session: Session) -> None:
+    def __init__(self, given: Inputs, session: Session) -> None:
         self.status = 0
-        self._args = args
+        self._query = given.query
         self._session = session
         self._files = given.files  # for the next message
         self._rounds: list[Round] = []
@@ -48,14 +47,15 @@ class _Conversation:
         if not checked(line).strip():
             return
         prompt = self._prompt([*self._rounds, Round(self._files, line)])
-        args = self._args
-        if afresh:  # a greedy reply would only come again
-            args = replace(args, temp=args.temp or RETRY_TEMP, seed=secrets.randbelow(10**6))
-        reply = self._session.answer(args, prompt)
+        query = self._query
+        if afresh:
+            temp = query.sampling["temp"] or RETRY_TEMP
+            query = query.updated({"temp": temp, "seed": secrets.randbelow(10**6)})
+        reply = self._session.answer(query, prompt)
         if exit_status(reply) == 1:
             self.status = 1
         if reply.picks:
-            message = reply.as_message(args.prefill_response or "")
+            message = reply.as_message(query.prefill_response)
             self._rounds.append(Round(self._files, line, message))
             self._files = []
         else:
@@ -70,8 +70,7 @@ class _Conversation:
 
         @cache
         def without(n_first: int) -> Prompt:
-            prefix = self._args.prefill_response or ""
-            return self._session.prompt(messages_of(rounds, n_first), prefix=prefix)
+            return self._session.encode(replace(self._query, messages=messages_of(rounds, n_first)))
 
         def length(n_first: int) -> int:
             try:
@@ -81,7 +80,7 @@ class _Conversation:
 
         most = len(rounds) - 1
         before = min(self._n_dropped, most)  # /undo and /clear take rounds away
-        n = how_many_to_drop(length, before, most, context, self._args.max_tokens or MAX_TOKENS)
+        n = how_many_to_drop(length, before, most, context, self._query.max_tokens or MAX_TOKENS)
         try:
             prompt = without(n)
             checked_prompt(prompt.ids, model)
@@ -116,7 +115,7 @@ class _Conversation:
             # A file that is dragged to a terminal arrives quoted or escaped.
             path = argument if os.path.exists(argument) else re.sub(r"\\(.)", r"\1", argument)
             path = os.path.expanduser(path.strip("'\""))
-            self._files = [*self._files, File(path, read_files([path])[0])]
+            self._files = [*self._files, *read_files([path])]
             say(f"{argument} will go before your next message.")
         elif command == "/undo" and self._rounds:
             self._files = self._rounds.pop().files + self._files
@@ -130,22 +129,25 @@ class _Conversation:
             self._rounds = []
             say("The conversation is cleared.")
         else:
-            if command not in _COMMANDS:
+            if command not in (*_COMMANDS, "/?"):
                 say(f"There is no command {command}. To send that as text, begin with a space.")
             for name, meaning in _COMMANDS.items():
                 say(f"{name:8}{meaning}")
 
 
-def run(args: Settings, given: Inputs, model: Runner, tokenizer: Tokenizer) -> int:
-    tokenizer.encode_chat("?", args.system)  # with no chat template, refuse at once
-    chat = _Conversation(args, given, Session(args, given, model, tokenizer))
+def run(args: ChatSettings) -> int:
+    stdin()  # refuse a closed one before the model loads
+    given = gather(args)
+    session = Session(args, given)
+    session.tokenizer.encode_chat("?", args.system)  # with no chat template, refuse at once
+    chat = _Conversation(given, session)
     chat.send(given.prompt)
     if not sys.stdin.isatty():
         for line in read_lines():
             chat.send(line)
         return chat.status
     for line in _typed_lines():
-        command = re.fullmatch(r"(/[a-z]+)(?: +(.*?))?\s*", line)
+        command = re.fullmatch(r"(/[a-z]+|/\?)(?: +(.*?))?\s*", line)
         if command and command[1] == "/exit":
             break
         try:

@@ -1,70 +1,64 @@
-"""Flags that make no sense together, or alone. None is ever ignored in silence."""
+"""Flags of one mode that conflict, or that need another. No flag is ever silently ignored."""
 
-from prompt_lookup.cli.settings import Settings, spelt
+from collections.abc import Mapping
+from typing import Any
 
-_SAMPLING = (
-    "temp top_p top_k min_p repetition_penalty frequency_penalty presence_penalty logit_bias"
-)
-_TEMPLATE = "no_thinking chat_template_config prefill_response"
+from prompt_lookup.cli.settings import spelt
 
-# Each of the flags on the left needs one of those on the right.
+# Each flag on the left needs one of those on the right.
 _NEEDS = {
-    "write allow_deletions force check retries": "edit",
     "edit": "prompt",
     "check": "write",
     "check_timeout": "check",
-    "output": "batch",
     "logprobs": "json batch",
     "prompt_cache_size": "prompt_cache",
-    "cache_memory parallel": "serve batch",
-    "host port api_key allowed_origins control_tokens": "serve",
 }
-# A flag, why it excludes others, and which.
+# A flag, the reason why it excludes others, and those others.
 _EXCLUDES = [
-    ("raw", "uses no chat template", f"chat system {_TEMPLATE}"),
-    ("json_schema", "decides how the reply begins and ends", "prefill_response stop"),
-    ("trace", "shows one reply", "serve batch report"),
-    ("edit", "shapes the reply itself", "chat raw json_schema stop prefill_response"),
-    ("undo", "runs no model", "prompt file chat edit batch serve report"),
-    ("serve", "answers requests alone", "prompt file system raw chat edit stop json_schema"),
-    ("serve", "answers requests alone", "explain compare json logprobs prefill_response"),
-    ("batch", "reads its own requests", "file chat edit serve explain compare"),
-    ("report", "chooses its own work", "prompt file system raw chat edit serve batch stop"),
-    (
-        "report",
-        "chooses its own work",
-        f"json_schema logprobs prompt_cache {_SAMPLING} {_TEMPLATE}",
-    ),
-    ("report", "tries each drafter", "drafter n_draft ngram_max ngram_min no_prior remember"),
-    ("report", "tries each drafter", "draft_from explain compare"),
+    ("raw", "uses no chat template", "system no_thinking chat_template_config prefill_response"),
+    ("json_schema", "decides how the reply begins", "prefill_response"),
     ("distributed", "splits each cache, which then cannot be stored", "prompt_cache"),
     ("distributed", "needs an adapter merged in, as by mlx_lm.fuse", "adapter_path"),
 ]
-# The built-in drafters that some flags work with. A drafter of your own may take the last two.
+# The drafters that some flags work with. FILE.py:CLASS stands for a user's own.
 _DRAFTERS = {
     "draft_model": "auto model",
     "remember": "auto",
-    "draft_from ngram_max ngram_min": "auto lookup ngram none",
-    "short_tail most_recent": "lookup",
+    "draft_from ngram_max ngram_min": "auto lookup ngram none FILE.py:CLASS",
+    "short_tail most_recent": "lookup FILE.py:CLASS",
 }
 
 
-def first_clash(args: Settings) -> str | None:
-    def given(names: str) -> str:
-        return ", ".join(spelt(name) for name in names.split() if name in args.stated)
+def first_clash(mode: str, given: Mapping[str, Any]) -> str | None:
+    """Return the first problem with the flags that were given, if there is one."""
+
+    def among(names: str) -> str:
+        return ", ".join(spelt(name) for name in names.split() if name in given)
 
     for name, reason, others in _EXCLUDES:
-        if given(name) and given(others):
-            return f"{given(name)} {reason}: drop {given(others)}"
-    for names, needed in _NEEDS.items():
-        if given(names) and not given(needed):
-            return f"add {' or '.join(map(spelt, needed.split()))}, or drop {given(names)}"
-    for i, (names, drafters) in enumerate(_DRAFTERS.items()):
-        is_own = i >= 2 and ".py:" in args.drafter
-        if given(names) and args.drafter not in drafters.split() and not is_own:
-            return f"use --drafter {' or '.join(drafters.split())}, or drop {given(names)}"
-    if not (given("prompt file") or args.mode):
+        if among(name) and among(others):
+            return f"{among(name)} {reason}: drop {among(others)}"
+    for name, needed in _NEEDS.items():
+        if among(name) and not among(needed):
+            return f"add {' or '.join(map(spelt, needed.split()))}, or drop {among(name)}"
+    drafter = given.get("drafter", "auto")
+    drafter = "FILE.py:CLASS" if ".py:" in drafter else drafter
+    for names, drafters in _DRAFTERS.items():
+        if among(names) and drafter not in drafters.split():
+            return f"use --drafter {' or '.join(drafters.split())}, or drop {among(names)}"
+    if mode == "prompt" and not among("prompt file"):
         return "give --prompt, --file, --chat, --batch, --serve or --report"
-    if args.stdin_readers > 1:
+    if stdin_readers(given) > 1:
         return "stdin can be read only once, and --chat reads it: drop a -"
     return None
+
+
+def input_paths(given: Mapping[str, Any]) -> list[str]:
+    """Return the paths of the files that these flags read. A path may be - for stdin."""
+    paths = [given.get(name) for name in ("json_schema", "batch", "remember")]
+    paths += [path for name in ("file", "draft_from", "edit") for path in given.get(name, ())]
+    return [path for path in paths if path]
+
+
+def stdin_readers(given: Mapping[str, Any]) -> int:
+    return [given.get("prompt"), *input_paths(given)].count("-") + given.get("chat", 0)

@@ -9,7 +9,7 @@ import io
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice, repeat
 from typing import IO, Any, NamedTuple
 
 from prompt_lookup.cli.fields import Pattern, listed
@@ -44,7 +44,8 @@ class Sheet:
         if twice := [key for key, n in Counter(self._columns).items() if key and n > 1]:
             raise InputError(f"{name} has two columns named {twice[0]:.80}; rename one")
         self._dialect: dict[str, Any] = {"strict": True}
-        self._dialect["delimiter"] = delimiter if len(cells) > 1 else _NO_DELIMITER
+        self.delimiter = delimiter if len(cells) > 1 else None
+        self._dialect["delimiter"] = self.delimiter or _NO_DELIMITER
         self._dialect["skipinitialspace"] = any(cell.startswith(" ") for cell in cells[1:])
         is_tsv = delimiter == "\t" if len(cells) > 1 else name.lower().endswith(".tsv")
         if is_tsv and self._has_stray_quotes():
@@ -95,18 +96,18 @@ class Sheet:
             return True
         return False
 
-    def records(self) -> Iterator[tuple[int, dict[str, str] | InputError]]:
-        """Each with the number of its line. Rows with nothing in them are no records."""
+    def records(self) -> Iterator[tuple[int, dict[str, str], InputError | None]]:
+        """Yield each row that is not empty: its line number, its record, and any error."""
         for number, cells in self._rows(self._dialect, after=self._header_line):
+            error = None
             if any(map(str.strip, cells[len(self._columns) :])):
                 cause = f"line {number} has more cells than the header"
-                yield (
-                    number,
-                    InputError(f"{cause}; put quotes around a text with a delimiter in it"),
-                )
-            elif any(map(str.strip, cells)):
-                pairs = enumerate(zip(self._columns, cells, strict=False), 1)
-                yield number, {key or f"column {i}": x for i, (key, x) in pairs if key or x}
+                error = InputError(f"{cause}; put quotes around a text with a delimiter in it")
+            if any(map(str.strip, cells)):
+                names = chain(self._columns, repeat("")) if error else self._columns
+                pairs = enumerate(zip(names, cells, strict=False), 1)
+                record = {key or f"column {i}": x for i, (key, x) in pairs if key or x}
+                yield number, record, error
 
     def _first_rows(self, delimiter: str) -> list[_SheetRow]:
         return list(islice(self._rows({"delimiter": delimiter}), _HEADER_WITHIN))

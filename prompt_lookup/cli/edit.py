@@ -14,14 +14,13 @@ from typing import Any
 
 from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.cli import diffs
-from prompt_lookup.cli.inputs import Inputs
+from prompt_lookup.cli.edit_input import open_parts
+from prompt_lookup.cli.inputs import Inputs, gather, require_text
 from prompt_lookup.cli.results import exit_status, print_json
 from prompt_lookup.cli.session import Session
-from prompt_lookup.cli.settings import RETRY_TEMP, Settings
+from prompt_lookup.cli.settings import RETRY_TEMP, EditSettings
 from prompt_lookup.cli.stderr import note, say
-from prompt_lookup.cli.texts import join
 from prompt_lookup.core.errors import ContextFullError, InputError
-from prompt_lookup.core.runner import Runner
 from prompt_lookup.editing import backups, checking, guards, saving
 from prompt_lookup.editing.document import Document
 from prompt_lookup.editing.ending import new_lines
@@ -38,7 +37,7 @@ _SPARE = 512  # and these more
 class _Talk:
     """The conversation about one part."""
 
-    def __init__(self, args: Settings, given: Inputs, session: Session, part: Part) -> None:
+    def __init__(self, given: Inputs, session: Session, part: Part) -> None:
         self.part = part
         self.reply: Reply | None = None  # none while it is the model's turn
         self.lines: list[str] | None = None  # the new ones, if the reply has them for certain
@@ -56,18 +55,19 @@ class _Talk:
             raise too_long from None
         self._wording = wording = wording_for(part, given.prompt)
         self._size = len(session.tokenizer.encode("\n".join(part.margin.shown)))
-        limit = args.max_tokens or _GROWTH * self._size + _SPARE
-        self._args = replace(args, max_tokens=limit, stop=wording.stop)
+        limit = given.query.max_tokens or _GROWTH * self._size + _SPARE
+        self._query = replace(
+            given.query, max_tokens=limit, stop=wording.stop, prefill_response=wording.opening
+        )
         self._turns: list[str] = []
-        if not self._add(join([*given.documents, wording.message])):
+        if not self._add(given.after_files(wording.message)):
             raise too_long
 
     def _add(self, *turns: str) -> bool:
         """Unless that would leave no room for a reply."""
-        opening = self._wording.opening
         model = self._session.model
         try:
-            prompt = self._session.prompt([*self._turns, *turns], opening)
+            prompt = self._session.encode(replace(self._query, messages=[*self._turns, *turns]))
         except ContextFullError:
             return False
         if len(prompt.ids) + self._size >= model.args.max_position_embeddings:
@@ -77,7 +77,7 @@ class _Talk:
         return True
 
     def ask(self) -> Reply:
-        self.reply = reply = self._session.answer(self._args, self._prompt)
+        self.reply = reply = self._session.answer(self._query, self._prompt)
         self._text = reply.text + (reply.stop_string or "")
         ran_out = reply.finish_reason == "length"
         self.lines = new_lines(self._text, self.part, self._wording.fence, ran_out)
@@ -89,8 +89,9 @@ class _Talk:
         if has_room := self._add(said, again(self.part, self._given.prompt, cause)):
             self.reply = None
             # A greedy model gives the same wrong reply again, so a retry samples.
-            args = self._args
-            self._args = replace(args, temp=args.temp or RETRY_TEMP, seed=(args.seed or 0) + 1)
+            sampling = self._query.sampling
+            retry = {"temp": sampling["temp"] or RETRY_TEMP, "seed": sampling["seed"] + 1}
+            self._query = self._query.updated(retry)
         return has_room
 
 
@@ -109,7 +110,7 @@ class _Failure:
 
 @dataclass
 class _Edit:
-    args: Settings
+    args: EditSettings
     instruction: str
     talks: list[_Talk]
     as_seen: Callable[[str], str]
@@ -253,11 +254,14 @@ def _unclear(talks: list[_Talk]) -> _Failure:
     return _Failure([] if ran_out else talks, cause, error)
 
 
-def run(args: Settings, given: Inputs, model: Runner, tokenizer: Tokenizer) -> int:
+def run(args: EditSettings) -> int:
+    given = gather(args)
+    require_text(given.prompt)
+    parts = open_parts(args)
+    session = Session(args, given)
     # All the prompts come first, so that a part that is too long is refused at once.
-    session = Session(args, given, model, tokenizer)
-    talks = [_Talk(args, given, session, part) for part in given.parts]
-    edit = _Edit(args, given.prompt, talks, cache(partial(_as_seen, tokenizer)))
+    talks = [_Talk(given, session, part) for part in parts]
+    edit = _Edit(args, given.prompt, talks, cache(partial(_as_seen, session.tokenizer)))
     replies: dict[_Talk, Reply] = {}
     # Without a check, a retry gets a wrong edit past the guards as often as it mends one.
     retries = int(bool(args.check)) if args.retries is None else args.retries

@@ -1,7 +1,5 @@
 """What to tell someone who gives one of mlx-lm's flags that we do not take."""
 
-from collections.abc import Sequence
-
 _INSTEAD = {
     "--ignore-chat-template": "--raw",
     "--extra-eos-token": "--stop",
@@ -22,13 +20,11 @@ _LACKING = "--kv-bits --kv-group-size --quantized-kv-start --quantize-activation
 _LACKING += " --trust-remote-code"
 
 
-def advice_for(arguments: Sequence[str]) -> str | None:
-    for argument in arguments:
-        flag = argument.partition("=")[0]
-        if flag in _INSTEAD:
-            return f"{flag} is mlx-lm's: use {_INSTEAD[flag]}"
-        if flag in _IN_PYTHON.split():
-            return f"we lack mlx-lm's {flag}: drop it, or use prompt_lookup.compat from Python"
-        if flag in _LACKING.split():
-            return f"we lack mlx-lm's {flag}: drop it, or use mlx-lm for this"
+def advice_for(flag: str) -> str | None:
+    if flag in _INSTEAD:
+        return f"{flag} is mlx-lm's: use {_INSTEAD[flag]}"
+    if flag in _IN_PYTHON.split():
+        return f"we lack mlx-lm's {flag}: drop it, or use prompt_lookup.compat from Python"
+    if flag in _LACKING.split():
+        return f"we lack mlx-lm's {flag}: drop it, or use mlx-lm for this"
     return None

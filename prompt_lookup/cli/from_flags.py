@@ -1,15 +1,14 @@
-"""The objects that the flags ask for: a request, a drafter, a prompt cache and an engine."""
+"""The objects that the flags ask for: a drafter, a prompt cache and an engine."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
-from prompt_lookup.chat.prompts import Prompt, chat_prompt, raw_prompt
 from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.cli.command import at_end, on_idle
 from prompt_lookup.cli.drafting import source_ids
-from prompt_lookup.cli.inputs import Inputs, is_raw
+from prompt_lookup.cli.inputs import Inputs
 from prompt_lookup.cli.remembering import open_memory
-from prompt_lookup.cli.settings import Settings
+from prompt_lookup.cli.settings import BatchSettings, DecodingSettings, ServeSettings
 from prompt_lookup.cli.stderr import note_later
 from prompt_lookup.core.runner import Runner
 from prompt_lookup.decoder import Drafter
@@ -17,30 +16,17 @@ from prompt_lookup.drafters.factory import DrafterFactory
 from prompt_lookup.engine.engine import Engine
 from prompt_lookup.engine.prefix_cache import PrefixCache
 from prompt_lookup.engine.prompt_store import PromptStore, StoredLastCache
-from prompt_lookup.engine.request import Request
 from prompt_lookup.extensions.last_cache import LastCache
 from prompt_lookup.runners.load import load_draft_model
 
 
-def prompt(args: Settings, given: Inputs, model: Runner, tokenizer: Tokenizer) -> Prompt:
-    if is_raw(args, tokenizer):
-        return raw_prompt(model, tokenizer, given.text)
-    prefix = args.prefill_response or ""
-    options = args.template_options
-    return chat_prompt(model, tokenizer, given.text, args.system, prefix=prefix, options=options)
-
-
-def request(
-    args: Settings, given: Inputs, model: Runner, tokenizer: Tokenizer, prompt: Prompt
-) -> Request:
-    return Request.to(model, prompt, args.of_a_request).held_to(tokenizer, given.schema)
-
-
-def drafter(args: Settings, given: Inputs, model: Runner, tokenizer: Tokenizer) -> Drafter:
+def drafter(args: DecodingSettings, given: Inputs, model: Runner, tokenizer: Tokenizer) -> Drafter:
     return _drafting(args, given, model, tokenizer).new()
 
 
-def prompt_cache(args: Settings, model: Runner, checkpoints: Sequence[int] = ()) -> LastCache:
+def prompt_cache(
+    args: DecodingSettings, model: Runner, checkpoints: Sequence[int] = ()
+) -> LastCache:
     """For a decoder. It is saved between a chat's replies, and however the command ends."""
     if not (store := _prompt_store(args, model)):
         return LastCache()
@@ -51,14 +37,18 @@ def prompt_cache(args: Settings, model: Runner, checkpoints: Sequence[int] = ())
     return last_cache
 
 
-def engine(args: Settings, given: Inputs, model: Runner, tokenizer: Tokenizer) -> Engine:
+def engine(
+    args: BatchSettings | ServeSettings, given: Inputs, model: Runner, tokenizer: Tokenizer
+) -> Engine:
     drafters = _drafting(args, given, model, tokenizer)
     limit = int(1e9 * args.cache_memory)
-    prefix_cache = PrefixCache(limit, _prompt_store(args, model), has_one_user=not args.serve)
+    prefix_cache = PrefixCache(limit, _prompt_store(args, model), has_one_user=args.mode == "batch")
     return Engine(model, tokenizer, drafters, args.parallel, prefix_cache)
 
 
-def _drafting(args: Settings, given: Inputs, model: Runner, tokenizer: Tokenizer) -> DrafterFactory:
+def _drafting(
+    args: DecodingSettings, given: Inputs, model: Runner, tokenizer: Tokenizer
+) -> DrafterFactory:
     kind, options = given.drafter
     draft_model = None
     if args.draft_model:
@@ -74,7 +64,7 @@ def _drafting(args: Settings, given: Inputs, model: Runner, tokenizer: Tokenizer
     )
 
 
-def _prompt_store(args: Settings, model: Runner) -> PromptStore | None:
+def _prompt_store(args: DecodingSettings, model: Runner) -> PromptStore | None:
     if not args.prompt_cache:
         return None
     if not model.features["prompt_cache"]:

@@ -4,15 +4,15 @@ import os
 import socket
 from ipaddress import ip_address
 
-from prompt_lookup.cli.settings import KEY_VARIABLE, Settings
+from prompt_lookup.cli.settings import KEY_VARIABLE, ServeSettings
 from prompt_lookup.core.errors import InputError, require
 
 
-def api_key(args: Settings) -> str | None:
+def api_key(args: ServeSettings) -> str | None:
     return args.api_key or os.environ.get(KEY_VARIABLE)
 
 
-def listen(args: Settings) -> socket.socket:
+def listen(args: ServeSettings) -> socket.socket:
     """Take the port now, so that a refusal does not wait for the model to load."""
     require("--serve", "server", "starlette", "uvicorn", "pydantic", "llguidance")
     if args.api_key is not None and not args.api_key.strip():
@@ -21,7 +21,7 @@ def listen(args: Settings) -> socket.socket:
         raise InputError(
             f"--allowed-origins '*' lets any web page in; set --api-key or {KEY_VARIABLE}"
         )
-    host = args.host or Settings.host
+    host = args.host or ServeSettings.host
     try:
         found = socket.getaddrinfo(host.strip("[]"), args.port, type=socket.SOCK_STREAM)
         family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 import prompt_lookup as pl
 from prompt_lookup.cli.command import INTERRUPTED, on_exit
-from prompt_lookup.cli.settings import Settings
+from prompt_lookup.cli.settings import ModelSettings
 from prompt_lookup.cli.stderr import be_quiet, say
 from prompt_lookup.core.errors import InputError
 from prompt_lookup.system import signals
@@ -26,7 +26,7 @@ _GRACE = 3  # seconds that the main thread gets to save its work and end by itse
 _first_to_end = threading.Lock()
 
 
-def join(settings: Settings) -> None:
+def join(settings: ModelSettings) -> None:
     """On rank 0 this returns. The other ranks read no input, and work for it until it ends."""
     if not settings.distributed:
         return
@@ -47,7 +47,7 @@ def join(settings: Settings) -> None:
     on_exit.append(_end_all)
 
 
-def load(settings: Settings) -> tuple[Runner, pl.Tokenizer]:
+def load(settings: ModelSettings) -> tuple[Runner, pl.Tokenizer]:
     from prompt_lookup.core.runner import Runner
     from prompt_lookup.runners.ranks.mirror import Leader
     from prompt_lookup.runners.ranks.shards import load_share

@@ -8,9 +8,8 @@ from typing import Any
 
 import mlx.core as mx
 
-from prompt_lookup.chat.tokenizer import Tokenizer
-from prompt_lookup.cli.inputs import Inputs
-from prompt_lookup.cli.settings import Settings
+from prompt_lookup.cli.inputs import load_model
+from prompt_lookup.cli.settings import ReportSettings
 from prompt_lookup.cli.stderr import note, release_notes, say
 from prompt_lookup.cli.tables import print_table, spread
 from prompt_lookup.core.runner import Runner
@@ -24,7 +23,8 @@ _LIMIT = 64  # tokens in a reply, unless --max-tokens says otherwise
 _SHOWN = (1, 2, 3, 4, 6, 8, 9, 12, 16, 17, 24, 32)  # row counts in the table of costs
 
 
-def run(args: Settings, given: Inputs, model: Runner, tokenizer: Tokenizer) -> int:
+def run(args: ReportSettings) -> int:
+    model, tokenizer = load_model(args)
     release_notes()
     report = {
         "hardware": machine.hardware() | machine.details(),
@@ -58,7 +58,7 @@ def _public_name(name: str) -> str:
     return name if is_repo else "a local folder"
 
 
-def _describe(args: Settings, model: Runner) -> dict[str, Any]:
+def _describe(args: ReportSettings, model: Runner) -> dict[str, Any]:
     name = _public_name(str(args.model or default_model()))
     sizes = ("hidden_size", "num_attention_heads", "num_key_value_heads", "vocab_size")
     known = {size: value for size, value in vars(model.args).items() if size in sizes}
@@ -66,7 +66,7 @@ def _describe(args: Settings, model: Runner) -> dict[str, Any]:
     return {"name": name, "weights": model.traits.formats, **known}
 
 
-def _peers(args: Settings) -> dict[str, Any]:
+def _peers(args: ReportSettings) -> dict[str, Any]:
     """Without a GPU, mlx-lm takes minutes for one reply, and says nothing about a Mac."""
     if args.distributed or not (find_spec("mlx_lm") and machine.has_gpu()):
         return {}

@@ -8,7 +8,7 @@ from typing import Any
 from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.cli.command import INTERRUPTED
 from prompt_lookup.cli.compare import compare
-from prompt_lookup.cli.settings import Settings
+from prompt_lookup.cli.settings import DecodingSettings, ReplySettings
 from prompt_lookup.cli.stderr import note, say
 from prompt_lookup.core.errors import writing
 from prompt_lookup.core.target import Target
@@ -21,31 +21,31 @@ from prompt_lookup.trace.page import page, refuse_another_kind
 from prompt_lookup.trace.record import reply_record
 
 
-def print_json(args: Settings, reply: Reply, **more: object) -> None:
+def print_json(args: ReplySettings, reply: Reply, **more: object) -> None:
     made_by = provenance(args, seed=reply.request.sampler.seed)
     print(json.dumps(reply.record() | made_by | more), flush=True)
 
 
-def provenance(args: Settings, **choices: Any) -> dict[str, Any]:
+def provenance(args: DecodingSettings, **choices: Any) -> dict[str, Any]:
     """What made a reply, for its JSON. `choices` are those that may differ from reply to reply."""
     made_by = {"model": args.model or default_model(), "drafter": args.drafter, **choices}
     return made_by | {"versions": versions(), "hardware": hardware()}
 
 
-def print_results(args: Settings, model: Target, tokenizer: Tokenizer, reply: Reply) -> None:
+def print_results(args: ReplySettings, model: Target, tokenizer: Tokenizer, reply: Reply) -> None:
     """All that follows a reply's text: the statistics, and what some flags add."""
     _print_statistics(args, reply)
     if reply.flaw:
         say(f"error: {reply.flaw}")
     if args.compare:
         compare(model, tokenizer, reply)
-    if args.json and not args.edit:
+    if args.json and args.mode != "edit":
         print_json(args, reply)
     if args.trace:
         _write_trace(args, tokenizer, reply)
 
 
-def _write_trace(args: Settings, tokenizer: Tokenizer, reply: Reply) -> None:
+def _write_trace(args: ReplySettings, tokenizer: Tokenizer, reply: Reply) -> None:
     """In a chat or an edit of several parts, each reply's page replaces the last."""
     assert args.trace
     name = str(args.model or default_model())
@@ -60,8 +60,8 @@ def _write_trace(args: Settings, tokenizer: Tokenizer, reply: Reply) -> None:
     note(f"Wrote {args.trace}; open it in a browser. It holds your prompt and the reply.")
 
 
-def _print_statistics(args: Settings, reply: Reply) -> None:
-    if reply.interrupted and not args.chat:
+def _print_statistics(args: ReplySettings, reply: Reply) -> None:
+    if reply.interrupted and args.mode != "chat":
         return
     if reply.interrupted:
         note("Stopped.")
@@ -75,7 +75,8 @@ def _print_statistics(args: Settings, reply: Reply) -> None:
     line += f"Reply: {len(reply.tokens):,} tokens"
     if reply.passes:
         line += f" at {reply.speed:.1f} tokens/s"
-    note(line + (f", seed {reply.request.sampler.seed}." if args.temp else "."))
+    sampler = reply.request.sampler
+    note(line + (f", seed {sampler.seed}." if sampler.temp else "."))
     drafts = "none"
     if reply.drafted:
         drafts = (

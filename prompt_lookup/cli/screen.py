@@ -11,7 +11,8 @@ import prompt_lookup as pl
 from prompt_lookup.chat.replies.events import Text, Thought
 from prompt_lookup.chat.replies.splitter import Splitter
 from prompt_lookup.cli.explain import LEGEND, explain, green
-from prompt_lookup.cli.settings import Settings
+from prompt_lookup.cli.progress import Progress
+from prompt_lookup.cli.settings import ReplySettings
 from prompt_lookup.cli.stderr import escape_controls, note, release_notes, say, to_stderr
 from prompt_lookup.core.runner import Runner
 from prompt_lookup.decoder import Generation
@@ -29,7 +30,7 @@ class Screen:
     """A signal ends the `with` block after the current pass, and keeps the reply so far."""
 
     def __init__(
-        self, args: Settings, model: Runner, tokenizer: pl.Tokenizer, request: Request
+        self, args: ReplySettings, model: Runner, tokenizer: pl.Tokenizer, request: Request
     ) -> None:
         self.reply = reply = Reply(request, self._show_piece)
         self._args = args
@@ -37,22 +38,25 @@ class Screen:
         self._transcriber = Transcriber(reply, tokenizer, model.eos_ids)
         self._works_ahead = model.traits.works_ahead
         self._generation: Generation | None = None
+        if request.reply_format is None and not vars(args).get("raw"):
+            note("The model has no chat template, so it continues the text, as with --raw.")
         if args.compare:
             warm_up(model, request.prompt_ids)
         self._began = perf_counter()
-        self._has_status = False
+        self._progress = Progress()
         self._before = reply.prompt_ids  # the text before the next piece that is explained
         self._passes = 0
         self._withheld: list[Span] = []  # with --explain, the text is printed only at the end
-        self._prints_text = not (args.json or args.edit)
+        self._prints_text = not args.json and args.mode != "edit"
         # A chat's answers and a schema's JSON are all that stdout gets. A thought goes to stderr.
-        is_sorted = args.chat or reply.request.has_schema
+        is_chat = args.mode == "chat"
+        is_sorted = is_chat or reply.request.has_schema
         self._splitter = Splitter(reply.request.reply_format if is_sorted else None)
         self._unsorted = ""  # text that the splitter has taken, and not given back yet
         self._guessed: list[bool] = []  # for each character of that
         self._in_thought = False
         # Breaking off a pass spoils the cache. A chat needs it again, so there we end the pass.
-        self._deferred = signals.deferred(lambda: args.chat or bool(reply.picks))
+        self._deferred = signals.deferred(lambda: is_chat or bool(reply.picks))
 
     def __enter__(self) -> Screen:
         self._deferred.__enter__()
@@ -62,7 +66,7 @@ class Screen:
         self._deferred.__exit__(None, None, None)
         self._transcriber.flush()
         self._generation = None  # or whoever keeps the reply would keep its cache too
-        self._status("")
+        self._progress.clear()
         if self.reply.picks and self._prints_text:
             self._write(self._withheld, "stop")
             print(flush=True)
@@ -85,16 +89,15 @@ class Screen:
         self._generation = generation
         if generation.in_prefill:
             self.reply.cached_tokens = generation.cached_tokens
-            self._progress(*prefill_progress(generation))
+            self._show_prefill(*prefill_progress(generation))
         else:
             self._transcriber.flush()
 
-    def _progress(self, done: int, total: int) -> None:
-        if total > _LONG_PROMPT:
-            line = f"Reading the prompt: {done:,} of {total:,} tokens"
-            self._status("" if done == total else line)
-            if done % 512 == 0 and not sys.stderr.isatty():
-                note(line)
+    def _show_prefill(self, done: int, total: int) -> None:
+        if done == total:
+            self._progress.clear()
+        elif total > _LONG_PROMPT:
+            self._progress.show(f"Reading the prompt: {done:,} of {total:,} tokens", done / total)
         if done < total:
             signals.check()
 
@@ -118,8 +121,8 @@ class Screen:
             self._withheld += piece.spans
         elif self._prints_text:
             self._write(piece.spans)
-        elif args.edit:
-            self._status(f"Editing: line {reply.text.count(chr(10)) + 1:,}")
+        elif args.mode == "edit":
+            self._progress.show(f"Editing: line {reply.text.count(chr(10)) + 1:,}")
 
     def _write(self, spans: Sequence[Span], finish_reason: str | None = None) -> None:
         text = "".join(span.text for span in spans)
@@ -146,9 +149,3 @@ class Screen:
             shown = escape_controls(shown) if color or sys.stdout.isatty() else shown
             sys.stdout.write(green(shown, bool(is_guess and color)))
         sys.stdout.flush()
-
-    def _status(self, line: str) -> None:
-        """A line that the next one overwrites."""
-        if (line or self._has_status) and sys.stderr.isatty() and not self._args.quiet:
-            to_stderr(f"\r\x1b[K{line}")
-            self._has_status = bool(line)

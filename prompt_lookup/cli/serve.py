@@ -3,33 +3,32 @@
 import json
 from ipaddress import ip_address
 
-from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.cli import from_flags
 from prompt_lookup.cli.command import INTERRUPTED, run_idle_hooks
-from prompt_lookup.cli.inputs import Inputs
-from prompt_lookup.cli.listening import api_key
-from prompt_lookup.cli.settings import Settings
+from prompt_lookup.cli.inputs import gather, load_model
+from prompt_lookup.cli.listening import api_key, listen
+from prompt_lookup.cli.settings import ServeSettings
 from prompt_lookup.cli.stderr import never_waiting_for_stderr, release_notes, say
-from prompt_lookup.core.runner import Runner
 from prompt_lookup.loading.hub import default_model
 from prompt_lookup.system import signals
 
 
-def run(args: Settings, given: Inputs, model: Runner, tokenizer: Tokenizer) -> int:
-    from prompt_lookup.server.app import Options, serve  # here, since its libraries are an extra
+def run(args: ServeSettings) -> int:
+    given = gather(args)
+    listener = listen(args)
+    model, tokenizer = load_model(args)
+    from prompt_lookup.server.app import Options, serve  # `listen` has checked for its libraries
 
-    assert given.listener
-    host, port = given.listener.getsockname()[:2]
+    host, port = listener.getsockname()[:2]
     options = Options(
         name=args.model or default_model(),
-        defaults=args.of_a_request,
-        max_tokens=args.max_tokens,
+        defaults=given.query,
         api_key=api_key(args),
         hosts=(host, args.host) if ip_address(host).is_loopback else None,
         origins=args.allowed_origins,
         control_tokens=args.control_tokens,
     )
-    shown = Settings.host if ip_address(host).is_unspecified else host
+    shown = ServeSettings.host if ip_address(host).is_unspecified else host
     url = f"http://[{shown}]:{port}/v1" if ":" in shown else f"http://{shown}:{port}/v1"
     body = json.dumps({"messages": [{"role": "user", "content": "Hello"}]})
     key = " -H 'Authorization: Bearer YOUR_KEY'" if options.api_key else ""
@@ -47,5 +46,5 @@ def run(args: Settings, given: Inputs, model: Runner, tokenizer: Tokenizer) -> i
     engine = from_flags.engine(args, given, model, tokenizer)
     # A signal waits for the end of a pass. Raised within one, a library might swallow it.
     with never_waiting_for_stderr(), signals.deferred():
-        serve(engine, options, given.listener, announce, between_passes)
+        serve(engine, options, listener, announce, between_passes)
     return INTERRUPTED

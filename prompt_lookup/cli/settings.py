@@ -1,35 +1,24 @@
-"""Every flag of main.py. To add one, add a line here; `args.NAME` then has its value."""
+"""Every flag of main.py, in groups, and the groups that each mode takes.
+
+To add a flag, add a line to a group. `args.NAME` then holds its value.
+"""
 
 import json
 import re
 from argparse import ArgumentTypeError, BooleanOptionalAction
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
-from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 from prompt_lookup.cli.command import ranged
 from prompt_lookup.cli.texts import LIMIT
-from prompt_lookup.core import ranges
-from prompt_lookup.core.ranges import MAX_TOKENS, SAMPLING, Range
+from prompt_lookup.core.errors import SettingError
+from prompt_lookup.core.ranges import BIAS, MAX_TOKENS, PARALLEL, Range
+from prompt_lookup.engine.query import RANGES, checked
 
-RETRY_TEMP = 0.7  # a greedy reply would only come again
+RETRY_TEMP = 0.7  # a greedy retry would only repeat the reply
 KEY_VARIABLE = "PROMPT_LOOKUP_API_KEY"
-
-# Stored work is reused only under the same settings. A new setting counts, unless it is named here.
-_CHANGE_NO_REPLY = """
-    chat edit write allow_deletions force undo check check_timeout retries batch output report
-    prompt_cache prompt_cache_size drafter n_draft ngram_max ngram_min short_tail most_recent
-    no_prior draft_from draft_model remember color explain trace compare json quiet serve host port
-    api_key allowed_origins cache_memory parallel
-"""
-_COUNT_BY_THEIR_CONTENT = "model adapter_path prompt file json_schema"
-# These change a reply, but not the keys and values of a given text.
-_COME_AFTER_THE_CACHE = """
-    system raw no_thinking chat_template_config prefill_response context max_tokens temp top_p top_k
-    min_p repetition_penalty seed frequency_penalty presence_penalty logit_bias logprobs stop
-    control_tokens
-"""
 
 
 def spelt(name: str) -> str:
@@ -45,9 +34,22 @@ def switch(help: str) -> Any:
     return field(default=False, metadata={"help": help})
 
 
-def number(default: float | None, allowed: Range, help: str, **options: object) -> Any:
+def number(default: float | None, allowed: Range | str, help: str, **options: object) -> Any:
+    """`allowed` is a range, or the name of the `Query` setting that validates the value."""
     help += f" (default: {default:g})" if default else ""
-    return flag(default, "N", help, type=ranged(allowed), **options)
+    parse = _setting(allowed) if isinstance(allowed, str) else ranged(allowed)
+    return flag(default, "N", help, type=parse, **options)
+
+
+def _setting(name: str) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        is_integer = RANGES[name].kind is int and text.lstrip("-").isdecimal()
+        try:
+            return checked(name, int(text) if is_integer else float(text))
+        except SettingError:
+            raise ArgumentTypeError(f"{text} is out of range: use {RANGES[name]}") from None
+
+    return number
 
 
 def _filled(text: str) -> str:
@@ -67,9 +69,9 @@ def _bias(text: str) -> dict[str, float]:
     with suppress(ValueError, AttributeError, RecursionError):
         token, _, amount = text.partition("=")
         bias = json.loads(text) if text.lstrip().startswith("{") else {token: float(amount)}
-        if all(key.isdecimal() and value in ranges.BIAS for key, value in bias.items()):
-            return bias
-    raise ArgumentTypeError(f"give a token's id and {ranges.BIAS}, as in 42=-100")
+        checked("logit_bias", bias)
+        return bias
+    raise ArgumentTypeError(f"give a token's id and {BIAS}, as in 42=-100")
 
 
 def _origins(text: str) -> list[str]:
@@ -88,41 +90,49 @@ def _json_object(text: str) -> dict[str, object]:
 
 
 @dataclass(frozen=True)
-class InputFlags:
+class PromptFlags:
     """input"""
 
     prompt: str | None = flag(None, "TEXT", "what to ask; - reads stdin", aliases=["-p"])
-    file: tuple[str, ...] = flag((), "PATH", f"text to put before it; repeatable, {LIMIT} in all")
-    system: str | None = flag(None, "TEXT", "a system prompt", aliases=["--system-prompt"])
-    raw: bool = switch("continue the text as it is, with no chat template")
-    no_thinking: bool = switch("have a model that thinks answer at once")
-    chat_template_config: dict[str, object] | None = flag(
-        None, "JSON", "variables for the chat template", type=_json_object
-    )
-    prefill_response: str | None = flag(None, "TEXT", "begin the reply with this")
-    chat: bool = switch("hold a conversation")
-    batch: str | None = flag(
-        None,
-        "FILE",
-        "answer each request, or each record whose {fields} --prompt names; - reads stdin",
-        type=_filled,
-    )
-    output: str | None = flag(None, "FILE", "with --batch, write here, and resume", type=_path)
-    report: bool = switch("check and time this machine; print one page")
+    system: str | None = flag(None, "TEXT", "a system prompt", aliases=["-s", "--system-prompt"])
 
 
 @dataclass(frozen=True)
-class EditFlags:
-    """editing, as --prompt says"""
+class FileFlags:
+    """input"""
 
-    edit: tuple[str, ...] = flag((), "PATH", "or PATH:40-75, or PATH::name; repeatable", type=_path)
-    write: bool = switch("apply the diff")
-    allow_deletions: bool = switch("accept a loss of code or text")
-    force: bool = switch("accept whatever the guards find")
-    check: str | None = flag(None, "COMMAND", "keep the edit only if this succeeds", type=_path)
-    check_timeout: float = number(600, Range(float, 0.01, 10**6), "seconds for the check")
-    retries: int | None = number(None, Range(int, 0, 20), "default: 0, but 1 with --check")
-    undo: str | None = flag(None, "PATH", "take back the last edit [of PATH]", nargs="?", const="")
+    file: tuple[str, ...] = flag(
+        (),
+        "PATH",
+        f"a file, PATH:1-20 or PATH::name to put before the prompt; repeatable, {LIMIT} in all",
+        aliases=["-f"],
+    )
+
+
+@dataclass(frozen=True)
+class RawFlags:
+    """input"""
+
+    raw: bool = switch("continue the text as it is, with no chat template")
+
+
+@dataclass(frozen=True)
+class TemplateFlags:
+    """input"""
+
+    no_thinking: bool = switch("make a reasoning model answer without thinking first")
+    chat_template_config: dict[str, object] | None = flag(
+        None, "JSON", "variables for the chat template", type=_json_object
+    )
+
+
+@dataclass(frozen=True)
+class ShapeFlags:
+    """the form of the reply"""
+
+    prefill_response: str | None = flag(None, "TEXT", "begin the reply with this text")
+    stop: tuple[str, ...] = flag((), "TEXT", "end the reply before this text; repeatable")
+    json_schema: str | None = flag(None, "PATH|JSON", "constrain the reply to this JSON schema")
 
 
 @dataclass(frozen=True)
@@ -132,18 +142,24 @@ class ModelFlags:
     model: str | None = flag(
         None,
         "MODEL",
-        "a folder or a Hugging Face repo id (default: ./mlx_model if it exists; else "
-        "Mistral-7B-Instruct in 4 bits with a GPU, and SmolLM2-360M-Instruct without)",
+        "a folder or a Hugging Face repo id (default: ./mlx_model if it exists; otherwise "
+        "Mistral-7B-Instruct in 4 bits with a GPU, and SmolLM2-360M-Instruct without one)",
     )
     dtype: str | None = flag(
-        None, None, "default: the weights' own", choices=["float32", "float16", "bfloat16"]
+        None, None, "default: that of the weights", choices=["float32", "float16", "bfloat16"]
     )
-    pure_mlx: bool = switch("without a GPU, still run the code that a Mac runs")
-    adapter_path: str | None = flag(None, "DIR", "a LoRA adapter of mlx-lm's", type=_path)
-    distributed: bool = switch("split it over the ranks that mlx.launch starts")
-    context: int | None = number(None, Range(int, 2), "lower the model's context to N")
-    prompt_cache: str | None = flag(None, "DIR", "keep what was read of long prompts", type=_path)
-    prompt_cache_size: float = number(10, Range(float, 0, 100_000), "GB that that folder may hold")
+    pure_mlx: bool = switch("run the code that a Mac runs, even without a GPU")
+    adapter_path: str | None = flag(None, "DIR", "a LoRA adapter in mlx-lm's format", type=_path)
+    distributed: bool = switch("split the model over the ranks that mlx.launch starts")
+    context: int | None = number(None, Range(int, 2), "lower the model's context to N tokens")
+
+
+@dataclass(frozen=True)
+class PromptCacheFlags:
+    """model"""
+
+    prompt_cache: str | None = flag(None, "DIR", "store the KV cache of long prompts", type=_path)
+    prompt_cache_size: float = number(10, Range(float, 0, 100_000), "that folder's limit, in GB")
 
 
 @dataclass(frozen=True)
@@ -151,23 +167,37 @@ class SamplingFlags:
     """sampling"""
 
     max_tokens: int | None = number(
-        None, Range(int, 1), f"default: {MAX_TOKENS}; with --edit, enough", aliases=["-m"]
+        None,
+        "max_tokens",
+        f"the longest reply (default: {MAX_TOKENS}; with --edit, enough for the text)",
+        aliases=["-m"],
     )
-    temp: float = number(0.0, SAMPLING["temp"], "the temperature (default: 0, greedy)")
-    top_p: float = number(1.0, SAMPLING["top_p"], "keep this share of the probability")
-    top_k: int = number(0, SAMPLING["top_k"], "keep the N likeliest tokens")
-    min_p: float = number(0.0, SAMPLING["min_p"], "drop tokens below N times the best")
+    temp: float = number(
+        0.0, "temp", "the temperature (default: 0, which is greedy)", aliases=["--temperature"]
+    )
+    top_p: float = number(1.0, "top_p", "keep this share of the probability")
+    top_k: int = number(0, "top_k", "keep the N likeliest tokens")
+    min_p: float = number(0.0, "min_p", "drop tokens below N times the highest probability")
     repetition_penalty: float = number(
-        1.0, SAMPLING["repetition_penalty"], "above 1, discourages tokens that the text has"
+        1.0, "repetition_penalty", "above 1, discourages tokens that are already in the text"
     )
-    seed: int | None = number(None, SAMPLING["seed"], "default: random, and printed")
-    frequency_penalty: float = number(0.0, ranges.PENALTY, "taken off a token's logit for each use")
-    presence_penalty: float = number(0.0, ranges.PENALTY, "taken off once, if it was used at all")
+    seed: int | None = number(
+        None, "seed", "the random seed (default: a new one, which is printed)"
+    )
+    frequency_penalty: float = number(0.0, "frequency_penalty", "lower a logit for each use")
+    presence_penalty: float = number(0.0, "presence_penalty", "lower a logit once, after any use")
     logit_bias: tuple[dict[str, float], ...] = flag(
         (), "ID=B", "add B, from -100 to 100, to that token's logit; repeatable", type=_bias
     )
-    stop: tuple[str, ...] = flag((), "TEXT", "end before this; repeatable", type=_filled)
-    json_schema: str | None = flag(None, "PATH", "hold the reply to this JSON schema")
+
+
+@dataclass(frozen=True)
+class LogprobFlags:
+    """output"""
+
+    logprobs: int | None = number(
+        None, "logprobs", "in JSON, score each token and N alternatives", nargs="?", const=0
+    )
 
 
 @dataclass(frozen=True)
@@ -183,30 +213,65 @@ class DraftingFlags:
     )
     ngram_max: int | None = number(None, Range(int, 1, 32), "longest n-gram (4; lookup 3)")
     ngram_min: int | None = number(None, Range(int, 1, 32), "shortest n-gram (1)")
-    short_tail: bool = switch("lookup: use a match with fewer than --n-draft tokens after it too")
-    most_recent: bool = switch("lookup: take the latest match, and not the first")
-    no_prior: bool = switch("auto: guess from the text alone")
-    draft_from: tuple[str, ...] = flag((), "PATH", "text to copy from, unseen by the model")
-    draft_model: str | None = flag(None, "MODEL", "a small model to guess with")
-    remember: str | None = flag(None, "PATH", "auto: keep what it learns here", type=_path)
+    short_tail: bool = switch("lookup: also use a match with fewer than --n-draft tokens after it")
+    most_recent: bool = switch("lookup: use the latest match instead of the first")
+    no_prior: bool = switch("auto: guess from the text alone, without the built-in n-gram prior")
+    draft_from: tuple[str, ...] = flag((), "PATH", "text to copy from, which the model never sees")
+    draft_model: str | None = flag(None, "MODEL", "a small model that drafts new text")
+    remember: str | None = flag(None, "PATH", "auto: learn across runs in this file", type=_path)
 
 
 @dataclass(frozen=True)
-class OutputFlags:
+class DisplayFlags:
     """output"""
 
     color: bool = field(
         default=None,  # type: ignore[assignment]  # until flags.py has looked at the terminal
-        metadata={"help": "kept guesses in green", "action": BooleanOptionalAction},
+        metadata={"help": "show accepted guesses in green", "action": BooleanOptionalAction},
     )
     explain: bool = switch("show each pass's draft and verdict on stderr")
-    trace: str | None = flag(None, "FILE.html", "write a page of the reply's passes", type=_path)
-    compare: bool = switch("also decode plainly; report speed-up and sameness")
-    json: bool = switch("print one JSON object in place of the stream")
-    logprobs: int | None = number(
-        None, ranges.LOGPROBS, "in JSON, score each token and N rivals", nargs="?", const=0
+    trace: str | None = flag(None, "FILE.html", "write a web page of the passes", type=_path)
+    compare: bool = switch("also decode without drafts, and compare the speed and the tokens")
+    json: bool = switch("print JSON instead of text")
+
+
+@dataclass(frozen=True)
+class EngineFlags:
+    """batching"""
+
+    parallel: int = number(4, PARALLEL, "the number of replies that share a pass")
+    cache_memory: float = number(2, Range(float, 0, 10_000), "the memory for KV caches, in GB")
+
+
+@dataclass(frozen=True)
+class EditFlags:
+    """editing"""
+
+    edit: tuple[str, ...] = flag(
+        (), "PATH", "the file, PATH:40-75 or PATH::name to change; repeatable", type=_path
     )
-    quiet: bool = switch("print no statistics, progress or notes")
+    write: bool = switch("apply the diff")
+    allow_deletions: bool = switch("accept an edit that removes or changes existing text")
+    force: bool = switch("accept an edit whatever the guards find")
+    check: str | None = flag(None, "COMMAND", "keep the edit only if this succeeds", type=_path)
+    check_timeout: float = number(600, Range(float, 0.01, 10**6), "seconds allowed for the check")
+    retries: int | None = number(None, Range(int, 0, 20), "extra tries (default: 0; --check: 1)")
+
+
+@dataclass(frozen=True)
+class BatchFlags:
+    """batching"""
+
+    batch: str = flag(
+        None,
+        "FILE",
+        "answer each request, or each record whose {fields} --prompt names; - reads stdin",
+        type=_filled,
+    )
+    output: str | None = flag(
+        None, "FILE", "write JSON lines here, or a table if FILE ends in .csv; resumes", type=_path
+    )
+    json: bool = switch("write JSON lines, whatever the name of --output")
 
 
 @dataclass(frozen=True)
@@ -214,57 +279,119 @@ class ServerFlags:
     """server"""
 
     serve: bool = switch("answer requests in OpenAI's and Anthropic's protocols")
-    host: str = flag("127.0.0.1", "H", "default: %(default)s; any but loopback needs --api-key")
-    port: int = number(8080, Range(int, 0, 65535), "0 takes any free one")
+    host: str = flag("127.0.0.1", "H", "default: 127.0.0.1; any but loopback needs --api-key")
+    port: int = number(8080, Range(int, 0, 65535), "the port; 0 takes any free one")
     api_key: str | None = flag(None, "K", f"the key that requests must give (or {KEY_VARIABLE})")
     allowed_origins: tuple[str, ...] = flag(
-        (), "URL,...", "web pages that may ask (default: none)", type=_origins, action="extend"
+        (), "URL,...", "web pages that may connect (default: none)", type=_origins, action="extend"
     )
-    control_tokens: bool = switch("let a raw prompt spell control tokens")
-    cache_memory: float = number(2, Range(float, 0, 10_000), "GB for caches, also with --batch")
-    parallel: int = number(4, ranges.PARALLEL, "replies that share a pass, also with --batch")
+    control_tokens: bool = switch("let a raw prompt spell out control tokens")
 
 
-GROUPS = InputFlags, EditFlags, ModelFlags, SamplingFlags, DraftingFlags, OutputFlags, ServerFlags
+# These groups never change a reply, so stored work stays valid when they differ.
+_CHANGE_NO_REPLY = DraftingFlags, PromptCacheFlags, DisplayFlags, EngineFlags, BatchFlags
+# These may change a reply, but not the keys and values of a given text.
+_CHANGE_NO_CACHE = PromptFlags, FileFlags, RawFlags, TemplateFlags, ShapeFlags, SamplingFlags
+_HASHED_BY_CONTENT = "model", "adapter_path", "prompt", "json_schema"
 
 
 @dataclass(frozen=True)
-class Settings(
-    InputFlags, EditFlags, ModelFlags, SamplingFlags, DraftingFlags, OutputFlags, ServerFlags
+class Settings:
+    """output"""
+
+    mode: ClassVar[str]  # the flag that selects the mode
+    quiet: bool = switch("print no statistics, progress or notes")
+
+
+@dataclass(frozen=True)
+class ModelSettings(ModelFlags, Settings):
+    pass
+
+
+@dataclass(frozen=True)
+class DecodingSettings(
+    DraftingFlags, SamplingFlags, PromptCacheFlags, ModelSettings, TemplateFlags
 ):
-    @cached_property
-    def stated(self) -> dict[str, object]:
-        """Those that are not at their defaults."""
-        values = vars(self)
-        return {x.name: values[x.name] for x in fields(self) if values[x.name] != x.default}
+    """What all modes that answer prompts have in common."""
 
     def deciding(self, only_the_cache: bool = False) -> dict[str, object]:
-        """For a fingerprint. One at its default is left out, so a new flag changes no old one."""
-        exempt = f"{_CHANGE_NO_REPLY} {_COUNT_BY_THEIR_CONTENT}".split()
-        exempt += _COME_AFTER_THE_CACHE.split() if only_the_cache else []
-        return {name: value for name, value in self.stated.items() if name not in exempt}
+        """Return the settings for a fingerprint of stored work.
 
-    @property
-    def of_a_request(self) -> dict[str, Any]:
-        """The settings for `Request.to`. A line of a batch or an HTTP request may override them."""
-        same = {name: vars(self)[name] for name in (*SAMPLING, "logprobs", "stop")}
-        bias = {token: amount for given in self.logit_bias for token, amount in given.items()}
-        same["chat_template_kwargs"] = self.template_options
-        return same | {"logit_bias": bias, "max_tokens": self.max_tokens or MAX_TOKENS}
+        Defaults are left out, so that adding a flag does not change an old fingerprint.
+        """
+        groups = [Settings, *_CHANGE_NO_REPLY]
+        if only_the_cache:
+            groups += [*_CHANGE_NO_CACHE, LogprobFlags, EditFlags, ServerFlags]
+        exempt = {*_HASHED_BY_CONTENT, *(each.name for group in groups for each in fields(group))}
+        exempt |= {"chat", "context"} if only_the_cache else set()
+        values = vars(self)
+        stated = (each.name for each in fields(self) if values[each.name] != each.default)
+        return {name: values[name] for name in stated if name not in exempt}
 
-    @property
-    def template_options(self) -> dict[str, object]:
-        """Variables for the chat template. Templates know the switch for thought by two names."""
-        off = dict.fromkeys(("enable_thinking", "thinking"), False) if self.no_thinking else {}
-        return {**(self.chat_template_config or {}), **off}
 
-    @property
-    def mode(self) -> str:
-        """The job, unless it is one plain prompt and its reply."""
-        modes = "undo", "serve", "batch", "report", "chat", "edit"
-        return next((name for name in modes if name in self.stated), "")
+@dataclass(frozen=True)
+class ReplySettings(DisplayFlags, LogprobFlags, DecodingSettings, FileFlags, PromptFlags):
+    """What the modes that print one reply at a time have in common."""
 
-    @property
-    def stdin_readers(self) -> int:
-        paths = [self.prompt, *self.file, *self.draft_from, self.json_schema, self.batch]
-        return paths.count("-") + self.chat
+
+@dataclass(frozen=True)
+class PromptSettings(ShapeFlags, ReplySettings, RawFlags):
+    mode = "prompt"
+
+
+@dataclass(frozen=True)
+class ChatSettings(ShapeFlags, ReplySettings):
+    """chat"""
+
+    mode = "chat"
+    chat: bool = switch("hold a conversation; /help lists its commands")
+
+
+@dataclass(frozen=True)
+class EditSettings(ReplySettings, EditFlags):
+    mode = "edit"
+
+
+@dataclass(frozen=True)
+class BatchSettings(
+    LogprobFlags, ShapeFlags, DecodingSettings, RawFlags, PromptFlags, EngineFlags, BatchFlags
+):
+    mode = "batch"
+
+
+@dataclass(frozen=True)
+class ServeSettings(DecodingSettings, EngineFlags, ServerFlags):
+    mode = "serve"
+
+
+@dataclass(frozen=True)
+class ReportSettings(ModelSettings):
+    """report"""
+
+    mode = "report"
+    report: bool = switch("check and time this machine, and print one page")
+    max_tokens: int | None = number(
+        None, "max_tokens", "of each reply (default: 64)", aliases=["-m"]
+    )
+    draft_model: str | None = flag(None, "MODEL", "also time auto with this draft model")
+    json: bool = switch("print JSON instead of text")
+
+
+@dataclass(frozen=True)
+class UndoSettings(Settings):
+    """undo"""
+
+    mode = "undo"
+    undo: str = flag(None, "PATH", "take back the last edit [of PATH]", nargs="?", const="")
+
+
+# The first mode whose flag is given is the one that runs.
+MODES = (
+    UndoSettings,
+    ServeSettings,
+    BatchSettings,
+    ReportSettings,
+    EditSettings,
+    ChatSettings,
+    PromptSettings,
+)

@@ -84,6 +84,10 @@ def be_quiet() -> None:
     _log.setLevel(logging.ERROR)
 
 
+def is_quiet() -> bool:
+    return not _log.isEnabledFor(logging.INFO)
+
+
 class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         say(record.getMessage())

@@ -45,15 +45,6 @@ def as_text(data: bytes, name: str) -> str:
     return text
 
 
-def read_files(paths: Sequence[str]) -> list[str]:
-    """The text of each file. The limit on size holds for all of them together."""
-    texts: list[str] = []
-    for path in paths:
-        room = MAX_BYTES - sum(len(text.encode()) for text in texts)
-        texts.append(as_text(read_bytes(path, room), path))
-    return texts
-
-
 class File(NamedTuple):
     """One that the model is to read."""
 
@@ -65,6 +56,30 @@ class File(NamedTuple):
         return "stdin" if self.path == "-" else os.fsencode(self.path).decode(errors="replace")
 
 
+def read_files(names: Sequence[str]) -> list[File]:
+    """Read each file, or the part of it that PATH:FIRST-LAST or PATH::NAME selects."""
+    files = []
+    room = MAX_BYTES
+    for name in names:
+        if ":" in name and not os.path.lexists(name):
+            from prompt_lookup.editing.parts import find_parts  # a whole file needs no parser
+
+            parts = find_parts([name], read_utf8)
+            text = join(["\n".join(part.lines) + "\n" for part in parts])
+            _within(text.encode(), name, room)
+        else:
+            text = as_text(read_bytes(name, room), name)
+        room -= len(text.encode())
+        files.append(File(name, text))
+    return files
+
+
+def read_utf8(path: str) -> bytes:
+    """Return a file's exact bytes, after checking that they are text."""
+    as_text(data := read_bytes(path), path)
+    return data
+
+
 def named(files: Sequence[File], among: int) -> list[str]:
     """Their texts. If the model gets several files in all, it is told which is which."""
     if among < 2:
@@ -72,12 +87,14 @@ def named(files: Sequence[File], among: int) -> list[str]:
     return [f"File: {file.name}\n{file.text}" for file in files if file.text.strip()]
 
 
-def read_schema(path: str) -> Any:
+def read_schema(given: str) -> Any:
+    """Read a schema from a file, or from the argument itself if that is JSON."""
     from prompt_lookup.chat.grammars.grammar import compile_grammar
     from prompt_lookup.chat.grammars.wrappers import unwrapped
 
-    with reading(path, "give a JSON schema"):
-        schema = unwrapped(json.loads(read_bytes(path)))
+    is_inline = given.lstrip().startswith("{") and not os.path.exists(given)
+    with reading("--json-schema" if is_inline else given, "give a JSON schema"):
+        schema = unwrapped(json.loads(given if is_inline else read_bytes(given)))
     compile_grammar(f"start: {pl.Grammar.json_rule(schema)}")
     return schema
 

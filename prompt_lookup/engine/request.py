@@ -1,25 +1,21 @@
-"""All that decides one reply. It checks itself, so every front end takes the same values."""
+"""A `Request` is a `Query` that has been encoded for one model, and is ready to be decoded."""
 
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from numbers import Integral
 from typing import Any
 
-from prompt_lookup.chat.prompts import Prompt
+from prompt_lookup.chat.prompts import Prompt, chat_prompt, raw_prompt
 from prompt_lookup.chat.replies.constraint import constraint_for
 from prompt_lookup.chat.replies.reply_format import ReplyFormat
 from prompt_lookup.chat.tokenizer import Tokenizer
-from prompt_lookup.core.errors import SettingError
-from prompt_lookup.core.ranges import BIAS, LOGPROBS, MAX_TOKENS, SAMPLING, Range
+from prompt_lookup.core.errors import InputError, SettingError
+from prompt_lookup.core.ranges import MAX_TOKENS
 from prompt_lookup.core.sampling import Constraint, Sampler
 from prompt_lookup.core.target import Target, checked_prompt
-from prompt_lookup.engine.text import stop_strings
+from prompt_lookup.engine.query import N_SEEDS, Query
 
-# What a user may set, under these names, by a flag, in a line of a batch or in an HTTP request.
-SETTINGS = (*SAMPLING, "logit_bias", "logprobs", "max_tokens", "stop")
-_NEVER = -1e9  # a bias that no logit makes up for
-_SEEDS = 2**63
+_BANNED = -1e9  # a bias that no logit can overcome
 
 
 @dataclass(frozen=True)
@@ -29,75 +25,106 @@ class Request:
     sampler: Sampler = field(default_factory=Sampler)
     stop: Sequence[str] = ()
     grammar: Constraint | None = None
-    logprobs: int | None = None  # if set, each token is scored, with this many rivals
+    logprobs: int | None = None  # if set, each token is scored, with this many alternatives
     continues: bool = False  # keep a space that begins the reply
-    reply_format: ReplyFormat | None = None  # tells the thought, the answer and the calls apart
+    reply_format: ReplyFormat | None = None  # separates the thought, the answer and the tool calls
     has_schema: bool = False
-    # These only save time.
+    # The remaining fields affect only the speed.
     prediction: Sequence[int] = ()  # text to copy from, for this request alone
     checkpoints: Sequence[int] = ()  # lengths of the prefixes that later prompts may share
-    is_keystroke: bool = False  # an editor's prompt, which makes its last one useless
+    is_keystroke: bool = False  # an editor's prompt, which supersedes that editor's previous one
 
-    def __post_init__(self) -> None:
-        Range(int, 1).check("max_tokens", self.max_tokens)
-        if self.logprobs is not None:
-            LOGPROBS.check("logprobs", self.logprobs)
-        object.__setattr__(self, "stop", stop_strings(self.stop))
-
-    @classmethod
-    def to(
-        cls,
-        model: Target,
-        prompt: Prompt,
-        settings: Mapping[str, Any],
-        prediction: Sequence[int] = (),
-    ) -> "Request":
-        """From the user's `SETTINGS`, where None is the default."""
-        ids = checked_prompt(prompt.ids, model)
-        stated = {name: settings[name] for name in SETTINGS if settings.get(name) is not None}
-        for name in ("max_tokens", "top_k", "seed", "logprobs"):  # to JSON, 2.0 is an integer
-            if isinstance(value := stated.get(name), float) and value.is_integer():
-                stated[name] = int(value)
-        stated.setdefault("seed", secrets.randbelow(10**6))
-        if isinstance(stated.get("logprobs"), bool):
-            stated["logprobs"] = 0 if stated["logprobs"] else None
-
-        bias = dict.fromkeys(prompt.banned, _NEVER)
-        bias |= _read_bias(stated.pop("logit_bias", {}), model.args.vocab_size)
-        sampling = {name: stated.pop(name) for name in SAMPLING if name in stated}
-        sampler = Sampler(**sampling, bias=tuple(bias.items()), prompt_length=len(ids))
-        return cls(
-            ids,
-            sampler=sampler,
-            continues=prompt.continues,
-            reply_format=prompt.reply_format,
-            prediction=prediction,
-            checkpoints=prompt.checkpoints,
-            **stated,
+    def with_grammar(self, query: Query, tokenizer: Tokenizer) -> "Request":
+        """Return a copy whose answer follows the schema, and whose calls follow their tools."""
+        schema = query.json_schema
+        grammar = constraint_for(
+            tokenizer, self.reply_format, schema, query.must_call, self.max_tokens
         )
-
-    def held_to(self, tokenizer: Tokenizer, schema: Any, must_call: bool = False) -> "Request":
-        """The same request, whose answer follows `schema`, and whose calls follow their tools'."""
-        grammar = constraint_for(tokenizer, self.reply_format, schema, must_call, self.max_tokens)
         return replace(self, grammar=grammar, has_schema=schema is not None)
 
     def reseeded(self, step: int) -> "Request":
-        """The same request, with a seed that is `step` higher."""
-        seed = (self.sampler.seed + step) % _SEEDS
+        """Return a copy whose seed is higher by `step`."""
+        seed = (self.sampler.seed + step) % N_SEEDS
         return replace(self, sampler=replace(self.sampler, seed=seed))
 
 
-def _read_bias(given: Any, vocab_size: int) -> dict[int, float]:
-    """The keys of JSON are text, so an id may be either text or a number."""
-    wrong = SettingError(
-        "logit_bias", f"logit_bias must give some of the model's own ids, each with {BIAS}"
+def build_request(
+    query: Query,
+    model: Target,
+    tokenizer: Tokenizer,
+    prompt: Prompt | None = None,  # if the caller has encoded it already
+    defer_grammar: bool = False,  # if the caller will call `with_grammar`, which may be slow
+) -> Request:
+    prompt = prompt or encode(query, model, tokenizer)
+    ids = checked_prompt(prompt.ids, model)
+    if not all(0 <= token < model.args.vocab_size for token in query.logit_bias):
+        raise SettingError("logit_bias", "logit_bias has an id that the model lacks; remove it")
+    bias = {**dict.fromkeys(prompt.banned, _BANNED), **query.logit_bias}
+    sampling: dict[str, Any] = {"seed": secrets.randbelow(10**6), **query.sampling}
+    request = Request(
+        ids,
+        query.max_tokens or MAX_TOKENS,
+        Sampler(**sampling, bias=tuple(bias.items()), prompt_length=len(ids)),
+        query.stop,
+        logprobs=query.logprobs,
+        continues=prompt.continues,
+        reply_format=prompt.reply_format,
+        checkpoints=prompt.checkpoints,
     )
-    if not isinstance(given, Mapping):
-        raise wrong
-    bias = {}
-    for key, amount in given.items():
-        token = int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 10 else key
-        if not (isinstance(token, Integral) and 0 <= int(token) < vocab_size and amount in BIAS):
-            raise wrong
-        bias[int(token)] = amount
-    return bias
+    return request if defer_grammar else request.with_grammar(query, tokenizer)
+
+
+def encode(query: Query, model: Target, tokenizer: Tokenizer) -> Prompt:
+    """Encode the query's text, in the chat template unless it is raw or the model has none."""
+    if (query.prompt is None) == (query.messages is None):
+        raise InputError("give either a prompt or messages")
+    if query.prompt is not None and not (query.prompt if query.raw else query.prompt.strip()):
+        raise InputError("the prompt is empty; give it some text")
+    if query.prefill_response and query.is_constrained:
+        raise InputError("a schema cannot continue the assistant's text; drop prefill_response")
+    needs_template = query.prompt is None or query.system or query.prefill_response
+    if needs_template and query.raw:
+        raise InputError("messages, system and prefill_response need the chat template; drop raw")
+    text = followed_by(query.prompt or "", query.instruction)
+    if query.raw or not (needs_template or tokenizer.has_chat_template):
+        return raw_prompt(model, tokenizer, text)
+    return chat_prompt(
+        model,
+        tokenizer,
+        text if query.messages is None else _turns(query.messages, query.instruction),
+        query.system,
+        tools=query.tools,
+        prefix=query.prefill_response,
+        options=query.chat_template_kwargs,
+        holds_calls=bool(query.tools) and query.is_constrained,
+    )
+
+
+def followed_by(text: str, instruction: str) -> str:
+    return f"{text.rstrip()}\n\n{instruction}" if instruction else text
+
+
+def _turns(messages: Sequence[Any], instruction: str) -> list[Any]:
+    turns = [*map(_simplified, messages)]
+    if not (turns and instruction):
+        return turns
+    last = turns[-1]
+    if isinstance(last, str) and len(turns) % 2:
+        last = {"role": "user", "content": last}
+    is_from_user = isinstance(last, dict) and last.get("role") == "user"
+    if is_from_user and isinstance(last.get("content"), str):
+        return [*turns[:-1], last | {"content": followed_by(last["content"], instruction)}]
+    return [*turns, {"role": "user", "content": instruction}]
+
+
+def _simplified(turn: Any) -> Any:
+    """OpenAI's messages may have the role "developer", and may split their text into parts."""
+    if not isinstance(turn, Mapping):
+        return turn
+    turn = {**turn, "role": "system"} if turn.get("role") == "developer" else dict(turn)
+    parts = turn.get("content")
+    if parts and isinstance(parts, list):
+        texts = [part.get("text") if isinstance(part, Mapping) else None for part in parts]
+        if all(isinstance(text, str) for text in texts):
+            turn["content"] = "\n\n".join(map(str, texts))
+    return turn

@@ -8,12 +8,12 @@ from typing import NamedTuple
 from prompt_lookup.chat.prompts import reply_format_after
 from prompt_lookup.chat.replies.reply_format import ReplyFormat
 from prompt_lookup.chat.tokenizer import Tokenizer, check_tokenizer
-from prompt_lookup.core.errors import SettingError
 from prompt_lookup.core.sampling import Constraint, MayBeJson
 from prompt_lookup.core.target import checked_prompt
 from prompt_lookup.decoder import Generation, Step
 from prompt_lookup.engine.answer_mask import AnswerMask
 from prompt_lookup.engine.logprobs import Scored
+from prompt_lookup.engine.query import stop_strings
 from prompt_lookup.extensions.decoder import ExtendedDecoder
 
 
@@ -77,15 +77,6 @@ def stream_text(
         if piece.finish_reason:
             return
     yield text.finish()
-
-
-def stop_strings(stop: object) -> tuple[str, ...]:
-    stops = [stop] if isinstance(stop, str) else stop
-    if not (isinstance(stops, list | tuple) and all(isinstance(text, str) for text in stops)):
-        raise SettingError("stop", "stop is not text; give a string, or a list of strings")
-    if "" in stops:
-        raise SettingError("stop", "a stop string is empty; give it some text")
-    return tuple(stops)
 
 
 def prefill_progress(generation: Generation) -> tuple[int, int]:

@@ -25,6 +25,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from prompt_lookup.engine.engine import Engine
+from prompt_lookup.engine.query import Query
 from prompt_lookup.server import access, log
 from prompt_lookup.server.answer import Answer, never_silent
 from prompt_lookup.server.bodies import Refusal
@@ -44,8 +45,7 @@ _NAP = 0.2  # seconds; the main thread must wake to notice a signal that another
 @dataclass(frozen=True)
 class Options:
     name: str  # of the model
-    defaults: Mapping[str, Any]  # the settings for a request that leaves them out
-    max_tokens: int | None  # if the user has set a limit
+    defaults: Query  # the settings for a request that leaves them out
     api_key: str | None
     hosts: Collection[str] | None  # names besides loopback's own; None leaves it to the key
     origins: Collection[str] = ()  # the web pages that may ask
@@ -108,8 +108,9 @@ class _Api:
         body = await _read_body(request)
         planner = self._planner
         async with self._turn(self._planning, request):
-            options = self._settings.name, self._settings.max_tokens
-            exchange = await asyncio.to_thread(read_request, protocol, body, planner, *options)
+            exchange = await asyncio.to_thread(
+                read_request, protocol, body, planner, self._settings.name
+            )
             asked = exchange.request
             self._check_room()
             try:
@@ -119,7 +120,7 @@ class _Api:
                     log.refused(request, refusal)
                     return _stream(exchange.failing(refusal))
                 raise
-        if plan.has_tools or plan.schema is not None:
+        if plan.has_tools or plan.query.json_schema is not None:
             async with self._turn(self._compiling, request):
                 await asyncio.to_thread(planner.add_grammar, plan)
         answer = Answer(plan, asyncio.get_running_loop())

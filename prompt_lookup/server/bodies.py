@@ -7,9 +7,13 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import from_json
 
-# Fields that would change the answer, OpenAI's and other servers', with the values that do not.
-Json = dict[str, Any]  # as a client sent it, or as it is sent back
+from prompt_lookup.chat.grammars.wrappers import SCHEMA_FIELDS
+from prompt_lookup.engine.query import DECODING_KEYS
 
+Json = dict[str, Any]  # as a client sent it, or as it is sent back
+SETTING_FIELDS = {*DECODING_KEYS, *SCHEMA_FIELDS}  # these are passed on to `Query`
+
+# Fields of OpenAI's and other servers that would change the answer, with their neutral values.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "adapters": ("",),
     "add_generation_prompt": (True,),
@@ -60,7 +64,6 @@ _ELSEWHERE = (
     "instructions",
     "max_output_tokens",
     "output_format",
-    "temp",
     "output_config",
     "prefill_response",
     "raw",
@@ -146,30 +149,16 @@ class _StreamOptions(_Object):
 
 
 class Body(_Object):
-    model: str | None = None  # never looked at: there is one model, and it is loaded already
-    max_tokens: int | None = Field(None, ge=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
-    temperature: float | None = Field(None, ge=0, le=2)
-    top_p: float | None = Field(None, ge=0, le=1)
-    top_k: int | None = Field(None, ge=-1, lt=2**31)
-    min_p: float | None = Field(None, ge=0, le=1)
-    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
-    seed: int | None = None
-    stop: _List[str] | str | None = None
+    """The sampling settings are extra fields, which `Query` validates."""
+
+    model: str | None = None  # never read, because the server has only one model
+    max_tokens: Any = None
     stop_sequences: _List[str] | None = None
     n: int | None = Field(None, ge=1, le=MOST_CHOICES)
-    frequency_penalty: float | None = Field(None, ge=-2, le=2)
-    presence_penalty: float | None = Field(None, ge=-2, le=2)
-    logit_bias: dict[str, Any] | None = None
-    logprobs: bool | int | None = None
-    top_logprobs: int | None = Field(None, ge=0, le=20)
+    logprobs: Any = None
+    top_logprobs: Any = None
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
-    # Servers have all these ways to take a schema.
-    response_format: dict[str, Any] | None = None
-    json_schema: Any = None
-    structured_outputs: dict[str, Any] | None = None
-    guided_json: Any = None
     prediction: _Prediction | None = None
 
 
@@ -238,7 +227,7 @@ def read_body(kind: type[_Kind], body: bytes) -> _Kind:
 def shared_fields(body: dict[str, Any]) -> dict[str, Any]:
     """Whatever a chat takes or refuses means the same on another protocol's route."""
     own = {"messages", "tools", "tool_choice", "stream_options", "model", "only_reads"}
-    names = {*ChatBody.model_fields, *_UNSUPPORTED} - own
+    names = {*ChatBody.model_fields, *SETTING_FIELDS, *_UNSUPPORTED} - own
     return {name: value for name, value in body.items() if name in names}
 
 

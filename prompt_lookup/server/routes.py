@@ -17,11 +17,10 @@ ROUTES: dict[str, type[Exchange]] = {
 }
 
 
-def read_request(
-    protocol: type[Exchange], body: bytes, planner: Planner, name: str, max_tokens: int | None
-) -> Exchange:
-    """`name` is the model's, and `max_tokens` is the user's own limit, if any."""
+def read_request(protocol: type[Exchange], body: bytes, planner: Planner, name: str) -> Exchange:
+    """`name` is the model's name, for the response."""
     exchange = protocol(planner.readable(body), name)
-    if protocol is Responses:  # its clients send no limit, and retry a reply that is cut
-        exchange.request.max_tokens = exchange.request.max_tokens or max_tokens or planner.context
+    if protocol is Responses and exchange.request.max_tokens is None:
+        # This protocol's clients send no limit, and retry a reply that was cut.
+        exchange.request.max_tokens = planner.defaults.max_tokens or planner.context
     return exchange

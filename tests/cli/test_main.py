@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import weakref
+from itertools import count
 
 import pytest
 
@@ -227,9 +228,11 @@ def test_an_empty_file_does_not_pass_unnoticed(tmp_path, recite):
     assert "export is empty" in recite("a", "b", "--file", tmp_path / "export").err
 
 
-def test_a_long_prompt_reports_progress(command, mistral):
+def test_a_long_prompt_reports_progress(command, mistral, monkeypatch):
+    monkeypatch.setattr("prompt_lookup.cli.progress.monotonic", count(step=20).__next__)
     result = command("main", "--model", mistral, "-m", 1, "--prompt", "word " * 1100)
     assert "Reading the prompt: 1,024 of 1,10" in result.err
+    assert re.search(r"tokens, about \d+ s left", result.err)
 
 
 def test_the_default_model_is_the_local_folder_and_is_named(command, copy, monkeypatch):

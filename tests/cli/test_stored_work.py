@@ -35,13 +35,11 @@ def test_a_new_setting_counts_unless_it_opts_out():
     assert args.deciding(only_the_cache=True) == {"dtype": "float32"}
 
     @dataclass(frozen=True)
-    class Newer(settings.Settings):
+    class Newer(settings.BatchSettings):
         new_flag: int = 0
 
     assert Newer().deciding() == {}
     assert Newer(new_flag=1).deciding() == Newer(new_flag=1).deciding(True) == {"new_flag": 1}
-    exempt = settings._CHANGE_NO_REPLY, settings._COUNT_BY_THEIR_CONTENT
-    assert {*" ".join([*exempt, settings._COME_AFTER_THE_CACHE]).split()} <= {*vars(args)}
 
 
 @pytest.mark.slow

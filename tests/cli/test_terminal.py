@@ -136,6 +136,7 @@ def test_a_chat_has_commands_history_and_pasting(tmp_path, mistral, tokenizer):
     enter("/undo", "taken back")
     assert prompt_after("\x1b[A\x1b[A") == second
     enter("/clear", "cleared")
+    enter("/?", "/retry")
     enter("/file absent.txt", "error: cannot read absent.txt")
     enter("/nonsense", "(?s)no command.*/undo")
     (tmp_path / "my notes").write_text("Notes\n")

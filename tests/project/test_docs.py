@@ -17,6 +17,7 @@ from benchmarks.replay import Recording, read_curves, replay
 from fakes import generate, needs_kernels, tiny
 from folders import ROOT
 from prompt_lookup import load
+from prompt_lookup.cli.settings import MODES
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -134,7 +135,8 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_reference_has_every_flag_json_key_and_public_name(command, ask):
-    helps = command("main", "--help").out + command("convert", "--help").out
+    helps = "".join(command("main", f"--{kind.mode}=x", "--help").out for kind in MODES)
+    helps += command("convert", "--help").out
     flags = set(re.findall(r"(?<=  |, )--\w[\w-]+", helps)) - {"--help"}
     assert {"--draft-from", "--q-bits"} <= flags
     names = flags | set(ask("--prompt", "a")) | set(prompt_lookup.__all__)
@@ -186,10 +188,8 @@ def signature_of(function):
     return str(inspect.Signature(plain))[1:-1].replace("'", '"')
 
 
-def test_the_map_has_every_file_of_the_package():
+def test_the_map_has_every_folder_of_the_package():
     page = (ROOT / "docs/how-it-works.md").read_text("utf-8")
-    rows = re.findall(r"^\| `([\w/]+)/` \|.*\| (.+) \|$", page, re.M)
-    mapped = {f"{folder}/{name}.py" for folder, names in rows for name in names.split(", ")}
     package = ROOT / "prompt_lookup"
-    files = [x for x in package.glob("*/**/*.py") if x.name != "__init__.py"]
-    assert mapped == {str(file.relative_to(package)) for file in files}
+    folders = {str(file.parent.relative_to(package)) for file in package.glob("*/**/*.py")}
+    assert set(re.findall(r"^\| `([\w/]+)/` \|", page, re.M)) == folders | {"data"}

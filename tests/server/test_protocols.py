@@ -21,6 +21,7 @@ from fakes import Scripted
 from folders import CHATML, CHATML_MARKS, V1, V3, V7, edit_json, write_tekken
 from prompt_lookup import InputError, Tokenizer
 from prompt_lookup.chat.infill import encode_infill
+from prompt_lookup.engine.query import Query
 from prompt_lookup.server import answer as answers
 from prompt_lookup.server.bodies import ChatBody, read_body
 from prompt_lookup.server.planner import Planner
@@ -278,7 +279,7 @@ def test_messages_in_any_order_keep_their_words_and_their_prefix(tmp_path, layou
         tokenizer = templated(
             tmp_path, template.replace("tool_call>", "x>" if layout == "no tools" else "tool_call>")
         )
-    planner = Planner(Scripted(len, vocab=40000), tokenizer, {})
+    planner = Planner(Scripted(len, vocab=40000), tokenizer, Query())
     rng = random.Random(layout)
 
     def prompt(messages):

@@ -113,7 +113,7 @@ def test_defaults_and_harmless_fields_pass(client):
     "field",
     {
         "n": 17,
-        "top_logprobs": 2,
+        "top_logprobs": 21,
         "logit_bias": {"99999": 1},
         "presence_penalty": 3,
         "functions": [{"name": "f"}],

@@ -9,6 +9,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from fakes import Scripted, engine_for
 from prompt_lookup import AutoDrafter
+from prompt_lookup.engine.query import Query
 from prompt_lookup.engine.request import Request
 from prompt_lookup.server.app import Options, serve
 
@@ -35,12 +36,8 @@ def serving(model, tokenizer, parallel=1, cache_bytes=10**9, prompts=None, draft
         with suppress(KeyboardInterrupt):
             serve(engine, settings, listener, lambda: None, stop_if_closing)
 
-    usual = {"max_tokens": 200, "api_key": None, "hosts": ()}
-    settings = Options(
-        "tiny",
-        {"seed": 0, "max_tokens": (usual | changes)["max_tokens"] or 4096},
-        **usual | changes,
-    )
+    defaults = Query().updated({"seed": 0, "max_tokens": changes.pop("max_tokens", 200)})
+    settings = Options("tiny", defaults, **{"api_key": None, "hosts": ()} | changes)
     listener = socket.create_server(("127.0.0.1", 0))
     url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
     (thread := threading.Thread(target=run, daemon=True)).start()

@@ -47,7 +47,7 @@ def test_a_path_that_cannot_be_written_is_refused_before_the_model_loads(refused
     for path in (tmp_path, tmp_path / "absent" / "a.html", mine):
         flags = "--model", "./absent", "--file", mine, "--trace", path
         assert "give --trace another path" in refused("main", *flags)
-    assert "one reply" in refused("main", "--serve", "--trace", "a.html")
+    assert "does not use --trace" in refused("main", "--serve", "--trace", "a.html")
 
 
 @pytest.mark.usefixtures("signals")

@@ -1,0 +1,124 @@
+"""What a user asks for. Every front end describes its input with a `Query`.
+
+A setting is validated here and nowhere else, so the command line, a batch, the Python functions
+and the server all accept the same values. This file does not import MLX.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from numbers import Integral
+from typing import Any
+
+from prompt_lookup.chat.grammars.wrappers import schema_among
+from prompt_lookup.core.errors import SettingError
+from prompt_lookup.core.ranges import BIAS, LOGPROBS, SAMPLING, Range
+
+N_SEEDS = 2**63
+RANGES = {**SAMPLING, "max_tokens": Range(int, 1), "logprobs": LOGPROBS, "top_logprobs": LOGPROBS}
+_ALIASES = {"temperature": "temp", "max_completion_tokens": "max_tokens"}  # OpenAI's names
+_TYPES: dict[str, tuple[Any, str]] = {
+    "prompt": (str, "a string"),
+    "messages": (list | tuple, 'a list of {"role": ..., "content": ...}'),
+    "system": (str, "a string"),
+    "raw": (bool, "true or false"),
+    "chat_template_kwargs": (Mapping, 'an object, such as {"name": true}'),
+    "prefill_response": (str, "a string"),
+}
+# The keys that `Query.updated` reads.
+DECODING_KEYS = (*RANGES, *_ALIASES, "logit_bias", "stop", "json_schema", "response_format")
+KEYS = (*_TYPES, *DECODING_KEYS)
+
+
+@dataclass(frozen=True)
+class Query:
+    # The text: either a prompt or messages.
+    prompt: str | None = None
+    messages: Sequence[Any] | None = None
+    instruction: str = ""  # follows the user's last words; this is --prompt in a batch
+    # How the chat template presents it.
+    raw: bool = False
+    system: str | None = None
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    prefill_response: str = ""
+    tools: Sequence[Mapping[str, Any]] = ()
+    # What the reply must look like.
+    json_schema: Any = None
+    must_call: bool = False
+    stop: Sequence[str] = ()
+    max_tokens: int | None = None
+    # How its tokens are chosen and scored.
+    sampling: Mapping[str, float] = field(default_factory=dict)  # arguments for `Sampler`
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logprobs: int | None = None
+
+    def updated(self, settings: Mapping[str, Any]) -> "Query":
+        """Return a copy with these settings validated and applied. A null changes nothing."""
+        changes = {
+            _ALIASES.get(key, key): checked(key, settings[key])
+            for key in KEYS
+            if settings.get(key) is not None
+        }
+        sampling = {name: changes.pop(name) for name in SAMPLING if name in changes}
+        changes["sampling"] = {**self.sampling, **sampling}
+        options = changes.get("chat_template_kwargs", {})
+        changes["chat_template_kwargs"] = {**self.chat_template_kwargs, **options}
+        if changes.keys() & {"logprobs", "top_logprobs"}:
+            n_top = changes.pop("top_logprobs", 0)
+            wanted = changes.get("logprobs", True)
+            changes["logprobs"] = n_top or (None if wanted is False else _count(wanted))
+        changes.pop("response_format", None)
+        if (schema := schema_among(settings)) is not None:
+            changes["json_schema"] = schema
+        return replace(self, **changes)
+
+    @property
+    def is_constrained(self) -> bool:
+        """True if a grammar decides the whole answer."""
+        return self.json_schema is not None or self.must_call
+
+
+def _count(logprobs: bool | int) -> int:
+    return 0 if logprobs is True else logprobs
+
+
+def checked(key: str, value: Any) -> Any:
+    """Return a setting's value in its normal form, or raise `SettingError`."""
+    name = _ALIASES.get(key, key)
+    if name in _TYPES and not isinstance(value, _TYPES[name][0]):
+        raise SettingError(key, f"{key} cannot be {value!r:.40}; use {_TYPES[name][1]}")
+    if name == "stop":
+        return stop_strings(value)
+    if name == "logit_bias":
+        return _logit_bias(value)
+    if name not in RANGES or (name == "logprobs" and isinstance(value, bool)):
+        return value
+    if RANGES[name].kind is int and isinstance(value, float) and value.is_integer():
+        value = int(value)  # in JSON, 2.0 is an integer
+    if name == "top_k" and value == -1:  # other servers' value for "off"
+        value = 0
+    if name == "seed" and type(value) is int:
+        value %= N_SEEDS
+    RANGES[name].check(key, value)
+    return value
+
+
+def stop_strings(stop: object) -> tuple[str, ...]:
+    """Accept one string or a list. An empty string, which some clients send, means no stop."""
+    stops = [stop] if isinstance(stop, str) else stop
+    if not (isinstance(stops, list | tuple) and all(isinstance(text, str) for text in stops)):
+        raise SettingError("stop", "stop is not text; give a string, or a list of strings")
+    return tuple(text for text in stops if text)
+
+
+def _logit_bias(given: Any) -> dict[int, float]:
+    """JSON keys are strings, so a token id may be either a string or a number."""
+    error = SettingError("logit_bias", f"logit_bias must give token ids, each with {BIAS}")
+    if not isinstance(given, Mapping):
+        raise error
+    bias = {}
+    for key, amount in given.items():
+        token = int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 10 else key
+        if not (isinstance(token, Integral) and amount in BIAS):
+            raise error
+        bias[int(token)] = amount
+    return bias
