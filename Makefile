@@ -7,10 +7,12 @@ demo: .venv/installed
 	.venv/bin/python main.py --compare --color --file examples/inventory.py \
 		--prompt "Rewrite this code with the method running_low renamed to low_stock. Reply with the code only."
 
-# The page that the README begins with. Its picture needs Chromium.
+# The pages that the README begins with. Their picture needs Chromium.
+TRACE = .venv-dev/bin/python main.py --model HuggingFaceTB/SmolLM2-360M-Instruct --compare \
+	--file examples/cat.txt --prompt "Rewrite this with the cat as a dog."
 docs/trace.html: .venv-dev/installed
-	.venv-dev/bin/python main.py --model HuggingFaceTB/SmolLM2-360M-Instruct --compare --trace $@ \
-		--file examples/cat.txt --prompt "Rewrite this with the cat as a dog."
+	$(TRACE) --drafter lookup --n-draft 6 --trace $@
+	$(TRACE) --trace docs/trace-auto.html
 	.venv-dev/bin/python -m scripts.trace_picture $@ docs/trace.png
 
 # FLAGS=... goes to main.py.

@@ -5,18 +5,15 @@ import sys
 from argparse import Namespace
 from importlib import import_module
 from itertools import islice
-from math import inf
 from pathlib import Path
 from typing import Any
 
 import prompt_lookup as pl
 from benchmarks.tables import curve_table, details, run_table, table_of
 from prompt_lookup.cli.command import Parser, command, ranged
-from prompt_lookup.cli.drafting import find_drafter, source_ids
 from prompt_lookup.cli.flags import add_flags
 from prompt_lookup.cli.settings import DraftingFlags, ModelFlags
 from prompt_lookup.cli.tables import Table, print_table
-from prompt_lookup.cli.texts import read_files
 from prompt_lookup.core.errors import InputError
 from prompt_lookup.core.ranges import SAMPLING, Range
 
@@ -46,66 +43,15 @@ _OTHERS = {
 
 
 def _replay(args: Namespace) -> tuple[Any, list[Table]]:
-    from benchmarks.replay import Host, Score, read_curves, read_replies, replay
-    from prompt_lookup.drafters.memory import Memory
-    from prompt_lookup.loading.hub import locate
+    from benchmarks.replay_command import draw, score_all, swept
 
-    curves = read_curves(args.cost_curves)
-    replies = read_replies(args.file)
-    if (curve := args.curve or next(iter(curves))) not in curves:
-        raise InputError(f"there is no curve {curve}; use {', '.join(curves)}")
-    if args.sizes and args.n_draft is not None:
-        raise InputError("--sizes takes the place of --n-draft; drop one of them")
-    drafters = args.drafters or ["auto"]
-    trials = [
-        (name, size, *find_drafter(name, vars(args) | {"n_draft": size}))
-        for name in dict.fromkeys(drafters)
-        for size in args.sizes or [args.n_draft]
-    ]
-    if args.remember and "auto" not in drafters:
-        raise InputError("only auto remembers; add --drafter auto, or drop --remember")
-    if args.draft_model and not {"auto", "model"} & set(drafters):
-        raise InputError("add --drafter auto or --drafter model, or drop --draft-model")
-    sources = []
-    prior = None
-    draft_model = None
-    if args.tokenizer:
-        is_file = Path(args.tokenizer).is_file()
-        tokenizer = pl.Tokenizer(Path(args.tokenizer) if is_file else locate(args.tokenizer, False))
-        if max(max(r.prompt_ids, default=0) for r in replies) > max(tokenizer.vocabulary.values()):
-            raise InputError(f"{args.tokenizer} lacks some ids of {args.file}; use their tokenizer")
-        sources = [source_ids(file.text, tokenizer) for file in read_files(args.draft_from)]
-        prior = pl.load_prior(tokenizer) if "auto" in drafters and not args.no_prior else None
-        if args.draft_model:
-            draft_model = pl.load_draft_model(args.draft_model, tokenizer)
-    elif args.draft_from or args.draft_model:
-        flag = "--draft-from" if args.draft_from else "--draft-model"
-        raise InputError(f"{flag} needs text, and the replies are ids; add --tokenizer")
-
-    if (args.idle_ms or args.sampling_ms) and not args.pass_ms:
-        raise InputError("--idle-ms and --sampling-ms need --pass-ms; add it")
-
-    host = Host(args.pass_ms or inf, args.idle_ms, args.sampling_ms)
-    results = []
-    for name, size, kind, options in trials:
-        options |= {"prior": prior, "draft_model": draft_model} if name == "auto" else {}
-        options |= {"model": draft_model} if name == "model" else {}
-        options |= {"memory": Memory()} if name == "auto" and args.remember else {}
-        scores = replay(replies, kind, curves[curve], sources, host, **options)
-        total = sum(scores, Score())
-        results.append(result := {"drafter": name, "curve": curve, **total.figures()})
-        if args.sizes:
-            result["n_draft"] = size
-        if args.per_prompt:
-            result["prompts"] = [
-                {"prompt": i, "category": reply.category, **score.figures()}
-                for i, (reply, score) in enumerate(zip(replies, scores, strict=True), 1)
-            ]
-        if args.by_depth:
-            result["by_depth"] = total.depths.rows()
+    results = score_all(args)
+    if args.picture:
+        draw(results, args.picture)
     output = results[0] | {"results": results, "tokenizer": args.tokenizer, **_provenance()}
-    table = curve_table(results) if args.sizes else table_of(results)
-    return output, [table, *details(results, "drafter")]
+    labels = "drafter", *swept(args)
+    table = curve_table(results, *labels) if swept(args) else table_of(results)
+    return output, [table, *details(results, *labels)]
 
 
 def _run(args: Namespace) -> tuple[Any, list[Table]]:
@@ -161,8 +107,15 @@ def _parse() -> Namespace:
     add("--drafters", action="extend", nargs="+", metavar="D", help="several at once")
     add_flags(replay, DraftingFlags, *_DRAFTING)
     sizes = ranged(Range(int, 0, 256))
-    add("--sizes", type=sizes, nargs="+", metavar="N", help="try each as --n-draft; draw the curve")
-    add("--tokenizer", metavar="T", help="a tokenizer.model, folder or repo; turns the prior on")
+    add("--sizes", type=sizes, nargs="+", metavar="N", help="try each as --n-draft")
+    ngram = ranged(Range(int, 1, 32))
+    add("--ngram-sizes", type=ngram, nargs="+", metavar="N", help="try each as --ngram-max")
+    add("--picture", type=Path, metavar="FILE", help="with --sizes, plot them; needs matplotlib")
+    add(
+        "--tokenizer",
+        metavar="T",
+        help="a tokenizer.model, folder or repo, for auto's prior (default: the recording's model)",
+    )
     curves = Path(__file__).parent / "benchmarks" / "cost_curves.json"
     add("--cost-curves", type=Path, default=curves, metavar="FILE", help="default: those shipped")
     add("--curve", metavar="NAME", help="the costs to model (default: the file's first)")
@@ -178,12 +131,13 @@ def _parse() -> Namespace:
         add(flag, type=ranged(Range(float, 0, 10**6)), default=0.0, metavar="MS", help=text)
 
     add = run.add_argument
-    add("--data", type=Path, metavar="FILE", help="prompts in Spec-Bench's format")
+    add("--data", type=Path, metavar="FILE", help='lines of {"prompt": ...}, or Spec-Bench')
     add("--per-category", type=positive, metavar="N", help="use the first N prompts of each")
     limit = ranged(Range(int, 2))
     add("--max-tokens", "-m", type=limit, default=128, metavar="N", help="default: 128")
     add("--repeats", type=positive, default=1, metavar="N", help="default: 1")
-    add("--drafters", nargs="*", default=["auto", "lookup", "ngram"], help="default: those three")
+    usual = ["auto", "lookup", "ngram"]
+    add("--drafters", nargs="*", default=usual, metavar="D", help=f"default: {' '.join(usual)}")
     add_flags(run, DraftingFlags, *_DRAFTING)
     add("--temp", type=ranged(SAMPLING["temp"]), default=0.0, metavar="T", help="default: 0")
     add("--seed", type=ranged(SAMPLING["seed"]), default=0, metavar="N", help="default: 0")

@@ -67,9 +67,9 @@ class Step:
     shared: bool = field(default=False, compare=False)  # other replies were batched into the pass
 
     @property
-    def logits(self) -> np.ndarray:
-        """The logits of every row that was fed, as float32: (rows, vocabulary)."""
-        return np.asarray(self.output)
+    def logits(self) -> np.ndarray | None:
+        """The float32 logits of every row, (rows, vocabulary). A replay has none."""
+        return None if self.output is None else np.asarray(self.output)
 
 
 class Drafter:
@@ -126,11 +126,13 @@ class PromptLookup(Drafter):
         self.sources = np.array([], dtype=int)
 
     def propose(self) -> Draft:
+        reason = "the last tokens have no earlier match"
         for text in (self.text, self.sources):
             for n in self.ngram_sizes:
                 ngram = self.tokens[-n:]
                 places = places_after(ngram, text)
-                if not self.short_tail:
+                if len(places) > 0 and not self.short_tail:
+                    reason = f"every match has fewer than {self.n_draft} tokens after it"
                     places = places[places + self.n_draft <= len(text)]
                 if len(places) > 0:
                     place = int(places[-1] if self.most_recent else places[0])
@@ -138,7 +140,7 @@ class PromptLookup(Drafter):
                     copied = range(place, place + len(guesses))
                     origins = copied if text is self.text else ["source"] * len(guesses)
                     return Draft(guesses, matched=len(ngram), origins=origins)
-        return Draft()
+        return Draft(reason=reason)
 
     def on_start(self, history: Sequence[int]) -> None:
         self.text = np.array(history, dtype=int)

@@ -134,10 +134,21 @@ class Mistral(nn.Module):
         mask: np.ndarray | None = None,
         last_only: bool = False,
     ) -> Array:
-        """Return lazily computed logits: (L, V), or (1, V) with `last_only`.
+        """Return lazily computed logits: (L, V), or (1, V) with `last_only`."""
+        x = self.hidden_states(tokens, cache, positions, mask)
+        return self.logits(x[-1:] if last_only else x)
+
+    def hidden_states(
+        self,
+        tokens: Sequence[int],
+        cache: AttentionCache,
+        positions: np.ndarray | None = None,
+        mask: np.ndarray | None = None,
+    ) -> Array:
+        """Return each row's final hidden state, (L, hidden_size).
 
         Every row sees the cache. `mask`, (L, L), says which rows of this pass it also sees, and
-        `positions`, (L,), where it stands in the text. By default the rows form a chain.
+        `positions`, (L,), gives its position in the text. By default the rows form a chain.
         """
         if positions is None:
             positions = cache.offset + np.arange(len(tokens))
@@ -154,7 +165,9 @@ class Mistral(nn.Module):
             x = layer(x, unrotated if i in no_rope else rotate, masks[window], cache)
             if i % LAYERS_QUEUED == 0:
                 mx.async_eval(x)
-        x = self.norm(x[-1:] if last_only else x)
+        return self.norm(x)
+
+    def logits(self, x: Array) -> Array:
         if self.args.tie_word_embeddings:
             return self.embed_tokens.as_linear(x)
         return self.lm_head(x)

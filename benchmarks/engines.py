@@ -23,7 +23,7 @@ from prompt_lookup import (
     load,
 )
 from prompt_lookup.cli.drafting import find_drafter, source_ids
-from prompt_lookup.drafters.factory import DrafterFactory
+from prompt_lookup.drafters.factory import DrafterFactory, named_arguments
 from prompt_lookup.loading.checkpoint import eos_ids
 from prompt_lookup.measuring.timing import Contender, Run, load_mlx_lm, run_ours, timed
 from prompt_lookup.runners.load import load_draft_model
@@ -44,6 +44,7 @@ def ours(folder: Path, args: Namespace) -> dict[str, Contender]:
     sources = [source_ids(text, tokenizer) for text in args.sources]
 
     def setting(kind: Any, options: dict[str, Any], small: Any = None) -> Contender:
+        options = options | named_arguments(kind, model, tokenizer)
         encoder = None if args.no_prior else tokenizer
         drafters = DrafterFactory(
             kind, options, tokenizer=encoder, draft_model=small, sources=sources

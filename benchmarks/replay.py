@@ -38,6 +38,7 @@ class Recording:
     category: str = ""
     ran_out: bool = False  # of room, so that its last drafts were cut short
     conversation: str | None = None  # replies that share one are its turns
+    model: str | None = None  # the model that wrote it
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,9 @@ def read_replies(path: Path) -> list[Recording]:
             tokens.append(_SOME_EOS)  # main.py counts the pass that yields it, but omits the token
         ran_out = record.get("finish_reason") == "length"
         name = None if record.get("conversation") is None else json.dumps(record["conversation"])
-        return Recording(prompt, tokens, str(record.get("category", "")), ran_out, name)
+        category = str(record.get("category", ""))
+        model = record.get("model") and str(record["model"])
+        return Recording(prompt, tokens, category, ran_out, name, model)
 
     remedy = "give lines of JSON with prompt_ids and tokens, as main.py --json prints"
     replies = read_records(path, parse, remedy)

@@ -16,14 +16,15 @@ def table_of(rows: _Rows) -> Table:
     return [[key.replace("_", " ") for key in keys], *([cell(r[k]) for k in keys] for r in rows)]
 
 
-def curve_table(rows: _Rows) -> Table:
-    """The modelled speed-up at each size, as a bar."""
+def curve_table(rows: _Rows, *labels: str) -> Table:
+    """Show the modelled speed-up at each size, also as a bar."""
     best = max(row["modelled_speedup"] for row in rows)
-    table = [["drafter", "guesses", "tokens per pass", "modelled speedup", ""]]
+    headings = {"n_draft": "guesses", "ngram_max": "longest n-gram"}
+    table = [[*(headings.get(x, x) for x in labels), "tokens per pass", "modelled speedup", ""]]
     for row in rows:
         figures = (f"{row[key]:.2f}" for key in ("tokens_per_pass", "modelled_speedup"))
         bar = "#" * round(30 * row["modelled_speedup"] / best)
-        table.append([row["drafter"], str(row["n_draft"]), *figures, bar])
+        table.append([*(str(row[label]) for label in labels), *figures, bar])
     return table
 
 

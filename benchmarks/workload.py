@@ -1,4 +1,4 @@
-"""The prompts that `bench.py run` times: its own, or those of a Spec-Bench file."""
+"""The prompts that `bench.py run` times: its own, or those of a file."""
 
 from collections import Counter
 from pathlib import Path
@@ -7,6 +7,7 @@ from typing import Any
 from benchmarks.records import read_records
 from prompt_lookup.cli.texts import join
 from prompt_lookup.core.errors import InputError
+from prompt_lookup.engine.query import KEYS
 
 _EXAMPLES = Path(__file__).parent.parent / "examples"
 _BUILT_IN = [  # category, file, request
@@ -24,11 +25,13 @@ _BUILT_IN = [  # category, file, request
 
 
 def _question(record: Any) -> tuple[str, str]:
-    turns = record["turns"]
+    if unused := record.keys() & {*KEYS} - {"prompt"}:
+        raise ValueError(f"the benchmark cannot apply its {min(unused)}")
+    turns = record["turns"] if "turns" in record else [record["prompt"]]
     if not (isinstance(turns, list) and turns and isinstance(turns[0], str)):
-        raise ValueError("its turns are not a list of texts")
+        raise ValueError("its prompt or its first turn is not text")
     turns[0].encode()  # JSON can spell half a character
-    return str(record["category"]), turns[0]
+    return str(record.get("category", "prompts")), turns[0]
 
 
 def read_workload(path: Path | None, per_category: int | None) -> list[tuple[str, str]]:
@@ -39,10 +42,10 @@ def read_workload(path: Path | None, per_category: int | None) -> list[tuple[str
             for category, name, request in _BUILT_IN
         ]
     else:
-        remedy = "give lines of JSON with a category and a list of turns"
+        remedy = 'give lines like {"prompt": "..."}, or lines with a category and a list of turns'
         prompts = read_records(path, _question, remedy)
         if not prompts:
-            raise InputError(f"{path} has no prompts; give a file in Spec-Bench's format")
+            raise InputError(f"{path} has no prompts; {remedy}")
     seen: Counter[str] = Counter()
     chosen = []
     for category, prompt in prompts:

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from prompt_lookup.engine.text import Piece as Piece
     from prompt_lookup.engine.text import stream_text as stream_text
     from prompt_lookup.extensions.decoder import ExtendedDecoder
+    from prompt_lookup.extensions.hidden_states import HiddenStateDrafter as HiddenStateDrafter
     from prompt_lookup.runners.load import from_mlx_lm as from_mlx_lm
     from prompt_lookup.runners.load import load as load
     from prompt_lookup.runners.load import load_draft_model as load_draft_model
@@ -48,6 +49,7 @@ _HOMES = {
     "Draft": "decoder",
     "Drafter": "decoder",
     "Grammar": "chat.grammars.grammar",
+    "HiddenStateDrafter": "extensions.hidden_states",
     "InputError": "core.errors",
     "ModelDrafter": "drafters.small_model",
     "NgramDrafter": "drafters.ngram",

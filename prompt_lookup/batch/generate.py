@@ -17,7 +17,7 @@ from prompt_lookup.core.ranges import PARALLEL
 from prompt_lookup.core.runner import Runner
 from prompt_lookup.core.target import Target, check_model
 from prompt_lookup.decoder import Drafter
-from prompt_lookup.drafters.factory import DrafterFactory
+from prompt_lookup.drafters.factory import BUILT_IN, DrafterFactory, named_arguments
 from prompt_lookup.drafters.memory import Memory
 from prompt_lookup.engine.engine import Engine
 from prompt_lookup.engine.prefix_cache import PrefixCache
@@ -49,22 +49,25 @@ def generate(
     model: Target | str | os.PathLike[str] | None,
     tokenizer: Tokenizer | _Asked | None = None,
     prompt: _Asked | None = None,
+    *,
+    drafter: str | Drafter | Callable[..., Drafter] = "auto",
     **settings: Any,
 ) -> str:
     """The answer to a text, or to a list of messages. `settings` are those of a batch's line.
 
     `generate(name, prompt)` loads the model for this one call, and so takes no tokenizer.
+    `drafter` is the name of a built-in drafter, a `Drafter`, or a subclass of `Drafter`.
     """
     check_keys(settings, _SETTINGS)
     if model is None or isinstance(model, str | os.PathLike):
         if (tokenizer is None) == (prompt is None):
             raise InputError(f"a model's name goes with just a prompt; {_USAGE}")
         line = _line(tokenizer if prompt is None else prompt)
-        return _answer(*load(None if model is None else os.fspath(model)), line | settings)
+        return _answer(*load(None if model is None else os.fspath(model)), line | settings, drafter)
     check_model(model)
     if tokenizer is None or prompt is None:
         raise InputError(f"a loaded model needs its tokenizer and a prompt; {_USAGE}")
-    return _answer(model, check_tokenizer(tokenizer), _line(prompt) | settings)
+    return _answer(model, check_tokenizer(tokenizer), _line(prompt) | settings, drafter)
 
 
 def _line(prompt: object) -> dict[str, Any]:
@@ -78,18 +81,20 @@ def _line(prompt: object) -> dict[str, Any]:
     )
 
 
-def _answer(model: Target, tokenizer: Tokenizer, line: Mapping[str, Any]) -> str:
+def _answer(model: Target, tokenizer: Tokenizer, line: Mapping[str, Any], drafter: Any) -> str:
     runner = Runner.of(model)
     request = build_request(Query().updated(line), runner, tokenizer)
     # It is taken out while in use, so no other thread gets it, and nor does a call after Ctrl-C.
-    lasting = _lasting.pop(runner, None)
+    lasting = _lasting.pop(runner, None) if drafter == "auto" else None
     if not (lasting and lasting.thread is current_thread() and lasting.tokenizer is tokenizer):
-        lasting = _Lasting(current_thread(), tokenizer, _auto(runner, tokenizer), _prefix_cache())
+        drafters = _drafters(drafter, runner, tokenizer)
+        lasting = _Lasting(current_thread(), tokenizer, drafters, _prefix_cache())
     engine = Engine(runner, tokenizer, lasting.drafters, 1, lasting.prefix_cache)
     reply = engine.submit(request)
     while engine.replies:
         engine.step()
-    if runner.traits.files:  # any other model is the caller's, who may train it between calls
+    # A model that we did not load is the caller's, who may train it between calls.
+    if runner.traits.files and drafter == "auto":
         _lasting[runner] = lasting
 
     if reply.error:
@@ -120,7 +125,7 @@ def generate_many(
     check_keys(defaults, _SETTINGS)
     if isinstance(requests, str | Mapping):
         raise InputError("requests is a single request; put it in a list")
-    drafters = DrafterFactory(new_drafter) if new_drafter else _auto(Runner.of(model), tokenizer)
+    drafters = _drafters(new_drafter or "auto", Runner.of(model), tokenizer)
     engine = Engine(model, tokenizer, drafters, parallel, _prefix_cache())
     batch = Batch(engine, Query().updated(defaults))
     for request in requests:
@@ -138,8 +143,17 @@ def _reporting_cuts(results: Iterator[Result]) -> Iterator[Result]:
         yield result
 
 
-def _auto(model: Runner, tokenizer: Tokenizer) -> DrafterFactory:
-    return DrafterFactory(tokenizer=tokenizer, memory=Memory(), identity=model.traits.identity)
+def _drafters(drafter: Any, model: Runner, tokenizer: Tokenizer) -> DrafterFactory:
+    if isinstance(drafter, Drafter):
+        return DrafterFactory(lambda: drafter)
+    kind: Any = BUILT_IN.get(drafter) if isinstance(drafter, str) else drafter
+    if not callable(kind):
+        raise InputError(
+            f"there is no drafter {drafter!r:.40}; use {', '.join(BUILT_IN)} or a class"
+        )
+    options = named_arguments(kind, model, tokenizer)
+    identity = model.traits.identity
+    return DrafterFactory(kind, options, tokenizer=tokenizer, memory=Memory(), identity=identity)
 
 
 def _prefix_cache() -> PrefixCache:

@@ -17,6 +17,7 @@ def find_drafter(
     name: str, flags: Mapping[str, object]
 ) -> tuple[type[pl.Drafter], dict[str, object]]:
     """The class that `--drafter` names, and those of the `flags` that were given for it."""
+    from prompt_lookup.drafters.factory import BUILT_IN, named_arguments
     from prompt_lookup.extensions.proposals import check_spelling
 
     if name == "none":
@@ -25,17 +26,19 @@ def find_drafter(
         if not flags.get("draft_model"):
             raise InputError("--drafter model needs a draft model; add --draft-model")
         return pl.ModelDrafter, {"n_draft": flags["n_draft"]}
-    built_in = {"auto": pl.AutoDrafter, "lookup": pl.PromptLookup, "ngram": pl.NgramDrafter}
-    kind = built_in.get(name) or _users_drafter(name)
+    kind = BUILT_IN.get(name) or _users_drafter(name)
     options = {
         key: flags[key] for key in _OPTIONS if flags[key] is not None and flags[key] is not False
     }
     check_spelling(kind)
     try:
-        inspect.signature(kind).bind(**options)
+        inspect.signature(kind).bind(**options, **named_arguments(kind, None, None))
     except TypeError as error:
-        raise InputError(f"{name} cannot be made with these flags ({error}); change them") from None
-    if name in built_in:
+        raise InputError(
+            f"{name} cannot be constructed ({error}); its constructor must accept the flags given, "
+            f"and can require only model, tokenizer, {', '.join(_OPTIONS)}"
+        ) from None
+    if name in BUILT_IN:
         kind(**options)  # it refuses sizes that make no sense
     return kind, options
 

@@ -12,7 +12,7 @@ from prompt_lookup.cli.settings import BatchSettings, DecodingSettings, ServeSet
 from prompt_lookup.cli.stderr import note_later
 from prompt_lookup.core.runner import Runner
 from prompt_lookup.decoder import Drafter
-from prompt_lookup.drafters.factory import DrafterFactory
+from prompt_lookup.drafters.factory import DrafterFactory, named_arguments
 from prompt_lookup.engine.engine import Engine
 from prompt_lookup.engine.prefix_cache import PrefixCache
 from prompt_lookup.engine.prompt_store import PromptStore, StoredLastCache
@@ -55,7 +55,7 @@ def _drafting(
         draft_model = load_draft_model(args.draft_model, tokenizer, args.dtype, args.pure_mlx)
     return DrafterFactory(
         kind,
-        options,
+        options | named_arguments(kind, model, tokenizer),
         tokenizer=None if args.no_prior else tokenizer,
         memory=open_memory(args.remember, tokenizer),
         draft_model=draft_model,

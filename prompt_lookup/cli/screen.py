@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import groupby, zip_longest
 from time import perf_counter
 
@@ -113,7 +114,11 @@ class Screen:
             if not self._passes:
                 say(LEGEND)
             color = args.color and sys.stderr.isatty()
-            for line in explain(self._passes, piece.step, self._before, self._tokenizer, color):
+            n_used = len(piece.tokens) + piece.ends_in_eos  # a stop string may end the pass early
+            step = replace(
+                piece.step, rows=piece.step.rows[:n_used], tokens=piece.step.tokens[:n_used]
+            )
+            for line in explain(self._passes, step, self._before, self._tokenizer, color):
                 to_stderr(line + "\n")
             self._before += piece.step.tokens
             self._passes += 1

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
+from inspect import signature
 from typing import Any
 
 from prompt_lookup.chat.tokenizer import Tokenizer
@@ -10,9 +11,19 @@ from prompt_lookup.drafters.auto import AutoDrafter
 from prompt_lookup.drafters.budget import Budget
 from prompt_lookup.drafters.index import IndexedDrafter, NgramIndex, Overlay
 from prompt_lookup.drafters.memory import Memory
+from prompt_lookup.drafters.ngram import NgramDrafter
 from prompt_lookup.drafters.small_model import AnyDraftModel, ModelDrafter
 from prompt_lookup.drafters.stored.budget import RememberedBudget
 from prompt_lookup.drafters.stored.prior import load_prior
+
+BUILT_IN = {"auto": AutoDrafter, "lookup": PromptLookup, "ngram": NgramDrafter, "none": Drafter}
+
+
+def named_arguments(kind: Callable[..., Drafter], model: Any, tokenizer: Any) -> dict[str, Any]:
+    """Return `model` and `tokenizer` as arguments, if the drafter's constructor names them."""
+    names = () if kind is ModelDrafter else signature(kind).parameters  # its model is the small one
+    available = {"model": model, "tokenizer": tokenizer}
+    return {name: value for name, value in available.items() if name in names}
 
 
 class DrafterFactory:

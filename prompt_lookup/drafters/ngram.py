@@ -44,7 +44,9 @@ class NgramDrafter(IndexedDrafter):
                     break
             else:
                 break
-        return Draft(text[start:], matched=origins[0].matched if origins else 0, origins=origins)
+        if not origins:
+            return Draft(reason="the last tokens have no earlier match" if self._n_draft else "")
+        return Draft(text[start:], matched=origins[0].matched, origins=origins)
 
     def _tally(self, context: tuple[int, ...]) -> _Counts:
         """What has followed the context. Only the places added since the last call are counted."""

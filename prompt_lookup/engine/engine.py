@@ -133,7 +133,8 @@ class Engine:
             self._send_all()
             self._prefill(prefilling, others_wait=bool(decoding))
 
-        takes_turns = len(decoding) > 1 and not self.model.shares_passes
+        reads_states = any(run.generation.recorder for run in decoding)  # of its own passes
+        takes_turns = len(decoding) > 1 and (reads_states or not self.model.shares_passes)
         for group in [[run] for run in decoding] if takes_turns else [decoding]:
             self._start_pass(self._still_running(group))
             if takes_turns or not self.model.traits.works_ahead:
@@ -179,13 +180,13 @@ class Engine:
                 self.model, prompt, running, request.is_keystroke
             )
             plan_checkpoints(cache, request.checkpoints)
-            reply.cached_tokens = cache.offset
             restoring = self._clock() - began
             if drafter is None or request.prediction:
                 drafter = self._drafters.new(request.prediction)
             choices = request.max_tokens, drafter, request.sampler, request.grammar
             generation = SharingGeneration(self.model, cache, prompt, *choices)
             generation.clock = self._clock
+            reply.cached_tokens = generation.cached_tokens
             transcriber = Transcriber(reply, self.tokenizer, self.model.eos_ids)
             self._running.append(
                 _Running(reply, generation, generation.run(), transcriber, restoring)

@@ -11,6 +11,7 @@ from prompt_lookup.core.logits import Logits
 from prompt_lookup.core.sampling import Constraint, GrammarState, Sampler, draw_ahead
 from prompt_lookup.core.target import Cache, Target
 from prompt_lookup.decoder import Draft, Drafter, Generation, Step
+from prompt_lookup.extensions.hidden_states import HiddenStateDrafter, HiddenStateRecorder
 from prompt_lookup.extensions.proposals import check_spelling, usable_draft
 
 
@@ -57,7 +58,12 @@ class CheckedGeneration(Generation):
         grammar: Constraint | None = None,
     ) -> None:
         check_spelling(type(drafter))
-        super().__init__(model, cache, prompt, max_tokens, drafter, sampler)
+        self.recorder = None
+        if isinstance(drafter, HiddenStateDrafter):
+            self.recorder = HiddenStateRecorder(model, drafter)
+            self.recorder.resume(drafter.recorder, cache, list(prompt))
+            drafter.recorder = self.recorder
+        super().__init__(self.recorder or model, cache, prompt, max_tokens, drafter, sampler)
         self.hooks = drafter if isinstance(drafter, OverlappingDrafter) else OverlappingDrafter()
         self._unconstrained_sampler = sampler
         self.grammar_state = grammar.start(model) if grammar else None
@@ -67,6 +73,8 @@ class CheckedGeneration(Generation):
     def forward_prompt(self, chunk: list[int]) -> Any:
         last_row = super().forward_prompt(chunk)
         self.hooks.on_prefill(self.tokens)
+        if self.recorder:
+            self.recorder.keep(chunk, range(len(chunk)))
         return last_row
 
     def limits(self) -> Limits:
@@ -103,6 +111,11 @@ class CheckedGeneration(Generation):
         if self.grammar_state:
             self.grammar_state.advance(step.tokens)
         return step
+
+    def report(self, step: Step, seconds: float) -> None:
+        if self.recorder:
+            self.recorder.keep(self.tokens[-len(step.rows) - 1 : -1], step.rows)
+        super().report(step, seconds)
 
     def pick(self, logits: Logits, row: int, kept: list[int]) -> int:
         logits.require_finite()

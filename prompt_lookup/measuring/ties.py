@@ -27,7 +27,8 @@ def judge(request: Request, step: Step, picks: Sequence[int], i: int) -> dict[st
     """
     if i >= len(picks):
         return {"verdict": "bug", "position": i + 1}
-    logits = step.logits[0]
+    assert step.output
+    logits = step.output.row(0)
     right = step.tokens[0]
     other = picks[i]
     nudged = logits.copy()

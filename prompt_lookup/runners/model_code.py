@@ -13,7 +13,7 @@ from prompt_lookup import model
 from prompt_lookup.core import rope
 
 # After a change on purpose, tests/core/test_changing_the_core.py says what to put here.
-TESTED = {"model.py": "5622e36a0230dd8d", "rope.py": "ddef6d375328cb4a"}
+TESTED = {"model.py": "f34aa2ddba9d5aa2", "rope.py": "ddef6d375328cb4a"}
 _FILES = {"model.py": Path(model.__file__), "rope.py": Path(rope.__file__)}
 
 

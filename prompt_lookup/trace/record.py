@@ -51,13 +51,13 @@ def _verdicts(piece: Piece, n_used: int) -> list[str]:
     last = (
         matching_row(step.draft, path[-1], step.tokens[n_used - 1]) if piece.finish_reason else None
     )
-    verdicts = ["kept"]
+    verdicts = ["accepted"]
     for row, parent in enumerate(step.draft.parents, 1):
         if row in path:
-            verdicts.append("kept")
+            verdicts.append("accepted")
         elif row == last:
-            verdicts.append("right, and the end")
-        elif verdicts[parent] == "kept":
+            verdicts.append("the end")
+        elif verdicts[parent] == "accepted":
             verdicts.append("wrong")
         else:
             verdicts.append("past the end" if "end" in verdicts[parent] else "after a wrong guess")
@@ -90,12 +90,26 @@ def reply_record(reply: Reply, passes: list[Json], tokenizer: Tokenizer, **about
         "prompt_length": len(reply.request.prompt_ids),
         "cached_tokens": reply.cached_tokens,
         "ids": ids,
-        "text": [decoder.decode(spellings[token]) for token in ids],
+        "text": _without_ending([decoder.decode(spellings[token]) for token in ids], reply),
         "bytes": {token: list(spelling) for token, spelling in spellings.items()},
         "parts": [x for x, own in spellings.items() if own.decode(errors="ignore").encode() != own],
         "controls": [token for token in spellings if tokenizer.control_name(token)],
         "passes": passes,
     }
+
+
+def _without_ending(texts: list[str], reply: Reply) -> list[str]:
+    """Remove the end token or the stop string from the tokens' texts, as the reply's text does."""
+    n_hidden = len(texts[-1]) if len(reply.picks) > len(reply.tokens) else 0
+    if stop := reply.stop_string:
+        whole = "".join(texts)
+        start = whole.find(stop, max(len(whole) - len(texts[-1]) - len(stop) + 1, 0))
+        n_hidden = len(whole) - start if start >= 0 else n_hidden
+    for i in reversed(range(len(reply.request.prompt_ids), len(texts))):
+        n_shown = max(len(texts[i]) - n_hidden, 0)
+        n_hidden -= len(texts[i]) - n_shown
+        texts[i] = texts[i][:n_shown]
+    return texts
 
 
 def _ending(reply: Reply) -> str:

@@ -6,13 +6,16 @@ import json
 
 import pytest
 
+from servers import replying
+
 REVIEWS = "id,review\n1,Great\n2,=cmd()\n3,-5\n"
 
 
 @pytest.fixture
-def batch(command, say, tmp_path):
+def batch(command, monkeypatch, tokenizer, tmp_path):
     def run(*flags, text=REVIEWS, answer="@yes", name="out.csv"):
-        say(answer)
+        model = replying(tokenizer, answer)
+        monkeypatch.setattr("prompt_lookup.runners.load.load", lambda *_: (model, tokenizer))
         (tmp_path / "in.csv").write_text(text, "utf-8")
         paths = "--batch", tmp_path / "in.csv", "--output", tmp_path / name
         done = command("main", *paths, "Kind? {review}", "--parallel", 1, *flags)

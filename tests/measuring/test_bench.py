@@ -190,3 +190,24 @@ def test_mistral_s_shape_is_forced_to_follow_the_recording(command, monkeypatch,
     assert per_pass.pop("ours, plain") == 1
     assert list(per_pass) == ["ours, auto", "ours, auto and draft model"]
     assert min(per_pass.values()) > 1  # random weights would not copy by themselves
+
+
+def test_a_sweep_labels_each_row_with_both_sizes_and_draws_a_picture(command, tmp_path):
+    text = list(range(5, 25))
+    (path := tmp_path / "r").write_text(json.dumps({"prompt_ids": text, "tokens": text}))
+    flags = path, "--drafter", "ngram", "--sizes", 1, 4, "--ngram-sizes", 1, 2, "--by-depth"
+    results = json.loads(command("bench", "replay", *flags, "--json").out)["results"]
+    assert [(x["ngram_max"], x["n_draft"]) for x in results] == [(1, 1), (1, 4), (2, 1), (2, 4)]
+    done = command("bench", "replay", *flags, "--picture", tmp_path / "a.svg")
+    assert "n draft" in done.out and "n-grams up to 2" in (tmp_path / "a.svg").read_text()
+
+
+def test_replay_takes_the_prior_from_the_recorded_model_or_says_that_it_is_off(
+    command, ask, mistral, tmp_path
+):
+    reply = ask("Hi")
+    for model, tokenizer in [(str(mistral), str(mistral)), ("./absent", None), (None, None)]:
+        (tmp_path / "r").write_text(json.dumps(reply | {"model": model}))
+        done = command("bench", "replay", tmp_path / "r", "--json")
+        assert json.loads(done.out)["tokenizer"] == tokenizer
+        assert ("without its prior" in done.err) == (tokenizer is None)

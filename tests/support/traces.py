@@ -5,7 +5,8 @@ import re
 
 from folders import ROOT
 
-SHIPPED = ROOT / "docs" / "trace.html"
+FIRST_PAGE = ROOT / "docs" / "trace.html"  # lookup
+SHIPPED = ROOT / "docs" / "trace-auto.html"
 MARKUP = '</script><img src="x" onerror="document.title=1"> <!-- {{script}}'
 PROMPT = f"red green blue pink grey. {MARKUP}"
 REPLY = f"red green blue black grey. {MARKUP}"

@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import Error, sync_playwright
 
 from fakes import Scripted
-from traces import MARKUP, SHIPPED, data_in
+from traces import FIRST_PAGE, MARKUP, SHIPPED, data_in
 
 BROWSERS = {"chromium": ["chromium", "google-chrome"], "firefox": ["firefox", "firefox-esr"]}
 COUNT = "one two three four five six seven eight nine ten"
@@ -101,7 +101,7 @@ def test_each_step_of_each_pass_shows_that_pass(opened):
     seen = iter(at_every_step(page, f"{names}.map((x) => document.querySelectorAll(x).length)"))
     for each in trace["passes"]:
         rows, kept = 1 + len(each["guesses"]), len(each["kept_rows"])
-        right = kept - 1 + each["verdicts"].count("right, and the end")
+        right = len(each["tokens"]) - 1
         assert next(seen) == [rows, 0, 0, 0]
         assert next(seen) == [rows, 0, rows * (each is not trace["passes"][0]), 0]
         assert next(seen) == [rows, right, 0, 0]
@@ -138,7 +138,7 @@ def test_each_copied_guess_lights_its_source_in_view_of_the_text_s_end(opened, t
         assert lit.startswith(trace["text"][origin["place"]]) if in_view else not lit
 
 
-@pytest.mark.parametrize("drafter, words", [("lookup", "a match of 3"), ("ngram", "commonest")])
+@pytest.mark.parametrize("drafter, words", [("lookup", "a match of 3"), ("ngram", "most common")])
 def test_the_draft_is_explained_by_the_drafter_s_own_rule(opened, traced, drafter, words):
     path, _ = traced("--drafter", drafter, "--n-draft", 2, prompt=COUNT, reply=COUNT)
     page = opened(path, "#pass=2")
@@ -190,9 +190,12 @@ def test_a_guess_that_ends_the_reply_is_right(opened, traced, tmp_path, flags, c
         "        return Draft([*self.tokens[2:-1], 2, 900])\n"
     )
     drafting = "--raw", "--drafter", f"{tmp_path}/knows.py:Knows"
-    page = opened(traced(*drafting, *flags, prompt=COUNT, reply=COUNT)[0], "#pass=1&step=accept")
+    path, reply = traced(*drafting, *flags, prompt=COUNT, reply=COUNT)
+    page = opened(path, "#pass=1&step=accept")
+    assert page.locator("#tree .accepted").count() == reply["accepted"]
+    assert page.text_content("#reply") == reply["text"]
     assert "which was guessed too" in said(page) and cause in said(page)
-    assert "✓ right, and the end" in said(page, "#tree") and not page.locator(".rejected").count()
+    assert "■ the end" in said(page, "#tree") and not page.locator(".rejected").count()
 
 
 def test_sampling_and_plain_decoding_are_named(opened, command, mistral, tmp_path):
@@ -252,7 +255,9 @@ def test_all_text_has_a_contrast_of_4_5(opened, scheme):
 def test_markup_stays_text_and_the_replay_says_what_it_counts(opened, traced, flags, words):
     page = opened(traced(*flags)[0], "#pass=999")
     assert page.inner_text("#text").count(MARKUP) == 2 and not page.query_selector("img")
-    assert page.title() == "A reply being guessed" and words in page.inner_text("#race-note")
+    assert page.title() == "Speculative decoding, pass by pass" and words in page.inner_text(
+        "#race-note"
+    )
 
 
 def test_a_long_run_makes_a_small_page_whose_text_can_be_opened(
@@ -266,3 +271,54 @@ def test_a_long_run_makes_a_small_page_whose_text_can_be_opened(
     assert path.stat().st_size < 10**6 and "First" not in page.inner_text("#text")
     page.click(".gap")
     assert "First" in page.inner_text("#text") and page.locator("#text span").count() < 800
+
+
+def test_no_table_hides_rows_behind_a_scroll_bar(opened):
+    look = (
+        "[...document.querySelectorAll('.scroll')].some((x) => x.scrollHeight > x.clientHeight + 1)"
+    )
+    assert not any(at_every_step(opened(SHIPPED), look))
+
+
+def test_the_headline_explains_the_first_guess(opened):
+    page, trace = opened(SHIPPED), data_in(SHIPPED)
+    for number, each in enumerate(trace["passes"]):
+        if each["guesses"]:
+            page.evaluate(f"show({4 * number})")
+            assert ("The text ends in" in said(page)) == bool(each["origins"][0].get("matched"))
+            assert "With the guesses before it" not in said(page)
+
+
+def test_a_match_that_is_only_a_newline_is_visible(opened, traced):
+    flags = "--raw", "--drafter", "lookup", "--n-draft", 1
+    page = opened(traced(*flags, prompt="a\nb c", reply="d\ne f")[0], "#pass=2")
+    assert [x.bounding_box()["width"] > 3 for x in page.locator("#text .match").all()] == [True] * 2
+
+
+def test_a_split_character_is_quoted_once(opened, traced):
+    text = "one 🦩 two 🪼 three"
+    page = opened(traced("--n-draft", 2, "--drafter", "lookup", prompt=text, reply=text)[0])
+    for sentence in at_every_step(page, "byId('sentence').textContent"):
+        if "The text ends in" in sentence or "agrees with" in sentence:
+            assert sentence.count("🦩") <= 1
+
+
+@pytest.mark.parametrize("drafter", ["lookup", "ngram"])
+def test_a_pass_without_guesses_says_why(opened, traced, drafter):
+    page = opened(traced("--raw", "--drafter", drafter, prompt="a b", reply="c a d")[0], "#pass=1")
+    assert "no earlier match" in said(page)
+    page.click("#next-pass")
+    assert ("fewer than 10 tokens after it" in said(page)) == (drafter == "lookup")
+
+
+def test_an_invisible_token_has_a_name(opened):
+    names = opened(SHIPPED).evaluate("[...'\\ufe0f\\u200d\\u3000', '❤\\ufe0f'].map(visible)")
+    assert names == ["‹U+FE0F›", "‹U+200D›", "‹U+3000›", "❤\ufe0f"]
+
+
+def test_the_buttons_and_the_tree_share_a_phone_screen(opened):
+    page = opened(FIRST_PAGE, width=390)
+    page.evaluate("scrollTo(0, byId('summary').getBoundingClientRect().bottom)")
+    look = "[byId('next'), byId('tree')].map((x) => x.getBoundingClientRect())"
+    for button, tree in at_every_step(page, f"{look}.map((x) => [x.top, x.bottom])"):
+        assert 0 <= button[0] < tree[0] and tree[1] < 660

@@ -9,7 +9,7 @@ import pytest
 
 from folders import ROOT
 from prompt_lookup.trace.page import page as page_of
-from traces import SHIPPED, data_in
+from traces import FIRST_PAGE, SHIPPED, data_in
 
 
 @pytest.mark.parametrize("drafter", ["auto", "lookup", "ngram", "none"])
@@ -61,9 +61,10 @@ def test_ctrl_c_leaves_the_page_of_what_was_done(command, say, tmp_path):
 
 
 def test_the_page_in_the_docs_is_today_s_and_shows_a_copy_a_correction_and_a_tree():
-    trace = data_in(SHIPPED)
-    assert page_of(trace) == SHIPPED.read_text("utf-8"), "run: make docs/trace.html"
-    passes = trace["passes"]
+    for path in (FIRST_PAGE, SHIPPED):
+        assert page_of(data_in(path)) == path.read_text("utf-8"), "run: make docs/trace.html"
+    assert data_in(FIRST_PAGE)["drafter"] == "lookup"
+    passes = data_in(SHIPPED)["passes"]
     assert max(len(each["tokens"]) for each in passes) > 8
     assert any(1 < len(each["tokens"]) <= len(each["guesses"]) for each in passes)
     assert any(len(set(each["parents"])) < len(each["parents"]) for each in passes)

@@ -29,7 +29,7 @@ function showAddress() {
   const fields = new URLSearchParams(location.hash.slice(1));
   const number = parseInt(fields.get("pass"));
   const firstDraft = Math.max(
-    passes.findIndex((pass) => pass.origins.some(hasPlace)),
+    passes.findIndex((pass) => hasPlace(pass.origins[0])),
     0,
   );
   const step = Math.max(STEPS.indexOf(fields.get("step")), 0);
@@ -102,7 +102,7 @@ function summary() {
   if (!passes.length) return `${who} This run was stopped before its first token, so there is no pass to show.`;
   const made = `${count(madeBy.length - 1, "token")} in ${count(passes.length - 1, "pass", "passes")}`;
   const guesses = trace.drafted
-    ? `Of ${count(trace.drafted, "guess", "guesses")}, it kept ${trace.accepted.toLocaleString("en")}.`
+    ? `Of ${count(trace.drafted, "guess", "guesses")}, the model accepted ${trace.accepted.toLocaleString("en")}.`
     : "It made no guess, so this is plain decoding.";
   const stopped = trace.ending === "interrupted" ? " It was stopped before its end." : "";
   return `${who} After pass 0, which reads the prompt, this run made ${made}. ${guesses}${stopped} ${howPicked()}`;

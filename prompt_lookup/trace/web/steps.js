@@ -33,13 +33,13 @@ function draftStep(pass) {
 function ruleOf(drafter) {
   const rules = {
     auto:
-      "weighs every earlier match of the text's end, with what usually follows and what the model " +
-      "has found likely. It grows a tree of guesses, the likeliest first",
+      "combines every earlier match of the text's end with common continuations and with the " +
+      "model's earlier predictions. It grows a tree of guesses, the likeliest first",
     lookup:
       "looks for the text's last few tokens earlier in the text, and copies what followed them. " +
       "By default it tries three tokens, and takes the first match that has a whole draft after it",
     ngram:
-      "counts what has followed the text's last few tokens, and guesses the commonest. " +
+      "counts what has followed the text's last few tokens, and guesses the most common token. " +
       "It then does the same again, with that guess as part of the text",
     model: "has a smaller model write the next few tokens",
     none: "guesses nothing, so this run is plain decoding",
@@ -64,7 +64,7 @@ function sizing(pass) {
     element("h3", "", `Why ${count(pass.sized, "guess", "guesses")}?`),
     note(
       "Each guess adds its probability to the tokens that we expect, and its row to the cost of the pass. " +
-        "The costs are learnt on this machine. A plain pass costs 1, and a size that has seldom been timed counts as a little cheaper, so that it gets tried. " +
+        "The costs are learned on this machine. A plain pass costs 1, and a size that has rarely been timed counts as a little cheaper, so that it gets tried. " +
         "The best ratio wins. The list ends where no further guess could pay, or the drafter has none.",
     ),
     table(["Guesses", "Expected tokens", "Cost", "Tokens ÷ cost"], rows),
@@ -119,14 +119,14 @@ function verifyStep(pass) {
     ? `and ${count(pass.guesses.length, "guess", "guesses")} go`
     : "goes alone";
   const unpicked = howPicked()
-    ? " Only the rows that will be kept get a real pick, so the others show their likeliest token."
+    ? " Only the accepted rows get a real pick, so the others show their likeliest token."
     : "";
   return [
     `The last token, ${quoteRow(pass, 0)}, ${guesses} through the model in one pass, and it picks a token after each row.`,
     table(["Row", "Position", "Fed", "Model's pick", "Sees rows"], rows),
     note(
       "Every row sees the earlier text. Of this pass, it sees only itself and the rows that lead to it; " +
-        "that is the mask. So rival guesses share a position, and neither knows of the other." +
+        "that is the mask. So alternative guesses share a position, and cannot see each other." +
         unpicked,
     ),
   ];
@@ -151,13 +151,13 @@ function acceptStep(pass) {
   let stop = "no guess here: stop";
   if (isRight) {
     ending = `picks ${quotePick(pass, last)}, which was guessed too`;
-    stop = "✓ guessed, and the reply ends";
+    stop = "■ the reply ends here";
   } else if (rivals.length) {
     const wrong = rivals.slice(0, 3).map((row) => quoteRow(pass, row));
     ending = `picks ${quotePick(pass, last)} and not ${wrong.join(" or ")}`;
     stop = "✗ not guessed: stop";
   }
-  const kept = quote(wordsAt(pass.start, pass.start + path.length - 1));
+  const kept = quote(wordsUpTo(pass.start, pass.start + path.length - 1));
   const sentence = path.length > 1 ? `agrees with ${kept}, and then ${ending}` : ending;
 
   const rows = path.map((row, i) => {
@@ -197,7 +197,7 @@ function rewindStep(pass) {
     element("h3", "", `After: ${count(pass.start - 1 + pass.kept_rows.length, "row")}`),
     element("p", "run", earlier(), ...pass.kept_rows.map(rowChip)),
     note(
-      "The cache holds what the model has computed for every token that has been fed, so that no pass does that again. " +
+      "The KV cache holds what the model computed for each token that it was fed, so that no pass repeats that work. " +
         `The model's last pick, ${last}, has no row there, since it was picked only now.`,
     ),
   ];

@@ -29,11 +29,14 @@ function stretch(from, to, classesOf) {
   for (let i = from; i < to; i++) {
     const className = `${classesOfText(i)} ${classesOf(i) || held}`;
     held = trace.text[i] ? "" : classesOf(i) || held;
-    const text = trace.text[i] || (i === to - 1 ? UNFINISHED : "");
+    const text = trace.text[i] || (i === to - 1 && parts.has(trace.ids[i]) ? UNFINISHED : "");
     if (className === runs.at(-1)?.className) runs.at(-1).text += text;
     else if (text) runs.push({ className, text });
   }
-  return runs.map((run) => element("span", run.className, run.text));
+  return runs.map(({ className, text }) => {
+    const isInvisible = /match|copied/.test(className) && /^[\r\n]+$/.test(text);
+    return element("span", className + (isInvisible ? " line-break" : ""), text);
+  });
 }
 
 function showText(pass, step, row) {

@@ -2,18 +2,18 @@
 
 const ORIGINS = {
   copy: "copied from the text",
-  count: "the commonest follower of the tokens before it",
+  count: "the most common follower of the tokens before it",
   repeat: "copied from an earlier guess of this draft, since the text repeats itself",
   source: "taken from a file of --draft-from, which the model never sees",
   "earlier reply": "copied from an earlier reply",
-  prior: "what often follows in English and in code, by a table that ships with the package",
-  logits: "what the model itself found likely here, or in a place like it, in an earlier pass",
-  common: "a token that the text often has",
+  prior: "a common continuation in English or code, according to the built-in n-gram table",
+  logits: "what the model itself found likely here, or in a similar context, in an earlier pass",
+  common: "a token that is common in the text",
   grammar: "the only token that the schema allows",
   "draft model": "what the smaller model would write",
   "not stated": "of unknown origin, since the drafter gives no origins in its Draft, or wrong ones",
 };
-const MARKS = { kept: "✓", "right, and the end": "✓", wrong: "✗" };
+const MARKS = { accepted: "✓", "the end": "■", wrong: "✗" };
 const RIGHT_TO_LEFT = /[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc]/;
 
 // Where one guess came from, as a sentence.
@@ -23,15 +23,15 @@ function sourceOf(pass, row) {
   if (place === undefined) {
     return `The guess ${guess} is ${ORIGINS[kind] ?? `what the drafter calls ${quote(kind)}`}.`;
   }
-  if (!matched) return `The guess ${guess} is copied from the place that is lit.`;
+  if (!matched) return `The guess ${guess} is copied from the highlighted place.`;
   const subject = pass.parents[row - 1] ? "With the guesses before it, the text" : "The text";
-  const ends = `${subject} ends in ${quote(wordsAt(place - matched, place))}`;
-  const match = `${ends}, which it has had before: a match of ${count(matched, "token")}.`;
+  const ends = `${subject} ends in ${quote(wordsUpTo(place - matched, place))}`;
+  const match = `${ends}, which also occurs earlier: a match of ${count(matched, "token")}.`;
   if (kind === "count") {
-    const lit = times > 1 ? ", and the latest is lit" : "";
-    return `${match} We guess its commonest follower, ${guess}. That came ${count(times, "time")}${lit}.`;
+    const lit = times > 1 ? ", and the latest is highlighted" : "";
+    return `${match} We guess its most common follower, ${guess}. It followed ${count(times, "time")}${lit}.`;
   }
-  const copied = length > 1 ? quote(wordsAt(place, place + length)) : guess;
+  const copied = length > 1 ? quote(wordsUpTo(place, place + length)) : guess;
   return `${match} So we guess what followed there: ${copied}.`;
 }
 
@@ -47,7 +47,7 @@ function guessChip(pass, row, step) {
   let className = "";
   let caption = odds + originOf(pass, row).kind;
   if (step >= ACCEPT) {
-    className = { "✓": "accepted", "✗": "rejected" }[mark] ?? "unused";
+    className = { "✓": "accepted", "■": "ending", "✗": "rejected" }[mark] ?? "unused";
     caption = mark ? `${mark} ${verdict}` : "unused";
   }
   const node = chip("button", className, codeOfRow(pass, row), caption);
@@ -80,8 +80,8 @@ function choose(pass, step, row) {
   showText(pass, step, row);
 }
 
-// At first we show a copy, if the draft has one. Row 0 stands for no guess.
-const firstChoice = (pass) => pass.origins.findIndex(hasPlace) + 1 || Math.min(pass.guesses.length, 1);
+// The guess that is explained until the reader chooses another. Row 0 stands for no guess.
+const firstChoice = (pass) => Math.min(pass.guesses.length, 1);
 
 function showTree(pass, step) {
   const tree = byId("tree");
@@ -97,7 +97,7 @@ function showTree(pass, step) {
   const notes = [pass.guesses.length ? "Choose a guess to see its source." : "This pass has no guess."];
   notes.push("␣ is a space, and ↵ a new line.");
   if (pass.probabilities.length && step < ACCEPT) {
-    notes.push("A percentage is the drafter's estimate that a guess is kept.");
+    notes.push("A percentage is the drafter's estimate that a guess is accepted.");
   }
   if (step >= ACCEPT && pass.verdicts.some((verdict) => !MARKS[verdict])) {
     notes.push("An unused guess follows a wrong one, or the reply's end, so it is never judged.");

@@ -20,6 +20,11 @@ function wordsAt(from, to) {
   return spell(ids.slice(Math.max(from - 3, 0), from), ids.slice(from, to), ids.slice(to, to + 3));
 }
 
+// For a quotation of several tokens. It leaves its last character unfinished, as the text does.
+function wordsUpTo(from, to) {
+  return spell(trace.ids.slice(Math.max(from - 3, 0), from), trace.ids.slice(from, to), []);
+}
+
 // What a row has seen: the text's last few tokens, and the guesses up to and with its own.
 function seenBy(pass, row) {
   const guesses = pathTo(pass, row).slice(1).map((each) => pass.fed[each]);
@@ -48,7 +53,11 @@ function wordOfPick(pass, row, token = pass.picks[row]) {
 function visible(words) {
   const marks = { " ": "␣", "\n": "↵", "\t": "⇥" };
   const unseen = /[\x00-\x20\u202a-\u202e\u2066-\u2069]/g;
-  return words.replace(unseen, (character) => marks[character] ?? "␦");
+  // A joiner or a variation selector is visible only as a part of the character before it.
+  const blank = /(?! )\p{Z}|(?<=^|\s)\p{Default_Ignorable_Code_Point}+/gu;
+  const name = (character) => `‹U+${character.codePointAt(0).toString(16).toUpperCase().padStart(4, "0")}›`;
+  const named = words.replace(blank, (found) => [...found].map(name).join(""));
+  return named.replace(unseen, (character) => marks[character] ?? "␦");
 }
 
 // For use in a sentence. The marks around it keep its direction from spreading to the sentence.
