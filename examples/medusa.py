@@ -45,9 +45,7 @@ def numpy_matmul(a: mx.array, b: mx.array) -> mx.array:
 
 
 @numpy_matmul.vjp
-def numpy_matmul_gradients(
-    inputs: list[mx.array], cotangent: mx.array, _: mx.array
-) -> list[mx.array]:
+def numpy_matmul_gradients(inputs: list[mx.array], cotangent: mx.array, _: mx.array) -> list[Any]:
     a, b = inputs
     return [numpy_matmul(cotangent, b.T), numpy_matmul(a.T, cotangent)]
 

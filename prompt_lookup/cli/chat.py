@@ -60,8 +60,8 @@ class _Conversation:
             self._files = []
         else:
             note("The reply had not begun, so that message is not in the conversation.")
-        signals.check()
         run_idle_hooks()
+        signals.check()  # last, because the next line of input may never come
 
     def _prompt(self, rounds: list[Round]) -> Prompt:
         """Old rounds are dropped to make room, unless the last one would not fit even then."""

@@ -25,12 +25,15 @@ class HiddenStateRecorder(Runner):
 
     def __init__(self, model: Target, drafter: "HiddenStateDrafter") -> None:
         runner = Runner.of(model)
-        if not isinstance(runner.target, Mistral):
+        target = runner.target
+        while isinstance(target, Runner):  # the benchmark wraps a model once more
+            target = target.target
+        if not isinstance(target, Mistral):
             raise InputError(
                 f"{type(drafter).__name__} needs hidden states, which only model.py's models on "
                 "one machine provide; use such a model, with main.py or bench.py run"
             )
-        vars(self).update(vars(runner))
+        vars(self).update(vars(runner), target=target)
         self.traits = replace(runner.traits, runs_ahead=False)  # `last_pass` holds only one pass
         self.last_pass: Any = None
         self.tokens: list[int] = []  # one for each row of `buffer` that is in use

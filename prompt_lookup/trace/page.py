@@ -9,7 +9,8 @@ from typing import Any
 
 from prompt_lookup.core.errors import InputError, reading
 
-_TITLE = b"<title>A reply being guessed</title>"  # every release has had this one
+# Every release's page has this near its start.
+_MARK = b"default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; img-src data:"
 _SCRIPTS = "trace.js", "words.js", "text.js", "tree.js", "steps.js", "overview.js", "controls.js"
 
 
@@ -22,7 +23,7 @@ def refuse_another_kind(path: Path) -> None:
         open(path, "rb") as file,
     ):
         start = file.read(1000)
-    if start and not (start.startswith(b"<!doctype html>") and _TITLE in start):
+    if start and not (start.startswith(b"<!doctype html>") and _MARK in start):
         raise InputError(f"{path} is not a page of --trace, so it stays; give --trace another path")
 
 

@@ -80,7 +80,9 @@ def test_the_benchmark_runs_such_a_drafter_on_lines_of_a_batch(command, mistral,
     (tmp_path / "mine.py").write_text(NEEDS_BOTH)
     (data := tmp_path / "data").write_text('{"id": 1, "prompt": "a"}\n')
     flags = "--model", mistral, "--data", data, "-m", 4, "--drafters", f"{tmp_path}/mine.py:Mine"
-    _, mine = json.loads(command("bench", "run", *flags, "--json").out)["results"]
+    done = command("bench", "run", *flags, "--json")
+    assert done.code == 0, done.err
+    _, mine = json.loads(done.out)["results"]
     assert (mine["replies"], mine["changed_replies"]) == (1, 0)
 
 

@@ -174,9 +174,10 @@ def test_replay_takes_a_draft_model(command, refused, mistral, tmp_path):
     recorded = command("main", "--model", mistral, "--prompt", "Hi", "-m", 13, "--json").out
     (tmp_path / "r").write_text(recorded)
     arguments = "bench", "replay", tmp_path / "r", "--drafter", "model", "--draft-model", mistral
-    assert "--tokenizer" in refused(*arguments)
-    score = json.loads(command(*arguments, "--tokenizer", mistral, "--json").out)
+    score = json.loads(command(*arguments, "--json").out)
     assert score["tokens_per_pass"] == 4  # the model drafts its own reply
+    (tmp_path / "r").write_text(json.dumps(json.loads(recorded) | {"model": None}))
+    assert "--tokenizer" in refused(*arguments)
 
 
 @pytest.mark.slow

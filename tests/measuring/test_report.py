@@ -17,7 +17,7 @@ from prompt_lookup.core.runner import Runner
 from prompt_lookup.measuring import survey as report
 from prompt_lookup.measuring.exactness import Probe, check_reply, check_rows
 from prompt_lookup.model import KVCache
-from prompt_lookup.system.machine import has_gpu
+from prompt_lookup.system import machine
 
 TEXT = np.random.default_rng(0).integers(24, size=80).tolist()
 
@@ -112,7 +112,7 @@ def test_the_page_has_its_parts_and_nothing_private(command, mistral, quick, tmp
         assert private not in done.out.split() and (len(private) < 8 or private not in done.out)
     (path := tmp_path / "curves.json").write_text(done.out.split("```")[1].removeprefix("json"))
     assert {name: curve(1) for name, curve in read_curves(path).items()} == {"tree": 1, "chain": 1}
-    assert done.out.count("| open chat") == 4 + has_gpu()  # mlx-lm is timed on a GPU
+    assert done.out.count("| open chat") == 4 + machine.has_gpu()  # mlx-lm is timed on a GPU
     assert "auto and draft model" in done.out
 
 
