@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 
     PromptLookupDecoder = ExtendedDecoder
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 checkout.use_top_level_files()
 

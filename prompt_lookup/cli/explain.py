@@ -8,7 +8,7 @@ from itertools import groupby
 import prompt_lookup as pl
 from prompt_lookup.cli.stderr import escape_controls
 
-LEGEND = "✓ marks a guess that was kept. A percentage is the estimated probability of reaching it."
+LEGEND = "✓ marks an accepted guess. A percentage is its estimated probability of being accepted."
 
 
 def green(text: str, color: bool) -> str:
@@ -63,5 +63,5 @@ def explain(
     yield from branches(0, "  ")
     *kept, own = step.tokens
     verdict = "corrects to" if children(step.rows[-1]) else "adds"
-    summary = f"kept {len(kept)} of {len(draft.tokens)}" if draft.tokens else "no draft"
+    summary = f"accepted {len(kept)} of {len(draft.tokens)}" if draft.tokens else "no draft"
     yield f"  {summary}; the model {verdict} {quote([own])}"

@@ -80,7 +80,7 @@ def _print_statistics(args: ReplySettings, reply: Reply) -> None:
     drafts = "none"
     if reply.drafted:
         drafts = (
-            f"{reply.accepted:,} of {reply.drafted:,} guesses kept, "
+            f"{reply.accepted:,} of {reply.drafted:,} guesses accepted, "
             f"{reply.passes:,} passes, {1 + reply.accepted / reply.passes:.2f} tokens per pass"
         )
     note(f"Drafts: {drafts}, with --drafter {args.drafter}.")

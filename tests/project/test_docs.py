@@ -47,7 +47,7 @@ def run(tmp_path, smol):
     return run
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/reference.md", "docs/write-a-drafter.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/write-a-drafter.md"])
 def test_the_python_runs_and_prints(run, page):
     assert "".join(
         run(sys.executable, "-c", code) for code in blocks(ROOT / page, "python")
@@ -140,7 +140,7 @@ def test_the_reference_has_every_flag_json_key_and_public_name(command, ask):
     flags = set(re.findall(r"(?<=  |, )--\w[\w-]+", helps)) - {"--help"}
     assert {"--draft-from", "--q-bits"} <= flags
     names = flags | set(ask("--prompt", "a")) | set(prompt_lookup.__all__)
-    reference = (ROOT / "docs/reference.md").read_text("utf-8")
+    reference = "".join((ROOT / f"docs/{x}.md").read_text("utf-8") for x in ("reference", "python"))
     assert not names - set(re.findall(r"`([\w-]+)", reference))
 
 
@@ -168,9 +168,9 @@ def test_the_minimal_example_prints_what_main_py_does(run, smol, command, tmp_pa
 
 def test_the_reference_s_signatures_are_those_of_the_code():
     """A signature may leave out the last parameters, and any default."""
-    python = (ROOT / "docs/reference.md").read_text("utf-8").split("\n## Python\n")[1]
+    python = (ROOT / "docs/python.md").read_text("utf-8")
     pl, checked = prompt_lookup, 0
-    for row in re.findall(r"^\| `.*", python.split("\n## ")[0], re.M):
+    for row in re.findall(r"^\| `.*", python, re.M):
         for place, name, written in re.findall(r"(^\| )?`(?:\w+\.)?(\w+)\((.*?)\)`", row):
             members = pl.PromptLookupDecoder, pl.Tokenizer, pl.Budget, pl.Grammar, pl.AutoDrafter
             homes = [home for home in [pl] * bool(place) + [*members] if hasattr(home, name)]
