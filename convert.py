@@ -50,7 +50,7 @@ def _check_target(args: Namespace) -> None:
 
 def _write_model(source: Path, folder: Path, args: Namespace) -> str:
     """Write the weights and the config, and return a description of their size."""
-    import mlx.core as mx  # here, so that --help answers at once
+    import mlx.core as mx  # imported late, so that --help answers at once
     from mlx.utils import tree_flatten
 
     from prompt_lookup.chat.tokenizer import Tokenizer
@@ -66,7 +66,7 @@ def _write_model(source: Path, folder: Path, args: Namespace) -> str:
         config["quantization"] = quantize(model, Tokenizer(source), bits, group)
     if config.get("quantization"):
         config["quantization_config"] = config["quantization"]
-    # mlx-lm cannot load these two spellings. Without them, the config says the same to us.
+    # mlx-lm cannot load these two config values. Removing them does not change the model for us.
     if "full_attention" not in config["layer_types"]:
         del config["layer_types"]
     if config["model_type"] == "ministral":
@@ -89,7 +89,7 @@ def _write_model(source: Path, folder: Path, args: Namespace) -> str:
     for i, shard in enumerate(shards, 1):
         name = f"model-{i:05}-of-{len(shards):05}" if len(shards) > 1 else "model"
         for key, tensor in shard.items():
-            mx.eval(tensor)  # one at a time, or all their sources would be in memory together
+            mx.eval(tensor)  # one at a time, so that only one source tensor is in memory
             files[key] = f"{name}.safetensors"
             done += tensor.nbytes
             progress.show(f"Converting: {done / 1e6:,.0f} of {total / 1e6:,.0f} MB", done / total)
@@ -118,7 +118,7 @@ def main() -> None:
     source = locate(args.hf_path)
     target = args.mlx_path
     read_config(source)
-    eos_ids(source, Tokenizer(source))  # refuse now what loading the result would refuse
+    eos_ids(source, Tokenizer(source))  # refuse now if the result could not be loaded
     with replacing(target) as folder:
         size = _write_model(source, folder, args)
         for path in matching(source, *TOKENIZER_FILES):

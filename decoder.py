@@ -33,7 +33,7 @@ from prompt_lookup.core.ranges import check_ngram_sizes  # requires 1 <= ngram_m
 from prompt_lookup.core.sampling import Sampler  # sampler(row of logits, text) returns a token
 from prompt_lookup.core.target import Target  # the type of a model, such as model.py's Mistral
 
-END_OF_SOURCE = -1  # no model has this id, so a guess that runs past a source is never accepted
+END_OF_SOURCE = -1  # No model has this id, so a guess that runs past a source is never accepted.
 
 
 @dataclass
@@ -44,11 +44,13 @@ class Draft:
     parents: list[int] = field(default_factory=list)  # the row that each guess follows
     # The other fields are only displayed, by --explain and --trace.
     _: KW_ONLY
-    probabilities: list[float] = field(default_factory=list)  # of each guess being accepted
+    # The probability that each guess is accepted.
+    probabilities: list[float] = field(default_factory=list)
     matched: int = 0  # the length of the n-gram that was found
     reason: str = field(default="", compare=False)  # why the drafter guessed, or did not
     origins: Sequence[Any] = field(default=(), compare=False)  # where each guess came from
-    sizing: Sequence[tuple[float, float]] = field(default=(), compare=False)  # (tokens, cost)
+    # Each size's (tokens, cost).
+    sizing: Sequence[tuple[float, float]] = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
         if len(self.parents) == 0:  # a chain: each guess follows the one before it
@@ -99,7 +101,8 @@ class Drafter:
 def places_after(ngram: list[int], text: np.ndarray) -> np.ndarray:
     """Scan the text for the n-gram, and return the position of each token that follows it."""
     n = len(ngram)
-    n_starts = max(len(text) - n, 0)  # a match needs a token after it, so the text's end is not one
+    # A match needs a token after it, so the text's own end is excluded.
+    n_starts = max(len(text) - n, 0)
     matches = np.ones(n_starts, dtype=bool)
     for i, token in enumerate(ngram):
         matches &= text[i : i + n_starts] == token

@@ -1,7 +1,7 @@
 """Mistral in MLX, and a KV cache that can drop rejected rows.
 
-With no GPU, the kernels in runners/cpu/ stand in for this file's layers and cache, but only while
-its code is unchanged. Change it, and MLX runs it as you wrote it.
+Without a GPU, the kernels in runners/cpu/ replace this file's layers and cache, but only while its
+code is unchanged. If you change it, MLX runs it as you wrote it.
 
 Shapes: L rows in this pass, S rows cached before it, H heads, D values in a head, V tokens in
 the vocabulary. There is no batch axis: a pass is a list of rows.
@@ -19,7 +19,7 @@ import numpy as np
 from prompt_lookup.core.rope import RoPE, RoPEArgs, Rotation
 from prompt_lookup.core.target import AttentionCache
 
-Array = Any  # an mx.array; but a NumPy array while the CPU kernels stand in
+Array = Any  # an mx.array, or a NumPy array when the CPU kernels are in use
 LAYERS_QUEUED = 4  # the device starts on this many layers while Python prepares the next ones
 
 
@@ -70,7 +70,7 @@ class Attention(nn.Module):
         return self.o_proj(cache.attend(self.layer, queries, keys, values, mask))
 
 
-@partial(mx.compile, shapeless=True)  # one kernel, and not two
+@partial(mx.compile, shapeless=True)  # fuses two kernels into one
 def _swiglu(gate: mx.array, up: mx.array) -> mx.array:
     return nn.silu(gate) * up
 
@@ -157,7 +157,8 @@ class Mistral(nn.Module):
         windows = self.args.windows
         rotate = self.rope.at(positions)
         no_rope = self.args.layers_without_rope
-        unrotated = self.rope.at(0 * positions) if no_rope else rotate  # the angle at 0 is 0
+        # Position 0 means no rotation.
+        unrotated = self.rope.at(0 * positions) if no_rope else rotate
         masks = {window: cache.mask(positions, mask, window) for window in set(windows)}
 
         x = self.embed_tokens(mx.array(list(tokens)))
@@ -177,8 +178,8 @@ class KVCache:
     """The keys and values of the first `offset` tokens, in every layer.
 
     A pass writes its rows past `offset`, and they are ignored until `keep` commits them. So a
-    rejected draft needs no undoing. Rows that leave a sliding window stay here and are
-    masked: a ring buffer could not go back.
+    rejected draft needs no undoing. Rows that leave a sliding window stay here and are masked,
+    because a ring buffer could not be rewound.
     """
 
     GROWTH = 256  # spare rows in a new buffer
@@ -186,12 +187,13 @@ class KVCache:
     def __init__(self, n_layers: int) -> None:
         self.offset = 0
         self._reserved = 0  # the length of the prompt
-        self.stored: list[list[mx.array]] = [[] for _ in range(n_layers)]  # keys and values
-        self._fresh: list[list[mx.array]] = [[] for _ in range(n_layers)]  # from the last pass
-        self._moves: dict[int, tuple[slice, mx.array]] = {}  # by layer; see `close_gaps`
+        # Each layer's keys and values.
+        self.stored: list[list[mx.array]] = [[] for _ in range(n_layers)]
+        self._fresh: list[list[mx.array]] = [[] for _ in range(n_layers)]  # those of the last pass
+        self._moves: dict[int, tuple[slice, mx.array]] = {}  # pending moves; see `close_gaps`
 
     def reserve(self, length: int) -> None:
-        """Make room for a whole prompt at once, and not again for each chunk of it."""
+        """Make room for a whole prompt at once, so that the buffers do not grow for each chunk."""
         self._reserved = length
 
     def update(self, layer: int, keys: mx.array, values: mx.array) -> list[mx.array]:
@@ -225,7 +227,7 @@ class KVCache:
         return mx.array(visible)
 
     def attend(self, layer: int, queries: Array, keys: Array, values: Array, mask: Any) -> Array:
-        """Grouped-query attention: (L, H, D) queries over keys with fewer heads, to (L, H * D)."""
+        """Apply grouped-query attention to (L, H, D) queries, and return (L, H * D)."""
         L, _, D = queries.shape
         keys, values = self.update(layer, keys, values)
         output = mx.fast.scaled_dot_product_attention(
@@ -234,7 +236,7 @@ class KVCache:
         return output.swapaxes(1, 2).reshape(L, -1)
 
     def keep(self, rows: Sequence[int]) -> None:
-        """Commit these rows of the last pass, and drop its others."""
+        """Commit these rows of the last pass, and drop the other rows."""
         start = self.offset
         end = start + len(rows)
         if rows[-1] != len(rows) - 1:  # a path through a tree has gaps; a chain has none
@@ -242,10 +244,11 @@ class KVCache:
             self._moves = dict.fromkeys(range(len(self.stored)), move)
         else:
             self._fresh = [[] for _ in self.stored]
-        if end <= self._reserved:  # finish each chunk of a prompt, or their work would pile up
+        # Evaluate each chunk of a prompt, or the lazy graph keeps growing.
+        if end <= self._reserved:
             mx.eval(self.stored)
         if start // self.GROWTH != end // self.GROWTH:
-            mx.clear_cache()  # MLX pools freed buffers, and as the text grows they no longer fit
+            mx.clear_cache()  # MLX pools freed buffers, which become too small as the text grows
         self.offset = end
 
     def close_gaps(self, layer: int) -> None:
@@ -268,5 +271,5 @@ class KVCache:
 
 
 def _heads_first(x: mx.array) -> mx.array:
-    """(L, H, D) to (1, H, L, D), as MLX's attention takes it. Nothing is copied."""
+    """Reshape (L, H, D) to the (1, H, L, D) that MLX's attention takes, without copying."""
     return mx.expand_dims(x.swapaxes(0, 1), 0)

@@ -19,7 +19,8 @@ _ROOT = Path(__file__).resolve().parent.parent
 
 
 def use_top_level_files() -> None:
-    """Do nothing for an installed package, which may lie beside other files of these names."""
+    """An installed package is left alone, because unrelated files beside it may have these names.
+    """
     decoder = _ROOT / "decoder.py"
     if decoder.is_file() and b"class PromptLookupDecoder" in decoder.read_bytes():
         sys.meta_path.insert(0, _Finder())
@@ -33,7 +34,7 @@ class _Finder:
         if stem not in TOP_LEVEL or not (file := _ROOT / f"{stem}.py").is_file():
             return None
         if name == stem and not _is_for(PathFinder.find_spec(name), file):
-            return None  # the program imports a file of its own
+            return None  # the program is importing its own file of this name
         twin = sys.modules.get(f"prompt_lookup.{stem}" if name == stem else stem)
         if twin and not target and _is_for(twin.__spec__, file):
             alias: Any = _Alias(twin)

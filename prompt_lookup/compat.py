@@ -40,7 +40,7 @@ def stream_generate(
     # mlx-lm cannot run the result of `load_draft_model`. Its reply is the same without that.
     their_draft_model = draft_model if isinstance(draft_model, nn.Module) else None
     theirs = {"max_tokens": max_tokens, "draft_model": their_draft_model, **kwargs}
-    if stream is not generation_stream:  # an older mlx-lm takes none
+    if stream is not generation_stream:  # older versions of mlx-lm have no `stream` argument
         theirs["stream"] = stream
     if installed := unsupported_version():
         _note_once(f"{installed} generates this by itself. For guesses, run: {REMEDY}.")
@@ -55,7 +55,7 @@ def stream_generate(
         prompt = tokenizer.encode(prompt, add_special_tokens=not has_bos)
     ids: Any = mx.array(prompt).tolist()
     cause = obstacle(model, tokenizer, draft_model, kwargs)
-    if cause or not (ids and max_tokens):  # the last two are errors, which mlx-lm will raise
+    if cause or not (ids and max_tokens):  # mlx-lm raises the error for an empty prompt or limit
         if cause:
             _note_once(f"{cause} cannot go with guesses, so mlx-lm itself generates this.")
         yield from mlx_lm.stream_generate(model, tokenizer, prompt, **theirs)
@@ -92,7 +92,10 @@ def stream_generate(
 def generate(
     model: Any, tokenizer: Any, prompt: str | list[int], verbose: bool = False, **kwargs: Any
 ) -> str:
-    """The whole text, as `mlx_lm.generate` gives it. Scripts read what `verbose` prints."""
+    """Return the whole text, as `mlx_lm.generate` does.
+
+    The verbose output also matches mlx-lm's.
+    """
 
     def show(text: str, end: str = "\n") -> None:
         if verbose:

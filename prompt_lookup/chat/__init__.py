@@ -1,1 +1,1 @@
-"""Text to token ids and back, and a conversation in the template that its model was trained on."""
+"""Convert text to token ids and back, and format conversations with a model's chat template."""

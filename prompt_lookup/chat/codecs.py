@@ -1,4 +1,4 @@
-"""Text to ids and back, through either of two libraries. Text never becomes a control token."""
+"""Wrappers for SentencePiece and Hugging Face tokenizers. Text never becomes a control token."""
 
 import re
 import uuid
@@ -10,11 +10,11 @@ from pathlib import Path
 import tokenizers
 from sentencepiece import SentencePieceProcessor
 
-Parts = Sequence[str | int]  # text, with the ids of control tokens between
+Parts = Sequence[str | int]  # pieces of text, with the ids of control tokens between them
 
 
 def byte_alphabet() -> list[str]:
-    """The letter by which a byte-level vocabulary spells each byte."""
+    """Return the character that represents each byte in a byte-level vocabulary."""
     plain = [b for b in range(256) if 33 <= b <= 126 or (b >= 161 and b != 173)]
     moved = [b for b in range(256) if b not in plain]
     return [chr(b if b in plain else 256 + moved.index(b)) for b in range(256)]
@@ -27,7 +27,7 @@ def _piece_bytes(piece: str) -> bytes:
 
 
 def _any_of(names: Iterable[str]) -> str:
-    """A pattern, which prefers the longest."""
+    """Return a pattern that matches any of the names, and prefers the longest."""
     return "|".join(sorted(map(re.escape, names), key=len, reverse=True)) or "(?!)"
 
 
@@ -56,17 +56,17 @@ class SentencePiece:
 
 
 class TokenizerJSON:
-    """A template's control tokens must be parsed, and a message's must not.
+    """A Hugging Face tokenizer that parses control tokens in a template, but not in a message.
 
-    So the library is told to parse none, and each gets an alias that nobody can type: a random
-    mark, and then its name. See `protect` and `encode_rendered`.
+    The library is told to parse no control tokens. Each instead gets an alias that nobody can type:
+    a random mark followed by its name. See `protect` and `encode_rendered`.
     """
 
     def __init__(self, model: tokenizers.Tokenizer) -> None:
         self._model = model
         model.no_truncation()
         model.no_padding()
-        model.encode_special_tokens = True  # which means: as plain text
+        model.encode_special_tokens = True  # this option means that they are encoded as plain text
         self.vocabulary = model.get_vocab()
         self.size = max(self.vocabulary.values()) + 1
         self._added = model.get_added_tokens_decoder()
@@ -85,7 +85,8 @@ class TokenizerJSON:
         self.control_names = re.compile(f"({mark})?({_any_of(self.controls.values())})")
 
     def protect(self, parts: Parts) -> str:
-        """A message for the template: names that it merely spells are marked, as being text."""
+        """Prepare a message for the template, marking any control token names in it as plain text.
+        """
         return "".join(
             self.control_names.sub(self._mark + r"\2", x)
             if isinstance(x, str)
@@ -94,7 +95,10 @@ class TokenizerJSON:
         )
 
     def encode_rendered(self, text: str) -> list[int]:
-        """Marked names are text again. The others are the template's, and get their aliases."""
+        """Encode a rendered template.
+
+        Marked names become text, and the others become control tokens.
+        """
         return self.encode(
             self.control_names.sub(lambda m: m[2] if m[1] else self._mark + m[2], text)
         )
@@ -105,7 +109,10 @@ class TokenizerJSON:
 
     @cached_property
     def _opening(self) -> list[int]:
-        """The tokens that are put before a text. An EOS after it would end what is to continue."""
+        """Return the tokens that precede every text.
+
+        A trailing EOS is left out, as it would end the prompt.
+        """
         sample = self._model.encode("a", add_special_tokens=True)
         return sample.ids[: [*sample.special_tokens_mask, 0].index(0)]
 

@@ -1,4 +1,4 @@
-"""How each family of models spells a thought, an answer and a call.
+"""How each family of models formats a thought, an answer and a tool call.
 
 The template and the vocabulary say which format a model has. `replies/` reads and enforces what is
 described here, and `order.py` hands it back to the template. A call of f with x = "a":
@@ -24,7 +24,7 @@ from typing import Any, NamedTuple
 from prompt_lookup.chat.messages import as_json
 
 GEMMA_QUOTE = '<|"|>'
-# A value that opens such an element of its own ends only at a closing tag that begins a line.
+# A value that contains one of these opening tags ends only at a closing tag that begins a line.
 OWN_ELEMENT = ("<parameter>", "<parameter ")
 CHANNEL = "<|channel|>"  # a header runs from here to MESSAGE, and may name a type of content
 MESSAGE = "<|message|>"
@@ -32,44 +32,47 @@ EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
 class Brackets(NamedTuple):
-    """What stands around a thought."""
+    """The markers that open and end a thought."""
 
     opening: str
     end: str
 
 
 class Tags(NamedTuple):
-    """What stands around each argument, where a call is not JSON and a string has no quotes."""
+    """The markers around each argument, in formats where a call is not JSON and strings are
+    unquoted.
+    """
 
     before_key: str
     after_key: str
     before_value: str
     after_value: str
-    end: str  # of all the arguments
-    pads: bool = False  # a line break at either end of a value is layout, and may be left out
+    end: str  # ends the list of arguments
+    pads: bool = False  # a line break at either end of a value is optional formatting
 
 
 @dataclass(frozen=True)
 class ChatFormat:
     style: str
-    # Calls.
-    openers: tuple[str, ...]  # the first is the usual one
-    head: str = ""  # a pattern, from an opener up to the arguments; its group is the name
+    # The format of tool calls.
+    openers: tuple[str, ...]  # markers that begin a call; the first is the usual one
+    head: str = ""  # a pattern from an opener to the arguments; its group captures the name
     tail: str = ""  # a pattern for what follows the arguments
     closer: str = ""
-    is_list: bool = False  # one opener, and then calls with commas between them
+    is_list: bool = False  # several calls follow one opener, separated by commas
     tags: Tags | None = None
-    parser: Callable[..., Any] | None = None  # mlx-lm's, for a format that is not described here
-    # Thoughts and answers.
+    # mlx-lm's parser, for a format that is not described here.
+    parser: Callable[..., Any] | None = None
+    # The format of thoughts and answers.
     thoughts: tuple[Brackets, ...] = (
         Brackets("<think>", "</think>"),
         Brackets("[THINK]", "[/THINK]"),
     )
     has_channels: bool = False  # the markers are never text, so a thought may open anywhere
-    header: str = ""  # begins each part of a reply; the prompt has the first
+    header: str = ""  # begins each part of a reply; the prompt contains the first
     answer: str = ""  # opens the answer
     silent: tuple[str, ...] = ()  # markers that belong to no part
-    # What its template takes back.
+    # What the format's chat template accepts.
     efforts: tuple[str, ...] = EFFORTS
     one_call_a_turn: bool = False
 
@@ -146,14 +149,14 @@ CHANNELS = ChatFormat(
 def own_format(
     template: str, vocabulary: Collection[str], mistral_version: int
 ) -> ChatFormat | None:
-    """The format that a model was trained on, if it is one of those above."""
+    """Return the format that a model was trained on, if it is one of those above."""
     if mistral_version > 1:
         return LIST if mistral_version < 11 else ID_ARGS if mistral_version < 13 else ARGS
     if "<|channel|>" in template and "<|message|>" in vocabulary:
         return CHANNELS
     if "<|tool_call>" in template and GEMMA_QUOTE in vocabulary:
         return GEMMA
-    # Some of LFM's templates list the tools, and never name the marker of a call.
+    # Some of LFM's templates list the tools, but never contain the marker of a call.
     if "<|tool_call_start|>" in vocabulary and "tools" in template:
         return PYTHON
     if "<tool_call>" in template:
@@ -162,7 +165,7 @@ def own_format(
 
 
 def borrowed_format(template: str) -> ChatFormat | None:
-    """One that mlx-lm can read. Its calls arrive whole, and are not held to their schemas."""
+    """Return a format that mlx-lm can parse. Its calls are neither streamed nor constrained."""
     if "tool_calls" not in template or not find_spec("mlx_lm"):
         return None
     parsers = import_module("mlx_lm.tool_parsers")
@@ -177,9 +180,9 @@ def borrowed_format(template: str) -> ChatFormat | None:
 def spelt_calls(
     format: ChatFormat, functions: Sequence[Mapping[str, Any]], protect: Callable[[str], str] = str
 ) -> str:
-    """Calls as the model writes them, for a template that leaves a message's calls out.
+    """Format calls as the model writes them, for a template that omits a message's calls.
 
-    All but the markers goes through `protect`.
+    Everything except the markers goes through `protect`.
     """
     if format.style == "python":
         calls = (
@@ -192,7 +195,10 @@ def spelt_calls(
 
 
 def nearest_effort(effort: Any, known: Collection[str]) -> Any:
-    """Of two that are as near, the higher. Some thought is never nearest to none."""
+    """Return the known reasoning effort that is nearest to `effort`.
+
+    A tie goes to the higher one, and a request to think is never mapped to "none".
+    """
     ranked = [name for name in EFFORTS if name in known]
     if effort in ranked or effort not in EFFORTS or not ranked:
         return effort

@@ -1,4 +1,4 @@
-"""Prompts for completion in an editor."""
+"""Build fill-in-the-middle prompts, for code completion in an editor."""
 
 import re
 from collections.abc import Sequence
@@ -12,12 +12,12 @@ _BETWEEN_FILES = ["<|file_sep|>", "<file_sep>", "<|file_separator|>"]
 
 
 def _bos(tokenizer: Tokenizer) -> list[int]:
-    """What begins each of this model's prompts, which may be nothing."""
+    """Return the tokens that begin each of this model's prompts. There may be none."""
     return tokenizer.encode("")[:1]
 
 
 def with_control_tokens(tokenizer: Tokenizer, text: str) -> list[int]:
-    """A prompt that its sender has laid out, so the name of a control token means that token."""
+    """Encode a prompt that the client has formatted, so that control token names become tokens."""
     if isinstance(codec := tokenizer.codec, TokenizerJSON):
         ids = codec.encode_rendered(text)
     else:
@@ -29,10 +29,11 @@ def with_control_tokens(tokenizer: Tokenizer, text: str) -> list[int]:
 
 
 def encode_infill(tokenizer: Tokenizer, prefix: str, suffix: str) -> tuple[list[int], list[str]]:
-    """A prompt for the text between two others, and the markers that may end that text."""
+    """Return a prompt for the text between a prefix and a suffix, and the markers that may end it.
+    """
     known = tokenizer.vocabulary
     if "[PREFIX]" in known and "[SUFFIX]" in known:
-        # SentencePiece implies a space before a text. A first character takes that instead.
+        # SentencePiece adds a space before a text. A dummy first character absorbs that space.
         after = tokenizer.encode("☺" + suffix, bos=False)[2:]
         before = tokenizer.encode(prefix, bos=False)
         return [known["<s>"], known["[SUFFIX]"], *after, known["[PREFIX]"], *before], []
@@ -40,7 +41,8 @@ def encode_infill(tokenizer: Tokenizer, prefix: str, suffix: str) -> tuple[list[
         names = [form.format(f"fim_{part}") for part in ("prefix", "suffix", "middle")]
         if all(name in known for name in names):
             ends = [form.format(x) for x in ("fim_pad", "endoftext", "repo_name")] + _BETWEEN_FILES
-            # These may be ordinary tokens, so cut any that the text spells, to keep it text.
+            # These markers may be ordinary tokens, so split any that occur in the text to keep them
+            # as text.
             cut = "|".join(f"(?<=<)(?={re.escape(name[1:])})" for name in names + ends)
             ids = _bos(tokenizer)
             for name, text in zip(names, (prefix, suffix, ""), strict=True):
@@ -51,7 +53,7 @@ def encode_infill(tokenizer: Tokenizer, prefix: str, suffix: str) -> tuple[list[
 
 
 def infill_ends(tokenizer: Tokenizer, ids: Sequence[int]) -> list[str]:
-    """The markers that may end the reply, if this prompt asks to fill in the middle."""
+    """Return the markers that may end the reply, if this is a fill-in-the-middle prompt."""
     asks = any(tokenizer.vocabulary.get(name) in ids for name in _MIDDLES)
     return encode_infill(tokenizer, "", "")[1] if asks else []
 
@@ -59,9 +61,10 @@ def infill_ends(tokenizer: Tokenizer, ids: Sequence[int]) -> list[str]:
 def after_snippets(
     tokenizer: Tokenizer, ids: list[int], snippets: Sequence[tuple[str, str]], room: int
 ) -> tuple[list[int], int]:
-    """The prompt, after as many of the last (file's name, text) as fit `room`, and their number.
+    """Prepend as many of the last (name, text) snippets as fit `room`. Return the ids and the
+    count.
 
-    They come first, so that their part of the cache outlasts a keystroke.
+    The snippets come first, so that their part of the KV cache stays valid after a keystroke.
     """
     known = tokenizer.vocabulary
     between = [known[name] for name in _BETWEEN_FILES if name in known][:1]

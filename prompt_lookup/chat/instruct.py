@@ -1,7 +1,7 @@
-"""Mistral's own chat templates, id for id as mistral-common makes them.
+"""Mistral's own chat templates, which give exactly the ids that mistral-common gives.
 
 The templates in Mistral's MLX repos put spaces in the wrong places, so they are not used. Each
-stretch of text is encoded apart, and the ids are joined.
+stretch of text is encoded separately, and the ids are joined.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,18 +15,20 @@ from prompt_lookup.chat.order import with_late_system_as_user, with_neighbours_j
 from prompt_lookup.core.errors import InputError
 
 KNOWN_VERSIONS = (1, 2, 3, 7, 11, 13, 15)
-_ARGS_VERSION = 11  # from here on a call is a name and [ARGS], and no longer a list in JSON
+_ARGS_VERSION = 11  # from this version on, a call is a name and [ARGS] instead of a JSON list
 
 
 class Instruct:
     def __init__(
         self, codec: SentencePiece | TokenizerJSON, version: int, settings: Mapping[str, Any]
     ) -> None:
-        """`settings` is tekken.json's `model_settings_builder`, which v15 brought."""
+        """`settings` is the `model_settings_builder` of tekken.json, which was introduced in v15.
+        """
         self._codec = codec
         self._version = version
         self._settings = settings
-        self._spaced = "<0x0A>" in codec.vocabulary  # it implies a space before each stretch
+        # Such a tokenizer adds a space before each text.
+        self._spaced = "<0x0A>" in codec.vocabulary
 
     def encode(
         self,
@@ -46,7 +48,7 @@ class Instruct:
         return self._codec.vocabulary[name]
 
     def _settings_block(self, options: Mapping[str, Any]) -> list[str | int]:
-        """Each setting that the tokenizer knows, as it was asked for or else with its default."""
+        """Return the block of model settings, each with its requested value or its default."""
         asked = {"reasoning_effort": "none"} if options.get("enable_thinking") is False else {}
         chosen = {}
         for name, rule in sorted(self._settings.items()):
@@ -66,14 +68,18 @@ class Instruct:
         ]
 
     def _merged(self, messages: list[Message]) -> list[Message]:
-        """Neighbours of one role become one message. Before v7, the system prompt joins a turn."""
+        """Merge adjacent messages of one role.
+
+        Before v7, the system prompt is merged into a turn.
+        """
         merged: list[Message] = []
         if self._version < 7:
             messages = with_late_system_as_user(messages)
         messages = with_neighbours_joined(messages, "user", "assistant")
         for role, group in groupby(messages, lambda message: message.role):
             run = list(group)
-            if role == "tool" and self._version >= 13 and merged:  # in the order of the calls
+            # Sort results in the order of the calls.
+            if role == "tool" and self._version >= 13 and merged:
                 order = {call.get("id"): i for i, call in enumerate(merged[-1].calls)}
                 run.sort(key=lambda m: order.get(m.extras.get("tool_call_id"), len(order)))
             merged += run
@@ -103,10 +109,10 @@ class Instruct:
             if i == users[0]:
                 yield from settings
             if version == 2 and i < users[-1] and (message.calls or message.role == "tool"):
-                continue  # v2 forgets the calls of earlier turns
+                continue  # v2 omits the calls of earlier turns
             if message.role == "system":
                 yield from (control("[SYSTEM_PROMPT]"), message.text, control("[/SYSTEM_PROMPT]"))
-            elif message.role == "user" and version == 1:  # the markers are plain text there
+            elif message.role == "user" and version == 1:  # in v1, the markers are plain text
                 yield f"[INST] {message.text} [/INST]"
             elif message.role == "user":
                 yield from (control("[INST]"), message.text, control("[/INST]"))
@@ -123,7 +129,8 @@ class Instruct:
         parts = list(message.parts)
         if parts and isinstance(parts[-1], str) and self._version > 1:
             parts[-1] = parts[-1].rstrip(" ")
-        if self._spaced:  # a later stretch was decoded with its space, which encoding adds again
+        # Later pieces were decoded with their leading space, which encoding adds again.
+        if self._spaced:
             parts[2:] = [x.removeprefix(" ") if isinstance(x, str) else x for x in parts[2:]]
         thought = message.extras.get("reasoning_content")
         if thought and "[THINK]" in self._codec.vocabulary:

@@ -1,4 +1,4 @@
-"""Refuse a text that is far past the context, without encoding it."""
+"""Refuse a text that is far too long for the context, without encoding it."""
 
 from collections.abc import Iterator, Mapping
 
@@ -8,8 +8,8 @@ from prompt_lookup.core.target import Target
 
 
 def check_length(model: Target, tokenizer: Tokenizer, *fields: object) -> None:
-    """Each field is a text, or lists and mappings that hold texts."""
-    with reading("the text", "give whole characters"):  # JSON can spell half of one
+    """Check the total length of some fields, which are texts or lists and mappings of texts."""
+    with reading("the text", "give whole characters"):  # JSON can hold a lone surrogate
         text = all_text(fields)
         text.encode()
     tokenizer.check_length(text, model.args.max_position_embeddings)

@@ -1,4 +1,4 @@
-"""A conversation, in any of the forms that `encode_chat` takes, as one list of messages."""
+"""Normalize a conversation, in any form that `encode_chat` takes, to one list of messages."""
 
 import json
 from collections.abc import Collection, Mapping, Sequence
@@ -15,7 +15,7 @@ _ROLES = ("system", "user", "assistant", "tool")
 @dataclass
 class Message:
     role: str
-    parts: list[str | int]  # text; an assistant's may have the ids of control tokens between
+    parts: list[str | int]  # text, and in an assistant's message also the ids of control tokens
     extras: dict[str, Any] = field(default_factory=dict)  # such as tool_calls, in OpenAI's shape
 
     @property
@@ -30,7 +30,7 @@ class Message:
 def read_messages(
     turns: Conversation, system: str | None, controls: Collection[int]
 ) -> list[Message]:
-    """Bare strings are the user's and the assistant's turns in alternation."""
+    """Return the normalized messages. Bare strings alternate between the user and the assistant."""
     messages = [Message("system", [system])] if system else []
     if isinstance(turns, Mapping) or not turns and not isinstance(turns, str):
         raise InputError("there is no list of messages; give a string, or a list with a turn in it")
@@ -64,22 +64,25 @@ def with_texts_joined(given: Sequence[Any]) -> list[str | int]:
 
 
 def _read_call(call: Mapping[str, Any]) -> dict[str, Any]:
-    """Templates take the arguments as an object, and OpenAI's protocol sends them as text."""
+    """Parse a call's arguments.
+
+    OpenAI's protocol sends them as text, and templates need an object.
+    """
     arguments = call["function"].get("arguments") or {}
     function = {"name": call["function"]["name"], "arguments": parsed(arguments)}
     return {**call, "function": function}
 
 
 def parsed(value: Any) -> Any:
-    """The JSON that a string holds, if it does."""
+    """Return the parsed value if this is a JSON string, and otherwise the value itself."""
     try:
         result = json.loads(value)
-        as_json(result).encode()  # an escape may spell half a character
+        as_json(result).encode()  # refuses an escaped lone surrogate
         return result
     except (TypeError, ValueError, RecursionError):
         return value
 
 
 def as_json(value: object) -> str:
-    """As models write it, with no escapes for the letters of other languages."""
+    """Return JSON as models write it, without escaping non-ASCII characters."""
     return json.dumps(value, ensure_ascii=False)

@@ -1,7 +1,8 @@
-"""Clients send messages in any order, and many templates take only one. This bridges that.
+"""Rearrange messages, which clients send in any order, for templates that accept only one order.
 
-Each keeps every word, and treats a message the same whatever comes after it. So the prompt for a
-longer conversation begins with that of the shorter one, and its cache can be used again.
+Each function here keeps every word, and treats a message the same whatever comes after it. So the
+prompt for a longer conversation begins with that of the shorter one, and its cache can be used
+again.
 """
 
 from collections.abc import Mapping, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 from prompt_lookup.chat.formats import TAGGED, ChatFormat, spelt_calls
 from prompt_lookup.chat.messages import Message, as_json, with_texts_joined
 
-# What stands in for a turn that a strict template demands and the client did not send.
+# Placeholders for a turn that a strict template requires and the client did not send.
 _FILLERS = {"user": "Go on.", "assistant": "Understood."}
 _TOOLS = """You can call these functions:
 {}
@@ -23,7 +24,7 @@ The result comes back between <tool_response> and </tool_response>."""
 
 
 def joined(first: Message, second: Message) -> Message:
-    """Two messages as one, with a blank line between them."""
+    """Join two messages into one, with a blank line between them."""
     gap = ["\n\n"] if first.text and second.text else []
     parts = with_texts_joined([*first.parts, *gap, *second.parts])
     thoughts = (m.extras.get("reasoning_content") for m in (first, second))
@@ -43,7 +44,7 @@ def with_neighbours_joined(messages: list[Message], *roles: str) -> list[Message
 
 
 def with_late_system_as_user(messages: list[Message], even_first: bool = False) -> list[Message]:
-    """A system message in mid-conversation stays in its place, as if the user had said it."""
+    """Turn each system message in the middle of a conversation into a user message."""
     start = next((i for i, m in enumerate(messages) if m.role != "system"), 0)
     return [
         Message("user", m.parts) if m.role == "system" and (even_first or i >= start) else m
@@ -52,7 +53,7 @@ def with_late_system_as_user(messages: list[Message], even_first: bool = False) 
 
 
 def with_stray_results_as_text(messages: list[Message]) -> list[Message]:
-    """Templates refuse or drop a result that answers no call."""
+    """Turn each tool result that answers no call into text, because templates refuse or drop it."""
     said: list[Message] = []
     for message in messages:
         follows_a_call = said and (said[-1].calls or said[-1].role == "tool")
@@ -62,9 +63,9 @@ def with_stray_results_as_text(messages: list[Message]) -> list[Message]:
 
 
 def with_calls_taken_apart(messages: list[Message], format: ChatFormat) -> list[Message]:
-    """Each turn with calls, in a shape that the format's template writes out whole."""
+    """Split turns that have calls into a shape that the format's template renders completely."""
     result: list[Message] = []
-    waiting: list[dict[str, Any]] = []  # calls that get a turn of their own, before their result
+    waiting: list[dict[str, Any]] = []  # calls that get their own turn, before their result
     last_user = max((i for i, m in enumerate(messages) if m.role == "user"), default=0)
     for i, message in enumerate(messages):
         if message.role == "tool" and waiting and result[-1].role == "tool":
@@ -77,7 +78,8 @@ def with_calls_taken_apart(messages: list[Message], format: ChatFormat) -> list[
             waiting = calls[1:]
             calls = calls[:1]
         turn = Message(message.role, message.parts, message.extras | {"tool_calls": calls})
-        # There, words beside a call end the turn. Only Gemma's takes that, for a turn that is over.
+        # In these formats, text beside a call ends the turn. Only Gemma's template accepts that,
+        # and only for a finished turn.
         if format.has_channels and message.text and (format.one_call_a_turn or i > last_user):
             thoughts = filter(None, (turn.extras.get("reasoning_content"), message.text))
             turn.parts = [""]
@@ -87,7 +89,9 @@ def with_calls_taken_apart(messages: list[Message], format: ChatFormat) -> list[
 
 
 def _with_an_object(call: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of a call that was cut short are not JSON, but templates need an object."""
+    """Wrap the arguments of a truncated call, which are not JSON, in the object that templates
+    need.
+    """
     function = call["function"]
     if isinstance(function["arguments"], Mapping):
         return call
@@ -95,7 +99,8 @@ def _with_an_object(call: dict[str, Any]) -> dict[str, Any]:
 
 
 def in_strict_turns(messages: list[Message]) -> list[Message]:
-    """One system message, and then the user and the assistant in turn, with calls in between."""
+    """Return one system message and then alternating user and assistant turns, with calls between.
+    """
     said = with_stray_results_as_text(with_late_system_as_user(messages))
     said = [m for m in said if any(m.parts) or m.calls or m.role == "tool"]
     result = []
@@ -113,7 +118,7 @@ def in_strict_turns(messages: list[Message]) -> list[Message]:
 def with_tools_as_text(
     messages: list[Message], tools: Sequence[Mapping[str, Any]]
 ) -> list[Message]:
-    """For a template that knows no tools: describe them, and spell out the calls and results."""
+    """Write the tools, calls and results as text, for a template that does not support tools."""
     result: list[Message] = []
     for i, message in enumerate(messages):
         if message.role == "tool" and i and messages[i - 1].role == "tool":

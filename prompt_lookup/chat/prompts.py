@@ -1,4 +1,4 @@
-"""From a user's text to a prompt's ids."""
+"""Encode a user's text as a prompt."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -19,10 +19,10 @@ _SHORTEST_SHARED = 64  # tokens; a shorter system prompt is not worth a checkpoi
 
 class Prompt(NamedTuple):
     ids: list[int]
-    checkpoints: tuple[int, ...] = ()  # as a `Request` takes them
-    reply_format: ReplyFormat | None = None  # none for a raw prompt
-    banned: tuple[int, ...] = ()  # tokens that the reply may not have
-    continues: bool = False  # the reply carries on where the prompt ends, so a first space counts
+    checkpoints: tuple[int, ...] = ()  # lengths of the prefixes that later prompts may share
+    reply_format: ReplyFormat | None = None  # None for a raw prompt
+    banned: tuple[int, ...] = ()  # tokens that the reply must not contain
+    continues: bool = False  # the reply continues the prompt's text, so a leading space matters
 
 
 def raw_prompt(model: Target, tokenizer: Tokenizer, text: str) -> Prompt:
@@ -41,9 +41,10 @@ def chat_prompt(
     options: Mapping[str, Any] | None = None,
     holds_calls: bool = False,
 ) -> Prompt:
-    """The arguments are those of `Tokenizer.encode_chat`.
+    """Encode a conversation. The arguments are those of `Tokenizer.encode_chat`.
 
-    With `holds_calls`, a model whose own calls we cannot enforce is taught some that we can.
+    With `holds_calls`, a model whose own call format we cannot enforce is told to use one that we
+    can.
     """
     context = model.args.max_position_embeddings
     if not isinstance(turns, str) and len(turns) >= context:
@@ -65,17 +66,18 @@ def chat_prompt(
             ids, tokenizer.encode_in_format(other, system, tools, "", options, format)
         )
 
-    # Another conversation with the same system prompt and tools shows where those end.
+    # To find where the system prompt and tools end, compare with another conversation that shares
+    # them.
     roles = [] if isinstance(turns, str) else [*map(_role, turns)]
     opening = next((i for i, role in enumerate(roles) if role != "system"), 0)
     places = [shared_with([*turns[:opening], _ANOTHER_TURN])]
-    if "tool" in roles[-1:]:  # the user's next turn may drop all thoughts since their last one
+    if "tool" in roles[-1:]:  # the next user turn may drop the thoughts since the previous one
         places.append(shared_with([*turns, {"role": "assistant", "content": "."}, _ANOTHER_TURN]))
     return prompt._replace(checkpoints=tuple(n for n in places if _SHORTEST_SHARED <= n < len(ids)))
 
 
 def reply_format_after(tokenizer: Tokenizer, ids: list[int]) -> ReplyFormat | None:
-    """For a prompt that someone else has encoded."""
+    """Return the reply format for a prompt that the caller has already encoded."""
     return _with_thought_settled(
         tokenizer, ids, ReplyFormat(tokenizer.format or TAGGED), None
     ).reply_format
@@ -84,7 +86,11 @@ def reply_format_after(tokenizer: Tokenizer, ids: list[int]) -> ReplyFormat | No
 def _with_thought_settled(
     tokenizer: Tokenizer, ids: list[int], reply_format: ReplyFormat, thinks: bool | None
 ) -> Prompt:
-    """Not every template has a switch. With thinking off, we close a thought and ban another."""
+    """Work out whether the reply may begin with a thought.
+
+    Not every template has a switch for thinking. So with thinking off, we close any thought that
+    the prompt has opened, and ban the tokens that would open another.
+    """
     format = reply_format.format
     vocabulary = tokenizer.vocabulary
     ending = "".join(tokenizer.control_name(i) or tokenizer.decode([i]) for i in ids[-8:]).rstrip()
@@ -98,7 +104,7 @@ def _with_thought_settled(
         )
     closing = opened.end if opened else ""
     if format.header and not reply_format.in_answer:
-        # An empty thought leads on to the next channel.
+        # An empty thought is followed by the header of the next channel.
         closing = "".join(format.thoughts[0]) + format.header
     for part in filter(None, re.split("(<[^<>]+>)", closing)):
         ids = ids + ([vocabulary[part]] if part in vocabulary else tokenizer.encode(part, False))
@@ -107,7 +113,7 @@ def _with_thought_settled(
 
 
 def _without_old_thoughts(turns: Any) -> Any:
-    """Most chat templates leave out the thoughts before the last message of the user's."""
+    """Remove the thoughts before the last user message, as most chat templates do."""
     if isinstance(turns, str):
         return turns
     users = [i for i, turn in enumerate(turns) if _role(turn) == "user"]

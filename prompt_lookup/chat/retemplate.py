@@ -1,4 +1,4 @@
-"""Move a prompt from one model's chat template to another's. A draft model guesses better so."""
+"""Move a prompt from one model's chat template to another's, which helps a draft model guess."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.core.errors import InputError
 from prompt_lookup.core.target import common_prefix
 
-_PROBE = "PROBE"  # stands for each message while we look at what a template puts around them
+_PROBE = "PROBE"  # a dummy message, for finding what a template puts around each message
 
 
 def retemplated(ids: Sequence[int], source: Tokenizer, to: Tokenizer) -> tuple[list[int], bytes]:
@@ -40,7 +40,7 @@ def _spelled(ids: Sequence[int], tokenizer: Tokenizer) -> bytes:
 
 
 def _separators(tokenizer: Tokenizer) -> tuple[bytes, bytes, bytes]:
-    """Return what opens a prompt, what comes before each reply, and what comes after one."""
+    """Return the text that opens a prompt, the text before each reply, and the text after one."""
     text = _spelled(tokenizer.encode_chat([_PROBE] * 3), tokenizer)
     opening, to_assistant, to_user, ending = text.split(_PROBE.encode())
     # The last reply may be opened differently from earlier ones, for example with "<think>".

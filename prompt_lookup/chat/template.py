@@ -51,7 +51,7 @@ def _compiled(source: str) -> jinja2.Template:
 
 
 def read_templates(folder: Path, settings: Mapping[str, Any]) -> dict[str, str]:
-    """By name: "default", and perhaps "tool_use"."""
+    """Return the folder's chat templates by name: "default", and possibly "tool_use"."""
     if (path := folder / "chat_template.jinja").exists():
         return {"default": path.read_text("utf-8")}
     found = settings.get("chat_template") or read_json(folder / "chat_template.json").get(
@@ -99,19 +99,19 @@ class Template:
             known = [effort for effort in format.efforts if effort in self._efforts]
             effort = nearest_effort(options["reasoning_effort"], known)
             options = {**options, "reasoning_effort": effort}
-        if format.has_channels:  # their templates fail on a tool that lacks either field
+        if format.has_channels:  # these templates fail on a tool that lacks either field
             bare = {"description": "", "parameters": {"type": "object", "properties": {}}}
             tools = [{**tool, "function": bare | tool["function"]} for tool in tools]
         thinks = options.get("enable_thinking") is not False
         given = []
         for message in self._in_order(order.with_calls_taken_apart(messages, format)):
             extras = protect(message.extras)
-            if "reasoning_content" in extras:  # templates know it by either name
+            if "reasoning_content" in extras:  # templates use either name
                 extras.setdefault("thinking", extras["reasoning_content"])
             content = self._content(message, codec, format, thinks)
             given.append({"role": message.role, "content": content, **extras})
         text = self._render(given, protect(tools), protect(options))
-        if prefix:  # the answer itself is to begin here
+        if prefix:  # the prefix begins the answer, and not a thought
             for opening, end in format.thoughts:
                 if text.rstrip().endswith(opening):
                     text += end if format.has_channels else f"\n{end}\n\n"
@@ -121,7 +121,8 @@ class Template:
     def _content(
         self, message: Message, codec: TokenizerJSON, format: ChatFormat, thinks: bool
     ) -> str:
-        """With any thought or call that the template would leave out, as it was written."""
+        """Return a message's content, including any thought or call that the template would omit.
+        """
         content = codec.protect(message.parts)
         is_unmarked = message.role == "tool" and self._passes_results_off_as_the_user_s
         if is_unmarked and not content.lstrip().startswith("<tool_response>"):
@@ -133,15 +134,16 @@ class Template:
         thought = message.extras.get("reasoning_content")
         if thought and thinks and self._leaves_thoughts_to_content:
             for opening, end in TAGGED.thoughts:
-                gap = "\n" * opening.startswith("<")  # Mistral's markers have no lines of their own
+                gap = "\n" * opening.startswith("<")  # Mistral's markers are not on separate lines
                 if opening in codec.vocabulary or (gap and opening in self.source):
                     return gap.join([opening, codec.protect([thought]), end, content])
         return content
 
     def _in_order(self, messages: list[Message]) -> list[Message]:
-        """The real order, wherever the template takes it.
+        """Keep the messages in their real order, as far as the template allows.
 
-        Each question is settled once, so a turn is laid out the same however the history goes on.
+        Each property of the template is tested once, so a turn is formatted the same way however
+        the conversation continues.
         """
         if not self._takes("system", "user"):
             messages = order.with_late_system_as_user(messages, even_first=True)
@@ -158,7 +160,9 @@ class Template:
         return order.with_stray_results_as_text(messages)
 
     def _takes(self, *roles: str) -> bool:
-        """Whether messages of these roles come out whole, in order, and apart from one another."""
+        """Return True if messages with these roles are rendered completely, in order and
+        separately.
+        """
         if roles not in self._taken:
             words = [f"word{i}x" for i in range(len(roles))]
             text = self._tried(
@@ -168,7 +172,7 @@ class Template:
         return self._taken[roles]
 
     def _tried(self, messages: list[dict[str, Any]], tools: Any = None, **options: Any) -> str:
-        """The text, or none if the template refuses."""
+        """Return the rendered text, or an empty string if the template refuses the messages."""
         try:
             return self._render(messages, tools, options)
         except InputError:
@@ -176,7 +180,7 @@ class Template:
 
     @cached_property
     def _efforts(self) -> list[str]:
-        """Those that the template names, if it names several, and that it does not refuse."""
+        """Return the reasoning efforts that the template names and accepts, if it names several."""
         named = [x for x in EFFORTS if re.search(f"['\"]{x}['\"]", self.source)]
         return [
             effort
@@ -186,7 +190,7 @@ class Template:
 
     @cached_property
     def _round_trip(self) -> str:
-        """The text of a question, a thought with a call, and its result."""
+        """The rendered text of a question, a thought with a call, and the call's result."""
         schema = {"type": "object", "properties": {"a": {"type": "string", "description": "a"}}}
         tool = {"name": "f", "description": "f", "parameters": schema}
         function = {"name": "f", "arguments": {"a": "argument0x"}}
@@ -198,7 +202,10 @@ class Template:
 
     @cached_property
     def _passes_results_off_as_the_user_s(self) -> bool:
-        """Then a model would take a file's text for its next order."""
+        """True if the template renders a tool result as a user message.
+
+        The model would then take a file's text for the user's next instruction.
+        """
         before = [_QUESTION, {"role": "assistant", "content": "answer"}]
         texts = [self._tried([*before, {"role": x, "content": "x"}]) for x in ("tool", "user")]
         return texts[0] == texts[1]
@@ -209,7 +216,8 @@ class Template:
 
     @property
     def _leaves_thoughts_to_content(self) -> bool:
-        """It has no field for a thought, and does not cut one out of the content."""
+        """True if the template has no field for a thought, and does not strip one from the content.
+        """
         return "thought0x" not in self._round_trip and "reasoning_content" not in self.source
 
     def end_of_turn(self) -> str:
@@ -219,9 +227,9 @@ class Template:
         return found[1] if found else ""
 
     def is_plain_instruct(self) -> bool:
-        """Whether it is Mistral's template and no more, give or take spaces.
+        """Return True if this is exactly Mistral's template, apart from spaces.
 
-        One that adds anything, such as a default system prompt, must be run as it is.
+        A template that adds anything, such as a default system prompt, must be run as it is.
         """
         if "[INST]" not in self.source or "<<SYS>>" in self.source:
             return False

@@ -1,4 +1,4 @@
-"""Text to ids and back, and a conversation in the template that its model was trained on.
+"""Convert text to ids and back, and format a conversation with the model's chat template.
 
 Control tokens come only from the template. Whatever a message says, it is encoded as text.
 """
@@ -37,7 +37,8 @@ class Tokenizer:
             if path.is_file() and not pieces:
                 raise InputError(f"{path} is not a SentencePiece model; name its folder")
 
-            # A fine-tune with a template or words of its own needs its template and added tokens.
+            # A fine-tune with its own template or vocabulary needs that template and its added
+            # tokens.
             plain = template.is_plain_instruct() if template else True
             added = vocabulary.added_tokens(path, settings).items()
             beyond = {i: token for i, token in added if pieces and i >= pieces.size}
@@ -64,7 +65,7 @@ class Tokenizer:
                 self.codec, self._version, tekken.get("model_settings_builder") or {}
             )
         self._adds_bos = settings.get("add_bos_token") is not False or bool(
-            matching(path, "tokenizer.json")  # then transformers ignores that setting
+            matching(path, "tokenizer.json")  # with this file, transformers ignores that setting
         )
         self.eos_id = self.vocabulary.get(
             named.get("eos_token", "</s>" if pieces or mistral else "")
@@ -72,7 +73,10 @@ class Tokenizer:
         self.has_chat_template = bool(self._instruct or template)
 
     def _mistral_version(self, tekken: Mapping[str, Any], files: list[Path]) -> int:
-        """Which of Mistral's templates to use. If no file states it, the tokens show which."""
+        """Return the version of Mistral's template.
+
+        If no file states it, the vocabulary reveals it.
+        """
         known = self.vocabulary
         template = self._template
         text = template.source + template.tool_source if template else " ".join(known)
@@ -82,24 +86,25 @@ class Tokenizer:
             return int(stated.lstrip("v"))
         if "[ARGS]" in text:
             return 11 if template and "[CALL_ID]" in text else 13
-        # An older tekken may list this token too, but its template does not use it.
+        # An older Tekken tokenizer may list this token too, but its template does not use it.
         if "[SYSTEM_PROMPT]" in known and ("<0x0A>" in known or "SYSTEM_PROMPT" in text):
             return 7
-        # Mistral 7B v0.3 was trained on v3's template, though its tokenizer.model is v2's file.
+        # Mistral 7B v0.3 was trained with the v3 template, although its tokenizer.model is the v2
+        # file.
         return 2 if all(file.suffix == ".v2" for file in files) else 3
 
     def encode(self, text: str, bos: bool = True) -> list[int]:
-        """Plain text, after the BOS token if the model uses one."""
+        """Encode plain text, after the BOS token if the model uses one."""
         if isinstance(self.codec, TokenizerJSON) and not self._instruct:
             return self.codec.encode(text, bos)
         return [self.vocabulary["<s>"]] * (bos and self._adds_bos) + self.codec.encode(text)
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Control tokens, and ids that only pad the model's vocabulary, have no text."""
+        """Decode ids to text. Control tokens and the model's padding ids produce no text."""
         return self.codec.decode([int(i) for i in ids if 0 <= i < self.codec.size])
 
     def control_name(self, token: int) -> str | None:
-        """Such as "[THINK]". An ordinary token has none."""
+        """Return a control token's name, such as "[THINK]", or None for an ordinary token."""
         return self.codec.controls.get(token)
 
     def encode_chat(
@@ -111,9 +116,12 @@ class Tokenizer:
         prefix: str = "",
         options: Mapping[str, Any] | None = None,
     ) -> list[int]:
-        """`turns` is one message; or the user's and the assistant's in alternation; or a list of
-        {"role", "content"}. `prefix` begins the model's turn for it. `options` are variables for
-        the chat template, such as `enable_thinking`."""
+        """Encode a conversation in the model's chat template.
+
+        `turns` is one message, alternating user and assistant messages, or a list of {"role",
+        "content"}. `prefix` is the beginning of the model's reply. `options` are variables for the
+        chat template, such as `enable_thinking`.
+        """
         format = self.format_of_calls if tools else self.format
         return self.encode_in_format(turns, system, tools, prefix, options or {}, format)
 
@@ -126,7 +134,10 @@ class Tokenizer:
         options: Mapping[str, Any],
         format: ChatFormat | None,
     ) -> list[int]:
-        """With no `format`, the system prompt teaches the model to write "tagged" calls."""
+        """Like `encode_chat`.
+
+        Without a `format`, the system prompt describes "tagged" tool calls.
+        """
         messages = read_messages(turns, system, self.codec.controls)
         if not format and (tools or any(m.calls or m.role == "tool" for m in messages)):
             messages = order.with_tools_as_text(messages, tools)
@@ -157,12 +168,15 @@ class Tokenizer:
 
     @cached_property
     def format_of_calls(self) -> ChatFormat | None:
-        """Asking mlx-lm takes seconds, so that waits until there are tools."""
+        """The model's format for tool calls.
+
+        It is found lazily, because importing mlx-lm takes seconds.
+        """
         return self.format or borrowed_format(self._template.tool_source if self._template else "")
 
     @cached_property
     def thought(self) -> Brackets | None:
-        """The one that this model was trained to write, if any."""
+        """The markers of the thought that this model was trained to write, if any."""
         source = self._template.source if self._template else ""
         for thought in (self.format or TAGGED).thoughts:
             if thought.end in self.vocabulary or thought.end in source:
@@ -171,15 +185,18 @@ class Tokenizer:
 
     @property
     def tool_style(self) -> str | None:
-        """How the model writes a call, by the names in formats.py."""
+        """The name of the model's format for tool calls, as listed in formats.py."""
         return self.format_of_calls.style if self.format_of_calls else None
 
     def spelling(self, token: int) -> bytes:
-        """A token's bytes, or a control token's name."""
+        """Return a token's bytes, or a control token's name."""
         return self.token_bytes.get(token) or (self.control_name(token) or "").encode()
 
     def stretches(self, text: str) -> Iterator[list[int]]:
-        """A long text's ids, a part at a time. Near a join they may differ from `encode`'s."""
+        """Yield a long text's ids in parts.
+
+        Near a boundary they may differ from those of `encode`.
+        """
         start = 0
         while start < len(text):
             end = start + _STRETCH
@@ -189,21 +206,21 @@ class Tokenizer:
             start = end
 
     def check_length(self, text: str, context: int) -> None:
-        """Refuse a text that is far past the context, without encoding all of it."""
+        """Refuse a text that is far too long for the context, without encoding all of it."""
         total = 0
         for ids in self.stretches(text) if len(text) > _STRETCH else ():
-            total += len(ids) - 8  # a join adds a few tokens at the most
+            total += len(ids) - 8  # a boundary adds at most a few tokens
             if total >= context:
                 raise ContextFullError(f"over {total:,}", context)
 
     @cached_property
     def token_bytes(self) -> dict[int, bytes]:
-        """What each ordinary token spells."""
+        """The bytes of each ordinary token."""
         return {i: b for i, b in self.codec.token_bytes().items() if not self.control_name(i)}
 
     @cached_property
     def byte_tokens(self) -> dict[int, int]:
-        """The token that spells each single byte."""
+        """The token for each single byte."""
         return {data[0]: i for i, data in self.token_bytes.items() if len(data) == 1}
 
     @cached_property

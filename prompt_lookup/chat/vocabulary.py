@@ -23,7 +23,8 @@ from prompt_lookup.system.files import matching, read_json
 
 Settings = dict[str, Any]
 
-# How tekken splits text into words. Some of Mistral's tokenizer.json files have GPT-4's instead.
+# Tekken's pattern for splitting text into words. Some of Mistral's tokenizer.json files wrongly
+# have GPT-4's pattern.
 _TEKKEN_WORDS = (
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
@@ -38,14 +39,17 @@ _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 def read_settings(folder: Path) -> Settings:
-    """The older special_tokens_map.json wins only over a config that is as old."""
+    """Read the tokenizer's settings.
+
+    The legacy special_tokens_map.json overrides only a legacy config.
+    """
     config = read_json(folder / "tokenizer_config.json")
     older = read_json(folder / "special_tokens_map.json")
     return older | config if "added_tokens_decoder" in config else config | older
 
 
 def named_tokens(settings: Settings) -> dict[str, str]:
-    """bos_token and its like, which a template may use."""
+    """Return bos_token and the other named tokens, which a template may use."""
     extra = settings.get("extra_special_tokens")
     return {
         key: _name(value)
@@ -65,7 +69,7 @@ def _special_names(settings: Settings) -> list[str]:
 
 
 def added_tokens(folder: Path, settings: Settings) -> dict[int, AddedToken]:
-    """Those that the settings list, by id."""
+    """Return the added tokens that the settings list, by id."""
     listed = settings.get("added_tokens_decoder")
     if listed is None:
         special = _special_names(settings)
@@ -80,7 +84,10 @@ def added_tokens(folder: Path, settings: Settings) -> dict[int, AddedToken]:
 
 
 def read_pieces(path: Path | None) -> SentencePiece | None:
-    """Llama 3 gives the same name to a file of another format."""
+    """Read a SentencePiece model, or return None.
+
+    Llama 3 uses the same file name for another format.
+    """
     with suppress(RuntimeError, OSError):
         return SentencePiece(path) if path else None
     return None
@@ -118,7 +125,7 @@ def build(folder: Path, settings: Settings, pieces: SentencePiece | None, family
 
 
 def _merges(vocabulary: Mapping[str, int], rank: Mapping[str, Any]) -> list[tuple[str, str]]:
-    """Every way to make a token of two others. The token that ranks first is made first."""
+    """Return every way to merge two tokens into a third, ordered by the rank of the result."""
     return [
         pair
         for token in sorted(rank, key=rank.__getitem__)
@@ -144,7 +151,7 @@ def _from_pieces(pieces: SentencePiece, settings: Settings, llama: bool) -> Toke
     spaced = source.encode("a", out_type=str)[0].startswith("▁")
     own = {"add_prefix_space": spaced, "legacy": settings.get("legacy") is not False}
     _space_like_llama(model, settings if llama else own)
-    if spaced and not llama:  # SentencePiece implies its space even before another
+    if spaced and not llama:  # SentencePiece adds its space even before another space
         model.normalizer = normalizers.Replace(Regex(r"\A[ ▁]"), "▁▁")
     bos = named_tokens(settings).get("bos_token", "<s>")
     if settings.get("add_bos_token") and bos in vocabulary:
@@ -155,7 +162,7 @@ def _from_pieces(pieces: SentencePiece, settings: Settings, llama: bool) -> Toke
 
 
 def _space_like_llama(model: Tokenizer, settings: Settings) -> None:
-    """A space is implied before the text, and with `legacy` also after each added token."""
+    """Add a space before the text, and with `legacy` also after each added token."""
     spaced = settings.get("add_prefix_space") is not False
     scheme = "never" if not spaced else "always" if settings.get("legacy") else "first"
     model.normalizer = None

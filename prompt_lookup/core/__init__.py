@@ -1,1 +1,1 @@
-"""What decoder.py and model.py build on. Nothing in this folder imports either of them."""
+"""The modules that decoder.py and model.py import. Nothing here imports either of those."""

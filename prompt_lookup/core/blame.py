@@ -1,4 +1,4 @@
-"""Tell a failure of the machine from a mistake in code, which must keep its traceback."""
+"""Distinguish a system failure, which gets one line, from a bug, which keeps its traceback."""
 
 import re
 from traceback import walk_tb
@@ -11,7 +11,7 @@ _MLX_MESSAGE = re.compile(r"\[[\w:]+\]|std::bad_alloc")  # such as "[metal::mall
 
 
 def is_system_failure(error: BaseException) -> bool:
-    """Whether memory ran out, MLX failed, or the system refused one of the package's calls."""
+    """Return True if memory ran out, MLX failed, or one of the package's system calls failed."""
     if isinstance(error, OSError):
         return error.errno is not None and not _raised_in_readers_code(error)
     is_from_mlx = type(error) is RuntimeError and _MLX_MESSAGE.match(str(error))
@@ -19,12 +19,12 @@ def is_system_failure(error: BaseException) -> bool:
 
 
 def is_readers_mistake(error: BaseException) -> bool:
-    """Whether the error comes from a file that readers edit, such as decoder.py or a drafter."""
+    """Return True if the error comes from a file that readers edit, such as decoder.py."""
     return _raised_in_readers_code(error) and not is_system_failure(error)
 
 
 def _raised_in_readers_code(error: BaseException) -> bool:
-    """The innermost frame of this project decides, whatever libraries it has called."""
+    """Decide by the innermost frame that belongs to this project, ignoring libraries below it."""
     modules = [frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__)]
     for module in reversed(modules):
         if module in _READERS_MODULES:

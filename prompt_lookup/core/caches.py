@@ -1,4 +1,6 @@
-"""What a cache may offer beyond target.py's `Cache`, and what we do for one that does not."""
+"""Optional methods of a cache, beyond target.py's `Cache`, and the defaults for a cache without
+them.
+"""
 
 from collections.abc import Iterable
 from copy import deepcopy
@@ -12,44 +14,44 @@ from prompt_lookup.core.target import Cache, Target
 @runtime_checkable
 class CopiesPrefix(Protocol):
     def prefix(self, length: int, room: int) -> Cache:
-        """A copy of only the first tokens, with room for a prompt of `room`."""
+        """Return a copy of the first `length` tokens, with room for a prompt of `room` tokens."""
 
 
 @runtime_checkable
 class Storable(Cache, Protocol):
     def export(self, start: int, end: int) -> list[mx.array]:
-        """The arrays for those tokens, to be stored on disk."""
+        """Return the arrays for these tokens, to be stored on disk."""
 
     def restore(self, arrays: list[mx.array], n_tokens: int) -> None:
-        """Add what `export` gave."""
+        """Append tokens from the arrays that `export` returned."""
 
 
 @runtime_checkable
 class Forgetful(Protocol):
-    """A recurrent or sliding layer cannot go back to every length."""
+    """A cache with recurrent or sliding layers, which cannot be rewound to every length."""
 
     def nearest(self, length: int) -> int:
-        """Where `truncate(length)` would land."""
+        """Return the length that `truncate(length)` would actually leave."""
 
 
 @runtime_checkable
 class Checkpointed(Protocol):
-    checkpoints: tuple[int, ...]  # the lengths that it can go back to
+    checkpoints: tuple[int, ...]  # the lengths to which the cache can be rewound
 
     def plan_checkpoints(self, places: Iterable[int]) -> None:
         """Save a checkpoint when the text reaches each of these lengths."""
 
     def hold(self, length: int) -> None:
-        """Be able to go back to the end of any pass from this length on."""
+        """Make it possible to rewind to the end of any pass, from this length on."""
 
     def export_checkpoint(self, length: int) -> list[mx.array]: ...
 
     def restore_checkpoint(self, arrays: list[mx.array]) -> None:
-        """Take those up, once `restore` has reached that length."""
+        """Load an exported checkpoint, after `restore` has reached its length."""
 
 
 def nearest(cache: Cache, length: int) -> int:
-    """How many of its first `length` tokens the cache can give to another prompt."""
+    """Return how many of the cache's first `length` tokens another prompt can reuse."""
     length = min(length, cache.offset)
     return cache.nearest(length) if isinstance(cache, Forgetful) else length
 

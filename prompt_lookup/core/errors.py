@@ -6,11 +6,11 @@ from importlib.util import find_spec
 
 
 class InputError(ValueError):
-    """Something the user can put right. The message names the cause and the remedy."""
+    """A problem that the user can fix. The message names the cause and the remedy."""
 
 
 class SettingError(InputError):
-    """A setting has a value that it cannot have. `setting` is its name."""
+    """A setting has an invalid value. `setting` is its name."""
 
     def __init__(self, setting: str, message: str) -> None:
         super().__init__(setting, message)
@@ -35,7 +35,7 @@ class ContextFullError(InputError):
 
 @contextmanager
 def reading(what: object, remedy: str = "download or convert the model again") -> Iterator[None]:
-    """Blame the file for whatever its parser raises: some raise a bare Exception."""
+    """Turn any error into an `InputError` about this file. Some parsers raise a bare Exception."""
     try:
         yield
     except (InputError, MemoryError):
@@ -55,7 +55,10 @@ def writing(what: object, remedy: str) -> Iterator[None]:
 
 
 def not_ours(what: str, given: object) -> InputError:
-    """mlx-lm's functions have the same names as ours, so their objects are easily mixed up."""
+    """Return the error for an mlx-lm object that was passed in place of one of ours.
+
+    mlx-lm's functions have the same names as ours, so the two are easily confused.
+    """
     return InputError(
         f"the {what} is a {type(given).__name__}, and not one of ours; get one from load(name), "
         "or call from_mlx_lm(model, tokenizer) on what mlx_lm.load returned"

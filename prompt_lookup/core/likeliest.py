@@ -13,15 +13,16 @@ class Likeliest:
 
     tokens: list[list[int]]
     probs: list[list[float]]
-    seconds: float  # what finding them cost the host
+    seconds: float  # the host's time for finding them
 
 
 @np.errstate(all="ignore")  # logits that are not finite are reported later
 def find_likeliest(values: Any, n: int) -> tuple[Any, ...]:
-    """Each row's `n` likeliest tokens and their probabilities, near enough for guessing.
+    """Return approximately the `n` likeliest tokens of each row, and their probabilities.
 
-    Sorting a whole vocabulary is slow even on a GPU. So it is dealt into groups of up to 32, and
-    only each group's best token competes. Two likely tokens seldom fall into the same group.
+    Sorting a whole vocabulary is slow even on a GPU. So the vocabulary is split into groups of up
+    to 32, and only each group's best token competes. Two likely tokens rarely fall into the same
+    group.
     """
     xp: Any = mx if isinstance(values, mx.array) else np
     rows, vocab_size = values.shape

@@ -10,7 +10,7 @@ from prompt_lookup.core.sampling import GrammarState, Sampler
 class Limits:
     """What the next pass can verify. Guesses outside these limits are wasted."""
 
-    depth: int = sys.maxsize  # the most guesses on any one path, which is the room in the reply
+    depth: int = sys.maxsize  # the most guesses on one path, set by the room left in the reply
     trees: bool = True  # if false, the guesses must form one chain
     vocab_size: int = sys.maxsize
     grammar_state: GrammarState | None = None

@@ -15,13 +15,13 @@ class Logits:
     """MLX or NumPy logits, (rows, V). Reading anything from them waits for the device."""
 
     def __init__(self, values: Any) -> None:
-        """Give the device all that it has to do for this pass, and return without waiting."""
+        """Queue the rest of this pass's work on the device, and return without waiting."""
         self._values = values
         self._best = values.argmax(axis=-1)
         self._highest = values.max(axis=-1)
         self._found: tuple[Any, ...] = ()
-        # The host shares its memory with the device, so it reads a row where it is. But NumPy has
-        # no bfloat16, so it is shown the bits of those.
+        # The host shares its memory with the device, so a row is read without a copy. NumPy has no
+        # bfloat16, so such logits are viewed as their raw bits.
         self._is_bfloat16 = isinstance(values, mx.array) and values.dtype == mx.bfloat16
         self._readable = values.view(mx.uint16) if self._is_bfloat16 else values
         self.arrived_at = 0.0
@@ -67,20 +67,20 @@ class Logits:
             )
 
     def first_pick(self) -> mx.array:
-        """`best[0]`, left on the device."""
+        """Return `best[0]` as a lazy array, without waiting for the device."""
         return self._best[0]
 
     def on_device(self, i: int) -> mx.array:
-        """A row as the model gave it."""
+        """Return a row in the model's own array type and dtype."""
         return self._values[i]
 
     def row(self, i: int) -> np.ndarray:
-        """As float32."""
+        """Return a row as a float32 NumPy array."""
         self.wait()
         return self._widened(np.asarray(self._readable)[i])
 
     def logprobs(self, i: int) -> np.ndarray:
-        """The logarithm of each token's probability after that row, at a temperature of 1."""
+        """Return each token's log probability after row `i`, at a temperature of 1."""
         row = self.row(i).astype(np.float64)
         row -= row.max()
         return row - np.log(np.exp(row).sum())
@@ -90,13 +90,13 @@ class Logits:
         return np.array(self._widened(np.asarray(self._readable)), dtype, copy=copy)
 
     def _widened(self, values: np.ndarray) -> np.ndarray:
-        if self._is_bfloat16:  # it is the upper half of a float32
+        if self._is_bfloat16:  # a bfloat16 is the upper half of a float32
             return np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
         return np.asarray(values, np.float32)
 
 
 def to_numpy(values: Any) -> np.ndarray:
-    """As float32."""
+    """Convert an MLX or NumPy array to a float32 NumPy array."""
     if isinstance(values, mx.array):
         values = values.astype(mx.float32)
         mx.eval(values)  # NumPy would evaluate it too, but would swallow an error

@@ -1,7 +1,7 @@
-"""The random numbers of sampling: one for each token of the vocabulary, at each position.
+"""The random numbers for sampling: one for each token of the vocabulary, at each position.
 
 They depend on nothing but the seed and the position. So another thread can draw them while the
-device works, and those of a rejected row serve again in the next pass.
+device works, and the numbers of a rejected row are reused in the next pass.
 """
 
 from concurrent.futures import Future
@@ -11,8 +11,8 @@ from threading import Lock, Thread
 
 import numpy as np
 
-_MOST_KEPT = 96  # positions; each takes 4 bytes for a token of the vocabulary
-_SMALL_VOCABULARY = 4096  # is drawn sooner than it is handed to a thread
+_MOST_KEPT = 96  # cached positions; each takes 4 bytes per token of the vocabulary
+_SMALL_VOCABULARY = 4096  # up to this size, drawing is faster than handing off to a thread
 _Key = tuple[int, int, int]  # seed, position, size of the vocabulary
 
 _lock = Lock()
@@ -21,7 +21,7 @@ _kept: dict[_Key, Future[np.ndarray]] = {}  # the oldest first
 
 def _draw(seed: int, position: int, size: int) -> np.ndarray:
     waits = np.random.default_rng([seed, position]).standard_exponential(size).astype(np.float32)
-    return np.negative(np.log(waits, out=waits), out=waits)  # Gumbel's distribution
+    return np.negative(np.log(waits, out=waits), out=waits)  # the Gumbel distribution
 
 
 def _keep(key: _Key, future: Future[np.ndarray]) -> None:
@@ -33,7 +33,10 @@ def _keep(key: _Key, future: Future[np.ndarray]) -> None:
 
 @cache
 def _orders() -> SimpleQueue[tuple[_Key, Future[np.ndarray]]]:
-    """Its threads are daemons. Ctrl-C in the middle of an executor's `submit` can hang the exit."""
+    """Start the worker threads, and return their queue.
+
+    They are plain daemon threads, because Ctrl-C during an executor's `submit` can hang the exit.
+    """
     orders: SimpleQueue[tuple[_Key, Future[np.ndarray]]] = SimpleQueue()
 
     def work() -> None:
@@ -58,9 +61,10 @@ def draw_ahead(seed: int, positions: range, size: int) -> None:
 
 
 def at(seed: int, position: int, size: int) -> np.ndarray:
-    """Do not change the result."""
+    """Return the noise for one position. The array is shared, so do not modify it."""
     future = _kept.get((seed, position, size))
-    if future is None or future.cancel():  # no thread has begun it, so it is quicker not to wait
+    # No thread has started on it, so drawing it here is faster.
+    if future is None or future.cancel():
         future = Future()
         future.set_result(_draw(seed, position, size))
         _keep((seed, position, size), future)

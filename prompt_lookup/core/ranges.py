@@ -1,4 +1,4 @@
-"""The numbers that a setting takes. Flags, `Sampler` and model configs are all checked here."""
+"""The valid ranges of numeric settings, shared by the flags, `Sampler` and model configs."""
 
 import sys
 from numbers import Integral, Real
@@ -49,5 +49,5 @@ SAMPLING = {
 BIAS = Range(float, -100, 100)
 LOGPROBS = Range(int, 0, 20)
 PARALLEL = Range(int, 1, 64)
-GROUP_SIZES = (32, 64, 128)  # of quantization
+GROUP_SIZES = (32, 64, 128)  # the group sizes that quantization supports
 MAX_TOKENS = 4096  # the default limit of a reply, in every front end

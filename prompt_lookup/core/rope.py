@@ -1,4 +1,4 @@
-"""Rotary positions, one for each row, and the ways that long-context models stretch them."""
+"""Rotary position embeddings with one position per row, and their long-context scaling methods."""
 
 import math
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-Rotation = Callable[[Any, Any], tuple[Any, Any]]  # turns the queries and the keys, each (L, H, D)
+Rotation = Callable[[Any, Any], tuple[Any, Any]]  # rotates the queries and the keys, each (L, H, D)
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,10 @@ class RoPEArgs:
 
 
 def _frequencies(D: int, args: RoPEArgs) -> np.ndarray:
-    """Radians per position, (D / 2,). Scaling slows the slow ones by `factor`, on a ramp."""
+    """Return the radians per position, (D / 2,).
+
+    Scaling divides the low frequencies by `factor`.
+    """
     pair = np.arange(D // 2)
     plain = args.rope_theta ** (-2 * pair / D)
     turns = args.original_max_position_embeddings * plain / (2 * math.pi)
@@ -55,7 +58,7 @@ def _frequencies(D: int, args: RoPEArgs) -> np.ndarray:
 
 
 def _magnitude(args: RoPEArgs) -> float:
-    """What YaRN multiplies both queries and keys by."""
+    """Return the factor by which YaRN multiplies both queries and keys."""
     if args.rope_type != "yarn":
         return 1.0
     growth = 0.1 * math.log(max(args.factor, 1))
@@ -72,16 +75,20 @@ class RoPE(nn.Module):
         self.head_dim = head_dim
         self.args = args
         self.frequencies = _frequencies(head_dim, args)
-        self._periods = mx.array(1 / self.frequencies, mx.float32)  # MLX takes the inverse
+        # MLX takes periods, not frequencies.
+        self._periods = mx.array(1 / self.frequencies, mx.float32)
         mx.eval(self._periods)  # now, because no other thread could evaluate it later
 
     def query_scale(self, positions: np.ndarray) -> np.ndarray:
-        """(L, 1, 1). Attention multiplies queries by keys, so we scale the queries for both."""
+        """Return each query's scale, (L, 1, 1).
+
+        It includes the keys' scale, since they are multiplied.
+        """
         laps = positions[:, None, None] // self.args.original_max_position_embeddings
         return _magnitude(self.args) ** 2 * (1 + self.args.llama_4_scaling_beta * np.log1p(laps))
 
     def at(self, positions: np.ndarray) -> Rotation:
-        """The rotation that every layer applies to the rows at these positions."""
+        """Return the rotation that every layer applies to the rows at these positions."""
         offset = mx.array(positions, mx.int32)
         factors = self.query_scale(positions)
         scale = mx.array(factors, mx.float32) if (factors != 1).any() else None

@@ -1,4 +1,4 @@
-"""The one interface to a model, whichever back end runs it."""
+"""The common interface to a model, whichever back end runs it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,27 +11,27 @@ from prompt_lookup.core.target import Cache, Target
 
 @dataclass(frozen=True)
 class Traits:
-    """What the loader knows of a model. The defaults are for a `Target` of the user's own."""
+    """What the loader knows about a model. The defaults describe a user's own `Target`."""
 
     back_end: str = "a model of your own"
-    identity: str = ""  # all that decides the cost of a pass; a cost curve is stored under it
-    formats: str = "unknown"  # of the weights, such as "4 bits and float16"
-    # The files that it was loaded from, an adapter's too, each with its stamp from before that.
+    identity: str = ""  # everything that affects a pass's cost; the key for stored cost curves
+    formats: str = "unknown"  # the formats of the weights, such as "4 bits and float16"
+    # The model's files, including an adapter's, each with its stamp from before loading.
     files: Mapping[Path, object] = field(default_factory=dict)
     is_bit_exact: bool = False  # a row's logits never depend on the other rows of its pass
-    works_ahead: bool = False  # a pass returns at once, and the device goes on with it
-    runs_ahead: bool = False  # it can be fed a token that the device has yet to compute
-    needs_checkpoints: bool = False  # its cache forgets, so it can go back only to a checkpoint
+    works_ahead: bool = False  # a pass returns at once, while the device keeps computing
+    runs_ahead: bool = False  # the model accepts a token that is still being computed
+    needs_checkpoints: bool = False  # the cache can be rewound only to a checkpoint
     n_layers: int = 1
 
 
 @runtime_checkable
 class MayShare(Protocol):
-    shares_passes: bool  # its cache may be a `SharedCache`, which holds those of several replies
+    shares_passes: bool  # the model accepts a `SharedCache`, which holds several replies' caches
 
 
 class Runner:
-    """A `Target`, with its traits. It is a `Target` too."""
+    """A `Target` together with its `Traits`. A `Runner` is itself a `Target`."""
 
     def __init__(self, target: Target, traits: Traits | None = None) -> None:
         self.target = target
@@ -49,7 +49,7 @@ class Runner:
 
     @property
     def features(self) -> dict[str, bool]:
-        """What the engine can do with this model."""
+        """The engine features that this model supports."""
         return {
             "drafts": self.takes_drafts,
             "trees": self.takes_drafts and self.takes_trees,
@@ -65,7 +65,7 @@ class Runner:
 
 
 def with_context(model: Target, length: int | None) -> Runner:
-    """The model, with its context lowered to `length` tokens if that is given."""
+    """Return the model as a `Runner`, with its context lowered to `length` if that is given."""
     runner = Runner.of(model)
     if length and length < runner.args.max_position_embeddings:
         runner.args = replace(runner.args, max_position_embeddings=length)

@@ -1,4 +1,4 @@
-"""One row of logits to one token.
+"""Choose a token from one row of logits.
 
 The token depends on the logits, the text before it and the seed, and on nothing else. There is
 no random stream for a rejected draft to disturb, so a seed gives one text with any drafter.
@@ -25,10 +25,10 @@ class Sampler:
     seed: int = 0
     _: KW_ONLY
     # OpenAI's penalties count only the reply's tokens, which begin at `prompt_length`.
-    frequency_penalty: float = 0.0  # taken off a token's logit for each time that it was picked
-    presence_penalty: float = 0.0  # taken off once, if it ever was
+    frequency_penalty: float = 0.0  # subtracted from a token's logit for each use
+    presence_penalty: float = 0.0  # subtracted once, after any use
     prompt_length: int = 0
-    bias: tuple[tuple[int, float], ...] = ()  # tokens, and what is added to the logit of each
+    bias: tuple[tuple[int, float], ...] = ()  # pairs of a token and the amount added to its logit
 
     def __post_init__(self) -> None:
         for name, allowed in SAMPLING.items():
@@ -41,7 +41,7 @@ class Sampler:
 
     @property
     def is_greedy(self) -> bool:
-        """Whether this always picks the highest logit. A subclass might not, so it never counts."""
+        """True if this sampler always picks the highest logit. A subclass is never assumed to."""
         return type(self) is Sampler and self.temp == 0 and not self.penalises
 
     def _penalised(self, logits: np.ndarray, history: Sequence[int]) -> np.ndarray:
@@ -61,16 +61,18 @@ class Sampler:
         if self.temp == 0:
             return int(logits.argmax())
 
-        # A race: each token's logit gets a random bonus, and the highest sum wins. With Gumbel's
-        # noise, each wins with exactly its probability. Unlike a walk along the cumulative sum,
-        # rounding in the logits changes the winner only in a photo finish.
+        # This is the Gumbel-max trick: add Gumbel noise to each logit, and take the highest sum.
+        # Each token then wins with exactly its probability. Unlike with a cumulative sum, rounding
+        # in the logits changes the result only when the two best sums are almost equal.
         bonus = noise.at(self.seed, len(history), len(logits))
         if self.top_k:
             return self._race_of_the_top_k(logits, bonus)
         return self._race(logits, bonus)
 
     def _weights(self, logits: np.ndarray, highest: float) -> np.ndarray:
-        """In proportion to the probabilities. The likeliest token has 1."""
+        """Return weights that are proportional to the probabilities, with 1 for the likeliest
+        token.
+        """
         weights = logits - highest
         with np.errstate(over="ignore"):  # a tiny temperature sends all but the best to -inf
             weights *= min(1 / self.temp, 1e30)
@@ -86,10 +88,10 @@ class Sampler:
         return int(ids[(logits[ids] + self.temp * bonus[ids]).argmax()])
 
     def _race(self, logits: np.ndarray, bonus: np.ndarray) -> int:
-        """Sorting a vocabulary is slow. So all tokens race, and we check the winner afterwards.
+        """Sample from all tokens and check the winner afterwards, which avoids a slow sort.
 
-        If `top_p` or `min_p` shuts it out, they shut out every less likely token too. The race is
-        then decided among the likelier ones.
+        If `top_p` or `min_p` excludes the winner, every less likely token is excluded too. The
+        choice is then repeated among the likelier tokens.
         """
         scores = np.float32(self.temp) * bonus
         scores = np.add(scores, logits, out=scores if logits.dtype == np.float32 else None)
@@ -111,10 +113,10 @@ class Sampler:
 
 
 def _at_least_the_top(logits: np.ndarray, k: int) -> np.ndarray:
-    """The ids of the `k` highest logits, and of a few more.
+    """Return the ids of the `k` highest logits, and possibly of a few more.
 
-    The logits are dealt into groups. The best of k groups are k tokens, so the least of those is a
-    floor for the top k.
+    The logits are split into groups. The maxima of any k groups are k different tokens, so the
+    smallest of those maxima is a lower bound for the top k.
     """
     n_groups = max(len(logits) // 64, min(k, len(logits)))
     best = logits[: len(logits) // n_groups * n_groups].reshape(-1, n_groups).max(axis=0)
@@ -122,19 +124,19 @@ def _at_least_the_top(logits: np.ndarray, k: int) -> np.ndarray:
 
 
 class GrammarState(Protocol):
-    """A grammar, as far as one reply has got. A `path` is some guesses beyond that point."""
+    """A grammar's state within one reply. A `path` is a sequence of guesses beyond that state."""
 
     def masked(self, logits: np.ndarray, path: Sequence[int]) -> np.ndarray:
-        """A copy, with -inf for every token that may not follow the path."""
+        """Return a copy of the logits, with -inf for every token that may not follow the path."""
 
     def advance(self, tokens: Sequence[int]) -> None:
-        """These tokens have joined the reply."""
+        """Advance the state by tokens that were added to the reply."""
 
     def allows(self, path: tuple[int, ...]) -> bool:
-        """Whether the path's last token may follow the others, which are allowed."""
+        """Return True if the path's last token is allowed. Its earlier tokens must be allowed."""
 
     def forced(self, path: tuple[int, ...]) -> list[int]:
-        """The tokens that must follow the path, up to the next choice."""
+        """Return the tokens that must follow the path, up to the next point with a choice."""
 
 
 class Constraint(Protocol):
@@ -143,7 +145,7 @@ class Constraint(Protocol):
 
 @runtime_checkable
 class MayBeJson(Protocol):
-    is_json: bool  # of a constraint: the whole answer is JSON
+    is_json: bool  # true for a constraint whose whole answer is JSON
 
 
 def draw_ahead(sampler: Sampler, position: int, n: int, vocab_size: int) -> None:

@@ -1,4 +1,4 @@
-"""What the decoder needs of a model, which it calls the target. A model of your own can be one."""
+"""The interface that the decoder needs from the target model. Your own model can implement it."""
 
 from collections.abc import Sequence
 from operator import index
@@ -10,9 +10,9 @@ from prompt_lookup.core.errors import ContextFullError, InputError, not_ours
 
 
 class Cache(Protocol):
-    """What a model remembers of a text.
+    """A model's state for one text, usually its KV cache.
 
-    To share a prefix, it is copied with `copy.deepcopy`. caches.py lists some optional
+    To share a prefix, the cache is copied with `copy.deepcopy`. caches.py lists some optional
     methods, with which a cache can do that more cheaply, or be stored on disk.
     """
 
@@ -21,26 +21,27 @@ class Cache(Protocol):
 
     @property
     def offset(self) -> int:
-        """How many tokens are committed."""
+        """The number of committed tokens."""
 
     def reserve(self, length: int) -> None:
-        """A hint that a prompt of this many tokens is coming."""
+        """Prepare for a prompt of this many tokens. This is only a hint, and may be ignored."""
 
     def keep(self, rows: Sequence[int]) -> None:
-        """Commit these rows of the last pass. A pass that is never kept leaves no trace."""
+        """Commit these rows of the last pass. A pass without a call to `keep` has no effect."""
 
     def truncate(self, length: int) -> None:
-        """Go back to `length` tokens, or to fewer if that is the nearest place possible."""
+        """Rewind to `length` tokens, or to the nearest shorter length that is possible."""
 
 
 class AttentionCache(Cache, Protocol):
-    """What our own Mistral needs besides: only its cache knows how the keys are laid out."""
+    """The extra methods that model.py needs, because only the cache knows how keys are stored."""
 
     def mask(self, positions: np.ndarray, visible: np.ndarray, window: int | None) -> Any:
-        """Where each row of a pass may look, in whatever form `attend` takes it."""
+        """Return the attention mask of a pass, in whatever form `attend` takes."""
 
     def attend(self, layer: int, queries: Any, keys: Any, values: Any, mask: Any) -> Any:
-        """Store the pass's keys and values, and return the attention of its queries over all."""
+        """Store the pass's keys and values, and return its queries' attention over the whole text.
+        """
 
 
 class Sizes(Protocol):
@@ -70,7 +71,7 @@ class Target(Protocol):
         mask: np.ndarray | None = None,
         last_only: bool = False,
     ) -> Any:
-        """MLX or NumPy logits, (rows, V), or (1, V) with `last_only`."""
+        """Run one pass. Return MLX or NumPy logits, (rows, V), or (1, V) with `last_only`."""
 
 
 def check_model(model: object) -> None:
@@ -79,7 +80,7 @@ def check_model(model: object) -> None:
 
 
 def checked_prompt(prompt: Sequence[int], model: Target) -> list[int]:
-    """The prompt as a new list of plain integers. One that the model cannot run is refused."""
+    """Return the prompt as a new list of integers, or raise if the model cannot run it."""
     check_model(model)
     try:
         ids = [*map(index, prompt.tolist() if hasattr(prompt, "tolist") else prompt)]
@@ -96,9 +97,9 @@ def checked_prompt(prompt: Sequence[int], model: Target) -> list[int]:
 
 
 def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
-    """How many tokens two texts share at their start."""
+    """Return the length of the common prefix of two token sequences."""
     end = min(len(a), len(b))
     n = 0
-    while n + 256 <= end and a[n : n + 256] == b[n : n + 256]:  # far quicker than one by one
+    while n + 256 <= end and a[n : n + 256] == b[n : n + 256]:  # comparing slices is much faster
         n += 256
     return next((i for i in range(n, end) if a[i] != b[i]), end)

@@ -1,1 +1,1 @@
-"""Ways to guess. They work on ids, and know no tokenizer, file or terminal."""
+"""The built-in drafters. They work on token ids, and never print."""

@@ -23,9 +23,9 @@ _WORTH = 1.5  # tokens won by a right guess: itself, and those that can then fol
 # With a fixed draft size nothing is timed. A question then costs this many tokens for each guess,
 # because a larger draft makes more tokens in the same time.
 _FIXED_PRICE = 0.025
-_DEAREST_SIZE = 7  # larger drafts add few tokens, so the price stops rising here
+_DEAREST_SIZE = 7  # larger drafts add few tokens, so the price stops rising at this size
 _NOT_BEHIND = 8  # the draft model can catch up on this many tokens at almost no cost
-_MOST_AHEAD = 4  # guesses of lookup's that are fed along with a question
+_MOST_AHEAD = 4  # the most lookup guesses that are fed along with a question
 _LEAST_AHEAD = 0.15  # each must have at least this probability of being reached
 
 # The rescue rate is the share of the probability that lookup lacks and that an answer supplies.
@@ -48,7 +48,7 @@ _AGREEMENT = 2.0  # how much lookup's support raises the odds of a candidate
 _NEITHER = 0.08  # the odds that both are wrong
 
 _MEMORY = 0.9  # running averages of times keep this share of their past at each update
-_LONG_MEMORY = 0.99  # and the rescue rate keeps this share at each pass
+_LONG_MEMORY = 0.99  # the same for the rescue rate, at each pass
 
 
 class _Opinions(NamedTuple):
@@ -72,13 +72,13 @@ class DraftModel:
         self._timed = n_draft is None
         self._deepest = MAX_GUESSES if n_draft is None else n_draft
         self._budget = budget
-        self._tokens = self._seconds = 0.0  # of recent passes
+        self._tokens = self._seconds = 0.0  # running sums over recent passes
         self._question_seconds = self._row_seconds = 0.0
         self._rescued = self._missed = 0.0  # the recent sums whose ratio is the rescue rate
         self._log_trust = _FIRST_TRUST
-        self._opinions: dict[Context, _Opinions] = {}  # of this pass's questions
+        self._opinions: dict[Context, _Opinions] = {}  # one for each question of this pass
         self._forgone = 0.0  # tokens lost by not asking, since the last question
-        self._spent = 0.0  # seconds, in this pass
+        self._spent = 0.0  # the seconds spent on questions in this pass
 
     @property
     def _rescue_rate(self) -> float:

@@ -1,10 +1,10 @@
-"""The default drafter: a tree of the likeliest continuations, as large as pays.
+"""The default drafter: a tree of the likeliest continuations, sized for the highest speed.
 
-It has three ideas, each in a file of its own:
+It has three parts, each in its own file:
 
 1. predictor.py gives a probability to each token that may follow.
 2. tree.py grows the tree of guesses, the likeliest first.
-3. budget.py stops that when one more row no longer pays for its time.
+3. budget.py stops the growth when one more row would cost more time than it saves.
 """
 
 from collections.abc import Iterator, Sequence
@@ -27,16 +27,17 @@ from prompt_lookup.drafters.scoring import Scorer
 from prompt_lookup.drafters.small_model import AnyDraftModel
 from prompt_lookup.drafters.tree import Tree
 
-_RESTS_AFTER = 2  # one pass with no guesses may only have been there to be timed
+_RESTS_AFTER = 2  # passes with no guesses; a single one may only be a timing of a plain pass
 _STOPS_FEEDBACK_AFTER = 8  # passes with no guesses; finding the likeliest tokens is then wasted
 
 
 class AutoDrafter(IndexedDrafter):
-    """Needs no tuning. `n_draft` fixes the number of guesses, which makes runs repeatable.
+    """A drafter that needs no tuning. `n_draft` fixes the number of guesses, which makes runs
+    repeatable.
 
     `prior` adds guesses for new text. `draft_model` is asked where lookup is unsure, and `sampler`
-    is as for `ModelDrafter`. Drafters that share a `budget` share what it learns of the machine,
-    and those that share a `memory` draw on one another's replies.
+    is as for `ModelDrafter`. Drafters that share a `budget` share what it learns about the machine,
+    and those that share a `memory` guess from one another's replies.
     """
 
     def __init__(
@@ -55,7 +56,7 @@ class AutoDrafter(IndexedDrafter):
         self.n_draft = n_draft
         self.n_likeliest = 0 if n_draft == 0 else LIKELIEST
         self._budget = budget or Budget()
-        self._memory = memory  # it is told of each token that we see
+        self._memory = memory  # every generated token is written to this memory
         memory = memory or Memory()
         self.predictor = Predictor(
             Matcher(self.text_index, self.sources, memory, self.ngram_sizes),
@@ -65,7 +66,7 @@ class AutoDrafter(IndexedDrafter):
         self._draft_model = None
         if draft_model:
             self._draft_model = DraftModel(draft_model, sampler, n_draft, self._budget)
-        self._shared_size: int | None = None  # of the next draft, if the engine has chosen it
+        self._shared_size: int | None = None  # the next draft's size, if the engine chose it
         self._skips_pass = False
         self._declined = 0  # how many passes in a row had no guess worth its row
 
@@ -116,7 +117,7 @@ class AutoDrafter(IndexedDrafter):
 
     def on_start(self, history: Sequence[int]) -> None:
         self.predictor.matcher.memory.file()
-        self.predictor.matcher.sources = self.sources  # a shared index may have taken its place
+        self.predictor.matcher.sources = self.sources  # the factory may have replaced the index
         self._skips_pass = False
         self._shared_size = None
         self.predictor.start(history)
@@ -125,7 +126,7 @@ class AutoDrafter(IndexedDrafter):
             self._draft_model.start(history)
 
     def on_wait(self) -> None:
-        self.predictor.feedback.followers.catch_up()  # the learning that the draft did not need
+        self.predictor.feedback.followers.catch_up()  # merge the entries that drafting did not need
 
     def on_step(self, step: Step) -> None:
         self.predictor.feedback.learn(step, self.predictor.root.path)
@@ -145,14 +146,14 @@ class AutoDrafter(IndexedDrafter):
             self._memory.write(self, self.predictor.root.path, token)
         self.predictor.follow(token, learns=not self._skips_pass)
 
-    # The rest is for the engine, where several replies share a pass and a memory.
+    # The remaining methods are for the engine, where several replies share a pass and a memory.
 
     def set_draft_size(self, n: int) -> None:
-        """The next draft is to be the first `n` of the candidates."""
+        """Make the next draft consist of the first `n` candidates."""
         self._shared_size = n
 
     def skip_pass(self) -> None:
-        """The next pass has no use for guesses, so spend no time on any."""
+        """Skip all drafting work for the next pass."""
         self._skips_pass = True
         self.n_likeliest = 0
 

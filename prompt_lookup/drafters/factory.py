@@ -1,4 +1,4 @@
-"""The one place that builds drafters, and that holds what they share."""
+"""Creates drafters, and holds the objects that they share."""
 
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
@@ -21,7 +21,8 @@ BUILT_IN = {"auto": AutoDrafter, "lookup": PromptLookup, "ngram": NgramDrafter, 
 
 def named_arguments(kind: Callable[..., Drafter], model: Any, tokenizer: Any) -> dict[str, Any]:
     """Return `model` and `tokenizer` as arguments, if the drafter's constructor names them."""
-    names = () if kind is ModelDrafter else signature(kind).parameters  # its model is the small one
+    # ModelDrafter's `model` is the draft model.
+    names = () if kind is ModelDrafter else signature(kind).parameters
     available = {"model": model, "tokenizer": tokenizer}
     return {name: value for name, value in available.items() if name in names}
 
@@ -40,8 +41,9 @@ class DrafterFactory:
     ) -> None:
         """Each drafter is `kind(**options)`, with `sources` to copy from.
 
-        `auto` gets the prior if there is a `tokenizer` to encode it with. With a `memory`, it draws
-        on earlier replies. With a model's `identity`, its cost curves are kept between runs.
+        `auto` gets the prior if there is a `tokenizer` to encode it with. With a `memory`, it
+        guesses from earlier replies. With a model's `identity`, its cost curves are kept between
+        runs.
         """
         self._kind = kind
         self._identity = identity
@@ -56,14 +58,14 @@ class DrafterFactory:
         self.options |= options or {}
 
     def budget(self, replies: int = 1) -> Budget:
-        """A cost curve for the passes that this many replies share."""
+        """Return a budget for the passes that this many replies share."""
         if not self._identity:
             return Budget(is_shared=replies > 1)
         identity = self._identity if replies == 1 else (self._identity, replies)
         return RememberedBudget(identity, is_shared=replies > 1)
 
     def new(self, prediction: Sequence[int] = ()) -> Drafter:
-        """A `prediction` is a source for this drafter alone, and must reach no other."""
+        """Return a new drafter. A `prediction` is a source that no other drafter may see."""
         drafter = self._kind(**self.options)
         if isinstance(drafter, IndexedDrafter | PromptLookup):
             self._share_sources(drafter, is_private=bool(prediction))
@@ -89,7 +91,7 @@ class DrafterFactory:
 
 
 def _extensible(index: NgramIndex) -> NgramIndex:
-    """An index that reads this one, and keeps to itself whatever is added."""
+    """Return a copy-on-write view of an index, so that additions do not change the original."""
     twin = copy(index)
     twin.tokens = list(index.tokens)
     twin.places = Overlay(index.places)

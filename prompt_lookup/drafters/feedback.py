@@ -1,4 +1,4 @@
-"""Guess from the logits that earlier passes have already paid for.
+"""Guess from the logits that earlier passes have already computed.
 
 Each pass gives the model's probabilities after every row, and the reply needs only a few tokens of
 that. The rest hints at what comes next:
@@ -27,14 +27,14 @@ from prompt_lookup.decoder import Step
 from prompt_lookup.drafters.followers import LISTED, Context, Followers, Probs, likeliest
 
 LIKELIEST = 16  # tokens that are read from each row
-_MOST_ROWS = 16  # learnt from in one pass; a larger draft is a copy, which needs no help
-_RUNNERS_UP = 4  # whose own followers are looked up
-_RECENT = 12  # tokens; a word seldom comes again so soon
+_MOST_ROWS = 16  # rows learned from per pass; a larger draft is a copy, which needs no feedback
+_RUNNERS_UP = 4  # how many of a row's runners-up have their own followers looked up
+_RECENT = 12  # a word rarely repeats within this many tokens
 _UNLISTED = 1e-3  # the probability that we assume for a token that is not among a row's likeliest
 _CORRECTION_RATE = 0.02
 
-_GAIN = 0.15  # about this share of the kept guesses would be lost without feedback
-_FADING = 0.95  # running sums keep this share of their past at each pass
+_GAIN = 0.15  # about this share of the accepted guesses would be lost without feedback
+_FADING = 0.95  # the decay of the running sums at each pass
 _RETRY = 0.995  # while feedback is off, its remembered cost shrinks, so that it is tried again
 
 
@@ -45,50 +45,54 @@ def _weights() -> dict[str, np.ndarray]:
 
 
 def encode(opinions: np.ndarray) -> np.ndarray:
-    """The network's inputs for each candidate. Logarithms tell small probabilities apart."""
+    """Return the network's inputs for each candidate. Logarithms separate small probabilities."""
     return np.concatenate([np.sqrt(opinions), np.log(opinions + 1e-3)]).T
 
 
 class Question(NamedTuple):
-    """What may follow `path`? With it comes what `auto` knows without any logits."""
+    """A path whose next token is to be scored, with what `auto` knows without any logits."""
 
     path: Context
     depth: int  # how many of its last tokens are guesses
     matched: int  # the length of its longest match
     temp: float
-    looked_up: Probs  # by the matches and the prior together
+    looked_up: Probs  # probabilities from the matches and the prior together
     priors: tuple[Probs, Probs]  # the prior alone: after the path, and after its last token
 
 
 class Feedback:
     def __init__(self, followers: Followers, timed: bool) -> None:
-        """If `timed`, it rests whenever it costs more time than its guesses save."""
+        """If `timed`, feedback turns itself off while it costs more time than it saves."""
         self.followers = followers
         self._timed = timed
-        self._correction = 0.0  # added to every score, to keep probabilities true on any model
-        self._own_seconds = self._spent = 0.0  # on average in a pass, and in this one
+        # Added to every score, to calibrate the probabilities for this model.
+        self._correction = 0.0
+        # feedback's time per pass: on average, and in this pass.
+        self._own_seconds = self._spent = 0.0
         self._passes = self._seconds = self._tokens = self._kept_guesses = 0.0  # recent sums
         self.pays = True
         self.start(())
 
     def start(self, history: Sequence[int]) -> None:
-        """A reply has begun."""
+        """Reset the state for a new reply."""
         self._in_prompt = dict.fromkeys(history, 1.0)
         self._recent = list(history[-_RECENT:])
-        self._last: Probs = {}  # the row that gave the last token
+        self._last: Probs = {}  # the probabilities of the row that produced the last token
         self._picked = 0.0  # that token's probability
-        self._siblings: list[tuple[float, Probs]] = []  # the guesses that lost to it, by weight
+        # The rejected alternatives' weights and rows.
+        self._siblings: list[tuple[float, Probs]] = []
         self._listed: Counter[int] = Counter()  # how many of this reply's rows listed each token
         self._n_rows = 0
-        self._promised: dict[Context, tuple[Probs, float]] = {}  # for this draft, with their sum
+        # This draft's predictions and their sums.
+        self._promised: dict[Context, tuple[Probs, float]] = {}
 
     @property
     def is_ready(self) -> bool:
-        """Whether the last pass's logits are known. In a replay, they never are."""
+        """True if the last pass's logits are known, which is never the case in a replay."""
         return bool(self._last)
 
     def probs(self, question: Question) -> Probs:
-        """Of each candidate. They sum to less than 1."""
+        """Return each candidate's probability. The total is less than 1."""
         began = perf_counter()
         weights = _weights()
         tokens, opinions, situation = self.evidence(question)
@@ -96,14 +100,15 @@ class Feedback:
         hidden += np.array(situation, np.float32).dot(weights["situation"])
         scores = np.maximum(hidden, 0).dot(weights["output"])
         odds = np.exp(scores + self._correction).tolist()
-        total = sum(odds)  # against odds of 1 that none of them is right
+        total = sum(odds)  # the odds that no candidate is right are fixed at 1
         probs = {token: each / (1 + total) for token, each in zip(tokens, odds, strict=True)}
         self._promised[question.path] = probs, total / (1 + total)
         self._spent += perf_counter() - began
         return probs
 
     def evidence(self, question: Question) -> tuple[list[int], np.ndarray, list[float]]:
-        """The candidates; each source's opinion, (sources, candidates); and the situation."""
+        """Return the candidates, each source's scores (sources, candidates), and context features.
+        """
         path, depth, matched, temp, looked_up, priors = question
         entries = self.followers.after(path)
         is_first = depth == 0
@@ -113,7 +118,7 @@ class Feedback:
         else:
             offers += [{}, {}, {}]
         tokens = list(dict.fromkeys(chain(*offers)))
-        # These sources offer no candidates, and only say something about those of the others.
+        # These sources add no candidates. They only score the candidates of the other sources.
         recent = dict.fromkeys((*self._recent, *path), 1.0)
         remarks = [{} if is_first else self._last, {path[-1]: 1.0}, recent]
         opinions = _table(tokens, offers, [*remarks, self._in_prompt, self._listed])
@@ -129,13 +134,13 @@ class Feedback:
         return tokens, opinions, situation
 
     def _after_runners_up(self, picked: int) -> Probs:
-        """The model's second choices are often like its first, and are followed by the same."""
+        """Return the followers of the model's runners-up, which often fit the picked token too."""
         best = islice(self._last.items(), _RUNNERS_UP + 1)
         found = [(p**0.5, self.followers.get((t,)).probs) for t, p in best if t != picked]
         return _mix([(weight, probs) for weight, probs in found if probs])
 
     def learn(self, step: Step, tail: Context) -> None:
-        """Take in a pass's logits. `tail` is the end of the text before it."""
+        """Learn from a pass's logits. `tail` is the end of the text before that pass."""
         began = perf_counter()
         read = step.output.likeliest if step.output else None
         self._correct(step, tail)
@@ -159,7 +164,7 @@ class Feedback:
         self._last = dict(zip(tokens[last], probs[last], strict=True))
         self._picked = self._last.get(step.tokens[-1], 0.0)
         self._siblings = []
-        # The kept rows come last, and so count the most.
+        # The accepted rows are learned last, so that they have the most weight.
         rejected = [row for row in reversed(range(len(paths))) if row not in step.rows]
         for row in [*rejected, *step.rows][-_MOST_ROWS:]:
             listed = dict(zip(tokens[row][:LISTED], probs[row], strict=False))
@@ -171,7 +176,8 @@ class Feedback:
                 self._siblings.append((likeness, listed))
 
     def _correct(self, step: Step, path: Context) -> None:
-        """If the picks are among our candidates more often than we promised, promise more."""
+        """Calibrate the scores: raise them if the candidates are right more often than predicted.
+        """
         for token in step.tokens:
             if path in self._promised:
                 probs, promised = self._promised[path]
@@ -190,7 +196,7 @@ class Feedback:
         self._seconds = _FADING * self._seconds + step.seconds
         self._tokens = _FADING * self._tokens + len(step.tokens)
         self._kept_guesses = _FADING * self._kept_guesses + len(step.tokens) - 1
-        # One kept guess is credited in advance, since the first passes have had no time yet.
+        # One accepted guess is credited in advance, because the first passes have no results yet.
         saved = _GAIN * (self._kept_guesses + 1) * self._seconds / max(self._tokens, 1)
         self.pays = saved > self._own_seconds * self._passes
 
@@ -198,9 +204,9 @@ class Feedback:
 def _table(
     tokens: list[int], offers: list[Probs], remarks: list[Mapping[int, float]]
 ) -> np.ndarray:
-    """(sources, tokens): what each source gives each token. Most give 0, and are not visited."""
+    """Return each source's score for each token, (sources, tokens). Most scores are 0."""
     table = np.zeros((len(offers) + len(remarks), len(tokens)), np.float32)
-    cells: Any = table.ravel().data  # a memoryview takes single numbers far sooner than NumPy
+    cells: Any = table.ravel().data  # a memoryview sets single numbers much faster than NumPy
     column = dict(zip(tokens, count()))
     start = 0
     for offer in offers:
@@ -215,7 +221,7 @@ def _table(
 
 
 def _mix(opinions: list[tuple[float, Probs]]) -> Probs:
-    """The weighted average of several rows."""
+    """Return the weighted average of several rows' probabilities."""
     mixed: Probs = {}
     total = sum(weight for weight, _ in opinions) or 1.0
     for weight, probs in opinions:

@@ -1,42 +1,45 @@
-"""What the model has expected after a few tokens, in every row that it was fed.
+"""The model's predictions after each short context, averaged over every row that it was fed.
 
-A rejected guess teaches as much as a kept one: the model has still said what would follow it.
+A rejected guess teaches as much as an accepted one: the model has still said what would follow it.
 """
 
 from collections import OrderedDict
 from typing import NamedTuple
 
-Probs = dict[int, float]  # of each token that may come next, the best first
+Probs = dict[int, float]  # the probability of each possible next token, best first
 Context = tuple[int, ...]
 
-ANY = -2  # in a context, it stands for whatever token came last
-LISTED = 8  # followers of one context
+ANY = -2  # in a context, this matches any last token
+LISTED = 8  # the number of followers stored for each context
 MOST_CONTEXTS = 50_000  # about 40 MB
-_LEAST_WEIGHT = 0.45  # of a new row in a context's average, so that old rows fade
+_LEAST_WEIGHT = 0.45  # the least weight of a new row in a context's average, so that old rows fade
 
 
 class Entry(NamedTuple):
-    rows: int  # how many have ended in this context
-    written: int  # when the last one did, by the table's clock
-    probs: Probs  # their average; several entries may share it, so it is never changed
+    rows: int  # how many rows have ended in this context
+    written: int  # the table's clock when the last of them was added
+    probs: Probs  # their average; entries may share this dictionary, so it is never changed
 
 
 UNKNOWN = Entry(0, 0, {})
 
 
 def contexts_of(path: Context) -> tuple[Context, ...]:
-    """The last one, two and three tokens; and the last but one, whatever followed that."""
+    """Return a path's contexts: its last one, two and three tokens, and its next-to-last token."""
     return path[-1:], path[-2:], path[-3:], (*path[-2:-1], ANY)
 
 
 class Followers:
-    """A draft looks at only a few of the contexts that the last pass taught. So averaging is put
-    off until a context is looked at, or until `catch_up`, when the device is busy."""
+    """A table of followers for each context, which is updated lazily.
+
+    A draft reads only a few of the contexts from the last pass. So new rows are averaged in only
+    when their context is read, or in `catch_up`, which runs while the device is busy.
+    """
 
     def __init__(self) -> None:
         self._entries: OrderedDict[Context, Entry] = OrderedDict()  # the oldest first
-        self._unmerged: dict[Context, list[Entry]] = {}  # one for each new row
-        self.clock = 0  # counts the rows that were learnt from
+        self._unmerged: dict[Context, list[Entry]] = {}  # the rows that are not averaged in yet
+        self.clock = 0  # the number of rows learned so far
 
     @property
     def entries(self) -> OrderedDict[Context, Entry]:
@@ -49,11 +52,11 @@ class Followers:
         return self._entries.get(context, UNKNOWN)
 
     def after(self, path: Context) -> list[Entry]:
-        """An entry for each of the path's contexts."""
+        """Return an entry for each of the path's contexts."""
         return [self.get(context) for context in contexts_of(path)]
 
     def learn(self, path: Context, probs: Probs) -> None:
-        """The model gave these probabilities to the `LISTED` likeliest tokens after `path`."""
+        """Record the model's probabilities for the `LISTED` likeliest tokens after `path`."""
         self.clock += 1
         new = Entry(1, self.clock, probs)
         for context in contexts_of(path):

@@ -1,4 +1,4 @@
-"""Where each n-gram of a text occurs, so that finding a match needs no search."""
+"""An index of where each n-gram occurs in a text, so that finding a match needs no scan."""
 
 from collections.abc import Iterable, Sequence
 from operator import index
@@ -10,7 +10,7 @@ from prompt_lookup.decoder import Step
 from prompt_lookup.extensions.generation import OverlappingDrafter
 
 BOUNDARY = -1  # ends each source of text; no model has this id, so no draft runs past it
-_FILED = 4  # the longest n-gram that is stored; longer ones are found through their last 4
+_FILED = 4  # the longest indexed n-gram; longer ones are found through their last 4 tokens
 _MOST_NARROWED = 100_000
 
 
@@ -23,10 +23,11 @@ class NgramIndex:
         self.places: dict[tuple[int, ...], list[int]] = {}
         # For each long n-gram that was looked up: how many places we checked, and which matched.
         self.narrowed: dict[tuple[int, ...], tuple[int, list[int]]] = {}
-        self._whole = True  # stays false if a change is interrupted; `update` then starts afresh
+        # Stays false if a change is interrupted, and `update` then rebuilds the index.
+        self._whole = True
 
     def after(self, ngram: Sequence[int]) -> Sequence[int]:
-        """The positions of the tokens that have followed `ngram`, oldest first."""
+        """Return the positions of the tokens that have followed `ngram`, oldest first."""
         ngram = tuple(ngram)
         if len(ngram) <= _FILED:
             return self.places.get(ngram, ())
@@ -41,11 +42,12 @@ class NgramIndex:
         return found
 
     def extend(self, tokens: Iterable[int]) -> None:
-        """Add to the text. The cost does not depend on its length."""
+        """Append tokens to the text. The cost does not depend on the text's length."""
         was_whole = self._whole
         self._whole = False
         for token in tokens:
-            # An n-gram is filed once it has a follower, so the text's tail never matches itself.
+            # An n-gram is indexed only once it has a follower, so the text's end never matches
+            # itself.
             position = len(self.tokens)
             for ngram in self._tails():
                 self.places.setdefault(ngram, []).append(position)
@@ -56,7 +58,10 @@ class NgramIndex:
         self.extend((token,))
 
     def update(self, tokens: Sequence[int]) -> int:
-        """Make `tokens` the text, redoing only what differs. Returns how many were kept."""
+        """Replace the text, re-indexing only what differs.
+
+        Return the length of the common prefix.
+        """
         shared = common_prefix(self.tokens, tokens) if self._whole else 0
         self._whole = False
         self.narrowed.clear()
@@ -79,7 +84,7 @@ class NgramIndex:
 
 
 class Overlay(dict[tuple[int, ...], list[int]]):
-    """The `places` of another index, which stay as they are when this one is added to."""
+    """A copy-on-write view of another index's `places`."""
 
     def __init__(self, base: dict[tuple[int, ...], list[int]]) -> None:
         self._base = base
@@ -103,10 +108,12 @@ class IndexedDrafter(OverlappingDrafter):
         self.sources = NgramIndex(self.ngram_sizes)
 
     def keep_to_itself(self) -> None:
-        """Leave no trace in what drafters share, because this one's sources are not for others."""
+        """Stop writing to the state that drafters share, because this drafter's sources are
+        private.
+        """
 
     def on_prefill(self, prompt: Sequence[int]) -> None:
-        """Most of `on_start`'s work, which can be done before the first token is known."""
+        """Index the prompt early. This is most of the work of `on_start`."""
         self.text_index.update(prompt)
 
     def on_start(self, history: Sequence[int]) -> None:

@@ -1,7 +1,7 @@
-"""Matches: the places in the text that are preceded by the same tokens as we are now.
+"""Find matches: the earlier places whose preceding tokens equal the end of the current text.
 
-Each match votes for the token that stands there. A guess inherits its voters, one place on, so a
-match can grow far longer than any n-gram in the index.
+Each match votes for the token at its place. A guess inherits the matches that voted for it,
+advanced by one place, so a match can grow far longer than any n-gram in the index.
 """
 
 from bisect import bisect_left
@@ -13,15 +13,15 @@ from operator import itemgetter
 from prompt_lookup.drafters.index import BOUNDARY, NgramIndex
 from prompt_lookup.drafters.memory import Memory
 
-# A place in the text is 0 or more. Places in the sources, and in earlier replies, count up from
-# these negative numbers.
+# A place in the text is 0 or more. Places in the sources and in earlier replies count up from these
+# negative numbers.
 SOURCES_START = -(2**29)
 _MEMORY_START = -(2**59)
-CONVINCING = 12  # a match this long needs no shorter ones beside it
+CONVINCING = 12  # a match of this length makes shorter matches unnecessary
 _ROOT_MATCHES = 12  # matches kept for the first guess
-_DEEP_MATCHES = 6  # and for later ones
+_DEEP_MATCHES = 6  # matches kept for each later guess
 _NEARBY = 24  # copying tends to resume within this many tokens of where it left off
-_A_COPY = 3  # a longer match than this is a copy, and not a common phrase
+_A_COPY = 3  # a match longer than this is a copy, and not just a common phrase
 
 
 @dataclass(slots=True)
@@ -29,16 +29,16 @@ class Node:
     """A token that has been picked or guessed, with the matches for what follows it."""
 
     matches: dict[int, int]  # place -> how many tokens before it match
-    longest: int = 0  # of the matches, this token included
-    place: int = 0  # where the longest one found this token
+    longest: int = 0  # the length of the longest match, including this token
+    place: int = 0  # where the longest match found this token
     votes: int = 0
     remembered: int = 0  # the votes that came from earlier replies
     nearby: bool = False
     children: dict[int, "Node"] | None = None
     # These are filled in by scoring.py.
     features: tuple[float, ...] = ()
-    probability: float = 1.0  # given its parent
-    expected: dict[int, float] | None = None  # what the prior says will follow
+    probability: float = 1.0  # its probability, given that its parent is right
+    expected: dict[int, float] | None = None  # the prior's probabilities for the next token
 
 
 class Matcher:
@@ -52,13 +52,15 @@ class Matcher:
         self._anchor = 0  # where the last copy was taken from
 
     def follow(self, token: int, node: Node) -> None:
-        """The model has picked this token, whose node this is."""
+        """Append a token that the model has picked. `node` is that token's node."""
         self.text.append(token)
         if node.longest > _A_COPY:
             self._anchor = node.place
 
     def expand(self, node: Node, path: tuple[int, ...], depth: int) -> dict[int, Node]:
-        """The tokens that may follow `path`, which is the text's end and then `depth` guesses."""
+        """Return a node for each token that may follow `path`, whose last `depth` tokens are
+        guesses.
+        """
         origin = len(self.text.tokens) + depth - len(path)  # where the path begins in the text
         if node.longest < CONVINCING:
             self._find(node.matches, path, _DEEP_MATCHES if depth else _ROOT_MATCHES)
@@ -76,7 +78,8 @@ class Matcher:
                 token = replies[at - oldest] if at >= oldest else BOUNDARY
             elif at < 0:
                 token = sources[at - SOURCES_START]
-            else:  # a match that overlaps the draft reads on in the draft, so repeats never run dry
+            # A match that overlaps the draft continues in the draft, so a repetition can go on.
+            else:
                 token = text[at] if at < origin else path[at - origin]
             child = children.get(token) or children.setdefault(token, Node({}))
             child.matches[at + 1] = length + 1
@@ -100,7 +103,8 @@ class Matcher:
             indexes.append((self.memory.replies, _MEMORY_START + self.memory.dropped))
         for n in self.sizes:
             for text, start in indexes:
-                # Any large source has short matches by accident, so its matches count one less.
+                # A large source has short matches by accident, so a match there counts as one token
+                # shorter.
                 length = n - 1 if start == SOURCES_START else n
                 if not length or n > len(path) or not (found := text.after(path[-n:])):
                     continue

@@ -1,4 +1,4 @@
-"""Guess from counts: the commonest follower of the longest context that has been seen."""
+"""Guess the most common follower of the longest context that has occurred before."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -12,17 +12,18 @@ from prompt_lookup.drafters.origins import Found
 @dataclass
 class _Counts:
     counts: Counter[int] = field(default_factory=Counter)
-    best: int = BOUNDARY  # the commonest follower; in a tie, the one that got there first
+    best: int = BOUNDARY  # the most common follower; a tie goes to the first to reach that count
     place: int | None = None  # where `best` was last counted, unless that was in a source
-    done: list[int] = field(default_factory=lambda: [0, 0])  # places counted in each index
+    # How many places of each index are counted.
+    done: list[int] = field(default_factory=lambda: [0, 0])
 
 
 class NgramDrafter(IndexedDrafter):
     """Adaptive N-gram Parallel Decoding (Ou et al., 2024, arXiv 2404.08698).
 
-    Count the followers of a context, in the prompt and in the reply as it grows. To draft,
-    append the commonest follower of the longest known context, `n_draft` times. The sizes are
-    those of the context, so the defaults are the paper's N = 5 and K = 7.
+    Count the followers of a context, in the prompt and in the reply as it grows. To draft, append
+    the most common follower of the longest known context, `n_draft` times. The sizes are those of
+    the context, so the defaults are the paper's N = 5 and K = 7.
     """
 
     def __init__(self, n_draft: int = 7, ngram_max: int = 4, ngram_min: int = 1) -> None:
@@ -49,7 +50,7 @@ class NgramDrafter(IndexedDrafter):
         return Draft(text[start:], matched=origins[0].matched, origins=origins)
 
     def _tally(self, context: tuple[int, ...]) -> _Counts:
-        """What has followed the context. Only the places added since the last call are counted."""
+        """Return the counts of the context's followers, updating them with any new places."""
         tally = self._tallies.get(context) or _Counts()
         for i, text in enumerate((self.sources, self.text_index)):
             places = text.after(context)

@@ -8,7 +8,8 @@ class Found(NamedTuple):
 
     place: int | None  # None if it was found in a source
     matched: int
-    times: int = 0  # how often it has followed that match, for a drafter that counts
+    times: int = 0  # how often the guess has followed that match, for a drafter that counts
 
 
-Origin = Found | int | str | None  # or only the place; a name such as "prior"; None if unknown
+# An origin is a `Found`, a position in the text, a label such as "prior", or None if it is unknown.
+Origin = Found | int | str | None

@@ -1,4 +1,4 @@
-"""`auto`'s first idea: give each token that may come next a probability.
+"""Part 1 of `auto`: give each token that may come next a probability.
 
 matches.py finds what has followed the same tokens before, and scoring.py turns that and the prior
 into probabilities. feedback.py improves on those with the logits of earlier passes.
@@ -17,26 +17,26 @@ from prompt_lookup.drafters.origins import Found, Origin
 from prompt_lookup.drafters.prior import LONGEST
 from prompt_lookup.drafters.scoring import Scorer
 
-# With no match and no prior, we guess the commonest of the recent tokens.
+# With no match and no prior, we guess the most common of the recent tokens.
 _N_RECENT = 1000
 _N_COMMON = 6
-_COMMON_PROBABILITY = 0.02  # at the most
+_COMMON_PROBABILITY = 0.02  # the highest probability that such a guess gets
 
 
 class Branch(NamedTuple):
-    """The text, and some guesses after it."""
+    """A path in the draft tree: the text, followed by some guesses."""
 
-    node: Node  # its matches
+    node: Node  # the matches for the end of the path
     path: Context  # the text's last tokens, and then the guesses
     depth: int = 0  # the number of guesses
-    probability: float = 1.0  # that all of them are right
+    probability: float = 1.0  # the probability that all the guesses are right
 
     @property
     def guesses(self) -> Context:
         return self.path[len(self.path) - self.depth :]
 
     def extended(self, token: int, probability: float) -> "Branch":
-        """`probability` is that of `token`, once the guesses before it are right."""
+        """Return the branch with one more guess, whose conditional probability is given."""
         node = (self.node.children or {}).get(token) or Node({})
         return Branch(node, (*self.path, token), self.depth + 1, self.probability * probability)
 
@@ -51,7 +51,10 @@ class Predictor:
         self._common: Probs = {}
 
     def start(self, history: Sequence[int]) -> None:
-        """Stand before the last token of a new text. The caller then has us `follow` that."""
+        """Start a new text, without its last token.
+
+        The caller then passes that token to `follow`.
+        """
         self.feedback.start(history)
         self.matcher.text.update(history[:-1])
         # A source is often a forecast of the whole reply, so we begin as if copying from its start.
@@ -64,7 +67,7 @@ class Predictor:
         self._common = {token: min(n / len(recent), _COMMON_PROBABILITY) for token, n in common}
 
     def after(self, branch: Branch, limits: Limits) -> Probs:
-        """The probability of each token that may follow the branch."""
+        """Return the probability of each token that may follow the branch."""
         node = branch.node
         probs = self._looked_up(branch)
         if limits.grammar_state and (forced := limits.grammar_state.forced(branch.guesses)):
@@ -83,13 +86,13 @@ class Predictor:
         return self.scorer.score(branch.node, children, branch.path)
 
     def scored_root(self) -> Node:
-        """Drafting has usually scored it already."""
+        """Return the root node, scoring it first if drafting has not done so."""
         if self.root.node.children is None:
             self._looked_up(self.root)
         return self.root.node
 
     def follow(self, token: int, learns: bool) -> None:
-        """The model has picked `token`, so move the root on to it."""
+        """Advance the root to the token that the model has picked."""
         if learns:
             self.scorer.learn(self.scored_root(), token)
         moved = self.root.extended(token, 1.0)
@@ -97,7 +100,7 @@ class Predictor:
         self.matcher.follow(token, moved.node)
 
     def origin(self, branch: Branch, token: int) -> Origin:
-        """Where a guess after the branch came from."""
+        """Return the origin of a guess that follows the branch."""
         if child := (branch.node.children or {}).get(token):
             if child.place >= 0:
                 return Found(child.place, child.longest - 1)

@@ -1,8 +1,8 @@
-"""What tends to follow a few tokens in text at large: an n-gram model, kept as a tree of contexts.
+"""The prior: an n-gram model of general text, stored as a tree of contexts.
 
-Context 0 is empty. The children of a context are those one token longer, at the front, and they
-lie side by side in the order of that token. Each context lists its likeliest followers, already
-blended with those of the shorter ones (Kneser-Ney), so a look-up is one short walk and no sums.
+Context 0 is empty. A context's children have one more token at the front, and are stored together,
+sorted by that token. Each context lists its likeliest followers, already blended with those of the
+shorter contexts (Kneser-Ney smoothing), so a lookup is one short walk with no arithmetic.
 """
 
 from bisect import bisect_left
@@ -11,24 +11,25 @@ from functools import lru_cache
 
 import numpy as np
 
-LONGEST = 4  # tokens in a context
-FOLLOWERS = 8  # listed for each
-_DISCOUNT = 0.85  # taken off each count, and shared out by the shorter context
-_LEAST_COUNT = {1: 1, 2: 1, 3: 2, 4: 2}  # by length: rarer contexts are not worth their memory
-_MOST_READY = 2000  # contexts whose lists are kept as dictionaries, which take about 1 MB
+LONGEST = 4  # the most tokens in a context
+FOLLOWERS = 8  # the followers listed for each context
+_DISCOUNT = 0.85  # subtracted from each count, and redistributed according to the shorter context
+_LEAST_COUNT = {1: 1, 2: 1, 3: 2, 4: 2}  # by context length; rarer contexts are not worth storing
+_MOST_READY = 2000  # contexts whose followers are cached as dictionaries, in about 1 MB
 
 
 class Prior:
     def __init__(self, tables: Mapping[str, np.ndarray]) -> None:
         """`tables` is what `count_ngrams` returns."""
-        # Indexing a memoryview gives Python's own numbers, far sooner than NumPy does.
+        # Indexing a memoryview returns Python numbers, and is much faster than indexing a NumPy
+        # array.
         self._front, self._children, self._followers, self._probs = (
             tables[name].ravel().data for name in ("front", "children", "followers", "probs")
         )
         self._listed = lru_cache(_MOST_READY)(self._read)
 
     def after(self, path: Sequence[int]) -> dict[int, float]:
-        """The likeliest followers of `path`, the best first. Callers share the dictionary."""
+        """Return the likeliest followers of `path`, best first. Do not modify the shared result."""
         front = self._front
         children = self._children
         context = 0
@@ -46,11 +47,12 @@ class Prior:
 
 
 def count_ngrams(ids: np.ndarray) -> dict[str, np.ndarray]:
-    """The tables for one long text. It must hold at least `FOLLOWERS` different tokens."""
+    """Build the tables for one long text, which must have at least `FOLLOWERS` different tokens."""
     ids = ids.astype(np.int64)
     V = int(ids.max()) + 1
     at = np.arange(LONGEST + 1, len(ids))
-    context = np.zeros(len(at), np.int64)  # at each place, numbered within its own length
+    # Each place's context, numbered among those of its length.
+    context = np.zeros(len(at), np.int64)
     shorter = np.zeros(1, np.int64)  # for each context, the one without its first token
     fronts = [shorter]
     parents = []
@@ -67,8 +69,8 @@ def count_ngrams(ids: np.ndarray) -> dict[str, np.ndarray]:
             shorter = keys // V
             parents.append(shorter + sum(map(len, fronts[:-1])))
             fronts.append(keys % V)
-        # A follower counts once for each different token before its context, so that a phrase
-        # that the text often repeats sways only the long contexts that are its own.
+        # A follower counts once for each different token before its context. A frequently repeated
+        # phrase then affects only its own long contexts.
         seen = np.unique((context * V + ids[at]) * V + ids[at - n - 1]) // V
         lower = _blend(*np.unique(seen, return_counts=True), V, shorter, lower)
         followers.append(lower[2].astype(np.int32))
@@ -89,7 +91,11 @@ _Level = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 def _blend(
     pairs: np.ndarray, counts: np.ndarray, V: int, shorter: np.ndarray, lower: _Level | None
 ) -> _Level:
-    """From counts of `context * V + follower`: all pairs and their probabilities, and the lists."""
+    """Smooth the counts of `context * V + follower` with the shorter contexts' probabilities.
+
+    Return all pairs, their probabilities, and each context's best followers with their
+    probabilities.
+    """
     context, token = np.divmod(pairs, V)
     totals = np.bincount(context, counts, len(shorter))
     probs = (counts - _DISCOUNT) / totals[context]
@@ -98,7 +104,8 @@ def _blend(
         spare = _DISCOUNT * np.bincount(context, minlength=len(shorter)) / totals
         same = np.searchsorted(lower_pairs, shorter[context] * V + token)
         probs += spare[context] * lower_probs[same]
-        # The shorter context's favourites are candidates too. Of twins, `unique` keeps the first.
+        # The shorter context's best followers are candidates too. Of duplicates, `unique` keeps the
+        # first.
         inherited = np.arange(len(shorter))[:, None] * V + listed[shorter]
         pairs, first = np.unique(np.concatenate([pairs, inherited.ravel()]), return_index=True)
         probs = np.concatenate([probs, (spare[:, None] * listed_probs[shorter]).ravel()])

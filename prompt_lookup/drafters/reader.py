@@ -42,7 +42,7 @@ class Reader:
 
     @property
     def unread(self) -> int:
-        """How many tokens of the text the model must read before it can answer."""
+        """The number of tokens that the model must read before it can answer."""
         return len(self._text) - self._common([])
 
     def start(self, text: Sequence[int]) -> None:
@@ -112,7 +112,9 @@ class Reader:
         return self._text[length:] + tail[max(length - len(self._text), 0) :]
 
     def _prefill(self, tokens: list[int], n_left: int) -> list[int]:
-        """Feed all but the last `n_left` tokens, without their logits, and return those last."""
+        """Feed all but the last `n_left` tokens without their logits, and return the remaining
+        tokens.
+        """
         end = max(len(tokens) - n_left, 0)
         self._cache.reserve(len(self._fed) + end)
         for start in range(0, end, self._model.prefill_step):
@@ -120,12 +122,12 @@ class Reader:
             self._model(chunk, self._cache, last_only=True)
             self._cache.keep(range(len(chunk)))
             self._fed += chunk
-        self._cache.reserve(0)  # what follows is no prompt, so `keep` need not wait for the device
+        self._cache.reserve(0)  # the prompt is over, so `keep` need not wait for the device
         return tokens[end:]
 
     def _feed(self, tokens: list[int]) -> None:
         start = len(self._fed)
-        if self._checkpointed:  # it saves a held state only in a prompt's pass
+        if self._checkpointed:  # such a cache saves a checkpoint only during a prefill
             logits = Logits(self._model(tokens, self._cache))
         else:
             positions = start + np.arange(len(tokens))

@@ -1,7 +1,8 @@
-"""The probability that a guess is the model's pick, from the matches and the prior together.
+"""Estimate the probability that a guess is the model's pick, from the matches and the prior
+together.
 
-A token that some match votes for is scored by a small logistic model, which keeps learning from
-what the model really says. The prior's other tokens share what is left.
+A token that some match votes for is scored by a small logistic model, which keeps learning from the
+model's real picks. The prior's other tokens share the remaining probability.
 """
 
 from collections.abc import Sequence
@@ -14,29 +15,30 @@ from prompt_lookup.drafters.prior import Prior
 
 
 class Weights(NamedTuple):
-    """One for each feature of a guess, in the order of `Scorer.score`."""
+    """The logistic model's weight for each feature of a guess, in the order of `Scorer.score`."""
 
     bias: float
-    log_length: float  # of its longest match
-    share: float  # of the votes
+    log_length: float  # the log of the length of its longest match
+    share: float  # its share of the votes
     log_share: float
-    log_matches: float  # how many vote for it
-    nearby: float  # one lies just after the last copy
-    from_source: float  # the longest is in a source, and not in the text
+    log_matches: float  # the log of the number of matches that vote for it
+    nearby: float  # one of those matches lies just after the last copy
+    from_source: float  # its longest match is in a source
     coincidence: float  # high if the match is short and little has been copied lately
     remembered: float  # the share of its votes that came from earlier replies
-    remembered_if_short: float  # that over the length: old replies have many short matches
+    # That share divided by the length; old replies have many short matches.
+    remembered_if_short: float
     rivals_remembered: float  # the share of all votes that earlier replies gave to other tokens
-    prior_prob: float = 0.0  # the square root of what the prior gives it
-    prior_rival: float = 0.0  # what the prior gives its best other token
-    prior_if_short: float = 0.0  # `prior_prob` over the length: a long match needs no support
+    prior_prob: float = 0.0  # the square root of its probability in the prior
+    prior_rival: float = 0.0  # the prior's probability for the best other token
+    prior_if_short: float = 0.0  # `prior_prob` divided by the length; a long match needs no support
     rival_if_short: float = 0.0
-    hit_rate: float = 0.0  # how often, of late, some match had the model's pick
+    hit_rate: float = 0.0  # how often a match has recently predicted the model's pick
     single: float = 0.0  # the match is one token long
 
 
-# Logistic regressions, which `bench.py fit-auto` makes: on Mistral-7B's replies, and for the three
-# weights of earlier replies, on recorded conversations.
+# `bench.py fit-auto` fits these by logistic regression on Mistral-7B's replies. The three weights
+# for earlier replies are fitted on recorded conversations.
 WITHOUT_PRIOR = Weights(-2.5, 0.6, 2.3, 0.5, 0.5, 0.7, 0.0, -3.0, -1.34, -0.03, 1.44)
 WITH_PRIOR = Weights(
     -2.15,
@@ -59,39 +61,42 @@ WITH_PRIOR = Weights(
 )
 
 _LEARNING_RATE = 0.01
-_HIT_MEMORY = 0.05  # the newest token's part in the hit rate
+_HIT_MEMORY = 0.05  # the newest token's weight in the hit rate
 _TRUST_MEMORY = 0.97
-_TRUST_DOUBT = 1.5  # hits credited to the prior before it has had any
-_LEAST_TRUST = 0.45  # below this, the prior does not know the language, and is left out
+_TRUST_DOUBT = 1.5  # hits credited to the prior in advance
+_LEAST_TRUST = 0.45  # below this, the prior does not fit the text's language, and is left out
 
 
 class Scorer:
     def __init__(self, prior: Prior | None, learnt: dict[str, list[float]]) -> None:
-        """The weights are kept in `learnt`, so that scorers which share it learn together."""
+        """The weights are stored in `learned`, so scorers that share it learn together."""
         self._prior = prior
         self._alone = learnt.setdefault("alone", list(WITHOUT_PRIOR))
         self._together = learnt.setdefault("together", list(WITH_PRIOR))
         self._hit_rate = 0.2
-        self._prior_hits = self._prior_promised = 0.0  # recent hits, and those it forecast
-        self._trust = 1.0 if prior else 0.0  # hits over forecast hits
+        # The prior's recent hits, actual and predicted.
+        self._prior_hits = self._prior_promised = 0.0
+        self._trust = 1.0 if prior else 0.0  # the ratio of actual to predicted hits
 
     @property
     def uses_prior(self) -> bool:
         return self._trust >= _LEAST_TRUST
 
     def priors(self, node: Node, token: int) -> tuple[dict[int, float], dict[int, float]]:
-        """What the prior expects after a node that has been scored, and after its token alone."""
+        """Return the prior's probabilities after a scored node, and after its last token alone."""
         if not (self._prior and self.uses_prior):
             return {}, {}
         return node.expected or {}, self._prior.after((token,))
 
     def score(self, node: Node, children: dict[int, Node], path: Sequence[int]) -> dict[int, float]:
-        """The probability of each token that may follow `node`, which ends `path`."""
+        """Return the probability of each token that may follow `path`, whose last node is `node`.
+        """
         prior = self._prior if node.longest < CONVINCING else None  # a long copy needs no prior
         expected = node.expected = prior.after(path) if prior else {}
         together = prior and self.uses_prior
         probs = {}
-        left = unclaimed = 1.0  # the probability that matches leave over: ours, and the prior's
+        # The probability not taken by matched tokens: in our estimate, and in the prior's.
+        left = unclaimed = 1.0
         if children:
             weights = self._together if together else self._alone
             total = sum([length * length for length in node.matches.values()])
@@ -132,7 +137,7 @@ class Scorer:
         return {token: given * scale for token, given in expected.items()} | probs
 
     def learn(self, node: Node, token: int) -> None:
-        """The model picked `token` after `node`, which has been scored."""
+        """Update the weights, given that the model picked `token` after this scored node."""
         children = node.children or {}
         for guess, child in children.items():
             weights = self._together if len(child.features) == len(WITH_PRIOR) else self._alone

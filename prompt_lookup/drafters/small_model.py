@@ -31,9 +31,9 @@ class SmallModel:
         self.reader.extend(tokens)
 
     def sampler_for(self, of_the_reply: Sampler) -> Sampler:
-        """With the reply's sampler, both models draw the same random numbers, and so agree more.
+        """Return the reply's sampler if possible, so that both models draw the same random numbers.
 
-        But a user's subclass may keep state, so calling that for a guess could change the reply.
+        A user's subclass may keep state, so calling it for a guess could change the reply.
         """
         if type(of_the_reply) is Sampler:
             self._sampler = of_the_reply
@@ -54,7 +54,8 @@ class SmallModel:
 class ModelDrafter(Drafter):
     """Classic speculative decoding: the small model writes the whole draft.
 
-    It samples as the reply does. `sampler` counts only if the reply's is of a kind of your own.
+    It samples as the reply does. `sampler` is used only if the reply's sampler is your own
+    subclass.
     """
 
     def __init__(

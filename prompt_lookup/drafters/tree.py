@@ -1,7 +1,7 @@
-"""`auto`'s second idea: grow the tree one guess at a time, the likeliest first.
+"""Part 2 of `auto`: grow the tree one guess at a time, the likeliest first.
 
-A guess is kept only if all those on the way to it are. So what counts is the probability of its
-whole path, and that can only fall as the tree grows.
+A guess is accepted only if all its ancestors are. So guesses are ranked by the probability of their
+whole path, which can only fall as the tree grows.
 """
 
 from collections.abc import Iterator, Mapping
@@ -15,28 +15,29 @@ from prompt_lookup.drafters.followers import Context, Probs
 from prompt_lookup.drafters.origins import Origin
 from prompt_lookup.drafters.predictor import Predictor
 
-# Most of drafting's time goes to scoring what may follow a guess. After a short match, we put that
-# off: we suppose that its best follower has the usual probability, and score the real followers
-# only if that one comes to the front of the queue.
+# Most of the drafting time goes to scoring the tokens that may follow a guess. After a short match,
+# we defer that work. We queue a placeholder with a typical probability, and score the real tokens
+# only if the placeholder reaches the front of the queue.
 _SHORT_MATCH = 3
 _USUAL_BEST = 0.4
 _USUAL_BEST_WITH_FEEDBACK = 0.5
-_NOT_SCORED = -1  # in place of a rank
+_NOT_SCORED = -1  # the rank of such a placeholder
 
 
 class _Candidate(NamedTuple):
     """A guess that is not in the tree yet."""
 
-    priority: float  # minus its path's probability, since a heap gives the lowest first
-    parent: int  # a row
-    rank: int  # among that row's followers
+    priority: float  # the negated probability of its path, because a heap pops the lowest first
+    parent: int  # the row that it follows
+    rank: int  # its rank among that row's followers
 
 
 class Tree:
     def __init__(
         self, predictor: Predictor, limits: Limits, advice: Mapping[Context, Probs]
     ) -> None:
-        """`advice` is what a draft model has said of some paths, and overrules the predictor."""
+        """`advice` holds a draft model's probabilities for some paths, and overrides the predictor.
+        """
         self._predictor = predictor
         self._limits = limits
         self.advice = advice
@@ -44,7 +45,7 @@ class Tree:
         self.origins: list[Origin] = []
         self.has_fork = False
         self._rows = [predictor.root]
-        self._followers: dict[int, list[tuple[int, float]]] = {}  # of each row, the best first
+        self._followers: dict[int, list[tuple[int, float]]] = {}  # each row's, best first
         self._queue: list[_Candidate] = []  # each row's best follower that is not yet taken
 
     def grow(self) -> Iterator[float]:
@@ -76,7 +77,7 @@ class Tree:
                 return
 
     def _put_off(self, row: int) -> bool:
-        """Whether the scoring of this row's followers can wait."""
+        """Defer the scoring of this row's followers if possible. Return True if it was deferred."""
         predictor = self._predictor
         branch = self._rows[row]
         is_usual = self._limits.trees and not (self._limits.grammar_state or self.advice)
@@ -87,7 +88,7 @@ class Tree:
         return True
 
     def _add(self, parent: int, token: int, probability: float) -> int:
-        """Returns the new row."""
+        """Add a guess to the tree, and return its row."""
         branch = self._rows[parent]
         if probability == 1 and self._limits.grammar_state:
             self.origins.append("grammar")

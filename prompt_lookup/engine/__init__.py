@@ -1,1 +1,1 @@
-"""The one way from a request to its reply, for every front end. Start with engine.py."""
+"""The path from a query to its reply, for every front end. Start with query.py and engine.py."""

@@ -1,22 +1,27 @@
-"""Which characters of a reply are its answer, and not a thought or the markers around one."""
+"""Find which characters of a reply are its answer, as opposed to a thought or its markers."""
 
 from prompt_lookup.chat.replies.events import Call, Text
 from prompt_lookup.chat.replies.reply_format import ReplyFormat
 from prompt_lookup.chat.replies.splitter import Splitter
 
-_BLANK = "\ud800"  # half a character, which no stop string has
+_BLANK = "\ud800"  # a lone surrogate, which no stop string contains
 
 
 class AnswerMask:
-    """Gives a reply's text back with all else blanked out, so that a search finds only answers."""
+    """Returns a reply's text with everything but the answer blanked out, for finding stop strings.
+    """
 
     def __init__(self, reply_format: ReplyFormat) -> None:
         self._splitter = Splitter(reply_format)
         self._in_answer = False
-        self._undecided = ""  # it may yet turn out to open a thought, or to begin the answer
+        # Text that may still turn out to open a thought, or to begin the answer.
+        self._undecided = ""
 
     def add(self, text: str, final: bool) -> str:
-        """One character comes back for each that goes in, but some come back only later."""
+        """Return the masked text.
+
+        There is one output character per input character, possibly delayed.
+        """
         masked = "".join(self._add(character, None) for character in text)
         return masked + self._add("", "length") if final else masked
 
@@ -24,7 +29,7 @@ class AnswerMask:
         text = self._undecided + character
         events = self._splitter.add(character, finish_reason)
         answer = [event for event in events if isinstance(event, Text | Call)]
-        start = 0  # of the answer in `text`
+        start = 0  # where the answer starts in `text`
         if self._splitter.is_thinking:
             self._in_answer = False
             start = len(text)

@@ -1,4 +1,4 @@
-"""How the replies in one pass divide its rows among their guesses.
+"""Divide the rows of a shared pass among the guesses of its replies.
 
 With many replies, few guesses are worth a row, but finding that out still takes each drafter some
 time in every pass. When that costs more than the guesses gain, the drafters skip most passes.
@@ -12,26 +12,26 @@ from itertools import repeat
 from prompt_lookup.drafters.auto import AutoDrafter
 from prompt_lookup.drafters.budget import MAX_GUESSES, Budget
 
-_FADING = 0.85  # the running sum keeps this share of its past at each pass that drafts
-_FIRST_TRIES = 12  # passes that draft in any case, so that the budget can learn the costs
+_FADING = 0.85  # the decay of the running sum at each pass that drafts
+_FIRST_TRIES = 12  # passes that always draft, so that the budget can learn the costs
 _PAUSE = 7  # passes to skip before drafting is tried again
 
 
 class DraftSizes:
-    """For passes of one number of replies, since each number has a cost curve of its own."""
+    """Sizes the drafts for one number of replies, because each number has its own cost curve."""
 
     def __init__(self, replies: int, budget: Budget) -> None:
         self._replies = replies
         self._budget = budget
-        self._expected: float | None = None  # guesses to be kept, if we sized all of the drafts
-        self._saved = 0.0  # seconds that drafting has saved of late
+        self._expected: float | None = None  # the expected accepted guesses, if we sized all drafts
+        self._saved = 0.0  # the seconds that drafting has saved recently
         self._tries = 0
         self._to_skip = 0
 
     def divide(
         self, drafters: Sequence[AutoDrafter], candidates: Sequence[Iterator[float]]
     ) -> None:
-        """Give the rows that pay to the likeliest guesses, whichever reply they are for.
+        """Give the worthwhile rows to the likeliest guesses, whichever reply they belong to.
 
         The `candidates` are each drafter's own, and are read only as far as needed.
         """
@@ -58,11 +58,14 @@ class DraftSizes:
             self._expected = sum(prob for prob, _ in read[:n_guesses])
 
     def learn(self, n_guesses: int, seconds: float, drafting: float, learning: float) -> None:
-        """The pass took `seconds`, `drafting` included, and the drafters `learning` after it."""
+        """Record a pass.
+
+        `seconds` includes `drafting`, and `learning` is the drafters' time after it.
+        """
         if self._expected is None or n_guesses > MAX_GUESSES:
             return
         self._budget.learn(n_guesses, seconds)
-        # Set the pass beside those that would make as many tokens with no drafter at all.
+        # Compare the pass with the plain passes that would produce the same number of tokens.
         plain = (self._budget.seconds(0) - drafting) * (1 + self._expected / self._replies)
         saved = plain - self._budget.seconds(n_guesses) - learning
         self._saved = _FADING * self._saved + saved

@@ -1,8 +1,8 @@
 """The engine: a queue of requests, and the replies that are running.
 
-Each running reply has its own copy of decoder.py's loop, and the engine advances them in
-turn. Only step 2, the model's pass, is taken by all of them together: see shared_pass.py. They
-join and leave between passes, and fail one by one.
+Each running reply has its own copy of decoder.py's loop, and the engine advances them in turn. Only
+step 2, the model's pass, is shared by all of them; see shared_pass.py. Replies join and leave
+between passes, and fail independently.
 """
 
 import logging
@@ -31,7 +31,7 @@ from prompt_lookup.engine.shared_pass import SharingGeneration
 from prompt_lookup.engine.text import Piece
 
 _SPARE_TOKENS = 256  # a cache makes room for this many tokens beyond its text
-_SHORT_CHUNK = 128  # while other replies wait for their next pass, prefill takes this many tokens
+_SHORT_CHUNK = 128  # the size of a prefill chunk while other replies wait for their next pass
 _log = logging.getLogger(__name__)
 
 
@@ -46,16 +46,16 @@ class _Running:
 
 @dataclass
 class _PendingPass:
-    """It has been started, and nobody has waited for its logits yet."""
+    """A pass that has been started, and whose logits have not been read yet."""
 
     runs: list[_Running]
-    rows: DraftSizes | None  # if several replies share it
+    rows: DraftSizes | None  # set if several replies share the pass
     began: float
     drafting_seconds: float
 
 
 class Engine:
-    """One for each model. Any thread may `submit` and `cancel`, but only one may `step`."""
+    """Runs replies on one model. Any thread may `submit` and `cancel`, but only one may `step`."""
 
     def __init__(
         self,
@@ -73,7 +73,7 @@ class Engine:
         self._prefix_cache = prefix_cache
         self._clock = clock
         self._draft_sizes = cache(lambda n: DraftSizes(n, drafters.budget(n)))
-        self._changed = Condition()  # it guards the queue
+        self._changed = Condition()  # guards the queue
         self._queue: deque[Reply] = deque()
         self._admitted: list[Reply] = []  # these wait for another reply to prefill their prefix
         self._running: list[_Running] = []
@@ -102,7 +102,7 @@ class Engine:
 
     @property
     def replies(self) -> list[Reply]:
-        """All that are not over, the oldest first."""
+        """All unfinished replies, oldest first."""
         with self._changed:
             return [run.reply for run in self._running] + self._admitted + list(self._queue)
 
@@ -115,16 +115,17 @@ class Engine:
             return bool(self._changed.wait_for(lambda: self.replies, seconds))
 
     def step(self) -> None:
-        """Prefill one chunk of one prompt, and run one pass for all the replies under way.
+        """Prefill one chunk of one prompt, and run one pass for all the running replies.
 
-        A device that works ahead is left running. So the text of the last pass is made, and the
-        caller does its own work, while the device is busy with the next.
+        An asynchronous device is left running. The last pass's text is decoded, and the caller does
+        its own work, while the device computes the next pass.
         """
         self._finish_pass()
         self._retire_cancelled()
         self.admit()
         self._admitted = [r for r in self._admitted if not (r.cancelled or self._begin(r))]
-        # If the caches have outgrown their bound, the others rest until the oldest has finished.
+        # If the caches have outgrown their bound, the other replies pause until the oldest has
+        # finished.
         sizes = (run.generation.cache.nbytes for run in self._running)
         is_full = len(self._running) > 1 and sum(sizes) > self._prefix_cache.limit
         active = self._running[:1] if is_full else list(self._running)
@@ -133,7 +134,8 @@ class Engine:
             self._send_all()
             self._prefill(prefilling, others_wait=bool(decoding))
 
-        reads_states = any(run.generation.recorder for run in decoding)  # of its own passes
+        # So it needs its own passes.
+        reads_states = any(run.generation.recorder for run in decoding)
         takes_turns = len(decoding) > 1 and (reads_states or not self.model.shares_passes)
         for group in [[run] for run in decoding] if takes_turns else [decoding]:
             self._start_pass(self._still_running(group))
@@ -141,7 +143,7 @@ class Engine:
                 self._finish_pass()
         self._send_all()
 
-    # From the queue to a running reply.
+    # Admitting requests from the queue.
 
     def admit(self) -> None:
         """Take requests from the queue, in order, for as long as they fit."""
@@ -151,7 +153,10 @@ class Engine:
                 reply.is_queued = False
 
     def _has_room(self, request: Request) -> bool:
-        """Whether its cache would fit beside the others. One request always has room."""
+        """Return True if the request's cache would fit beside the others.
+
+        A lone request always fits.
+        """
         running = [run.generation for run in self._running]
         count = len(running) + len(self._admitted)
         if count == 0 or count >= self._parallel:
@@ -159,14 +164,17 @@ class Engine:
         sizes = [(each.cache.nbytes, len(each.tokens) + _SPARE_TOKENS) for each in running]
         per_token = max((nbytes / length for nbytes, length in sizes), default=0)
         if not per_token and all(each.in_prefill for each in running):
-            return False  # the first chunk of a prompt will show what a token takes
+            return False  # the memory per token is known only after the first chunk of a prompt
         newcomers = [request, *(reply.request for reply in self._admitted)]
         lengths = [len(other.prompt_ids) + _SPARE_TOKENS for other in newcomers]
         lengths += [length for _, length in sizes]
         return per_token * sum(lengths) <= self._prefix_cache.limit
 
     def _begin(self, reply: Reply) -> bool:
-        """Returns False if the reply should wait, because another is prefilling its prefix."""
+        """Start a reply.
+
+        Return False if it should wait, because another reply is prefilling its prefix.
+        """
         request = reply.request
         running = [run.generation for run in self._running]
         began = self._clock()
@@ -196,7 +204,10 @@ class Engine:
         return True
 
     def _prefill(self, prefilling: list[_Running], others_wait: bool) -> None:
-        """The shortest prompt and the oldest take turns: one answers soon, and none starves."""
+        """Prefill one chunk.
+
+        The shortest and the oldest prompt alternate, for low latency without starvation.
+        """
         self._is_oldest_s_turn = not self._is_oldest_s_turn
         run = min(prefilling, key=lambda x: x.generation.prompt_length - x.generation.cache.offset)
         run = prefilling[0] if self._is_oldest_s_turn else run
@@ -249,7 +260,7 @@ class Engine:
             yield from drafter.candidates(run.generation.limits())
 
     def _finish_pass(self) -> None:
-        """Steps 3 and 4: wait for the pass, and have each reply accept and rewind for itself."""
+        """Steps 3 and 4: wait for the pass, and let each reply accept and rewind."""
         pending = self._pending
         self._pending = None
         if not pending:
@@ -282,7 +293,7 @@ class Engine:
     def _still_running(self, runs: list[_Running]) -> list[_Running]:
         return [run for run in runs if run in self._running]
 
-    # From tokens to text, and the end of a reply.
+    # Sending text, and retiring replies.
 
     def _send_all(self) -> None:
         for run in list(self._running):
@@ -300,13 +311,13 @@ class Engine:
 
     def _retire(self, run: _Running) -> None:
         self._running.remove(run)
-        is_private = bool(run.reply.request.prediction)  # no later request may draw on that
+        is_private = bool(run.reply.request.prediction)  # no later request may see the prediction
         drafter = None if is_private else run.generation.drafter
         self._prefix_cache.put_back(run.generation, drafter, run.reply.request.is_keystroke)
 
     @contextmanager
     def _failing_alone(self, run: _Running) -> Iterator[None]:
-        """An error ends this reply and no other. Its cache is not kept."""
+        """Let an error end only this reply, and discard its cache."""
         try:
             yield
         except Exception as error:
@@ -318,7 +329,7 @@ class Engine:
 
     @contextmanager
     def _failing_together(self, pending: _PendingPass) -> Iterator[None]:
-        """After an error in a shared pass, each reply runs alone, which shows whose it was."""
+        """After an error in a shared pass, run each reply alone to find the one that caused it."""
         try:
             yield
         except Exception as error:

@@ -1,7 +1,7 @@
-"""All that decides a reply, as one hash. Stored work is reused only under the same one.
+"""Hash everything that determines a reply. Stored work is reused only if the hash matches.
 
 It covers every file of the model, any change to model.py, and the settings that the caller gives.
-It leaves out our version and the machine, so that a batch can go on after an upgrade.
+It leaves out our version and the machine, so that a batch can resume after an upgrade.
 """
 
 import hashlib
@@ -23,13 +23,17 @@ def fingerprint(model: Runner, settings: Mapping[str, object]) -> bytes:
         "settings": sorted(settings.items()),
     }
     for path, loaded in model.traits.files.items():
-        if stamp(path) != loaded:  # its digest would then label the work of the old weights
+        # The new file's digest would be attached to the old weights' results.
+        if stamp(path) != loaded:
             raise InputError(f"{path} changed while the model was loading; run this again")
     return hashlib.sha256(json.dumps(facts).encode()).digest()
 
 
 def _digest(path: Path) -> bytes:
-    """Hashing gigabytes takes seconds, so the result is kept until the file changes."""
+    """Return a file's hash.
+
+    Hashing gigabytes takes seconds, so it is cached until the file changes.
+    """
     if not (digest := fetch(kept := cache_path("digests", *stamp(path)))):
         hasher = hashlib.sha256()
         with open(path, "rb") as file:

@@ -13,14 +13,14 @@ _LEAST = -9999.0  # JSON has no infinity
 class Scored(NamedTuple):
     spelling: bytes
     logprob: float
-    rivals: tuple["Scored", ...] = ()  # the likeliest tokens in its place, the best first
+    rivals: tuple["Scored", ...] = ()  # the likeliest tokens at this position, best first
 
     @property
     def name(self) -> str:
         return self.spelling.decode(errors="backslashreplace")
 
     def record(self) -> dict[str, Any]:
-        """In OpenAI's shape."""
+        """Return the scores in OpenAI's format."""
 
         def alone(token: Scored) -> dict[str, Any]:
             return {"token": token.name, "logprob": token.logprob, "bytes": list(token.spelling)}
@@ -29,7 +29,7 @@ class Scored(NamedTuple):
 
 
 def score(step: Step, tokens: list[int], n_rivals: int, tokenizer: Tokenizer) -> list[Scored]:
-    """`tokens` are the first of the step's picks."""
+    """Score `tokens`, which are a prefix of the step's tokens."""
     assert step.output
     found = []
     for token, kept in zip(tokens, step.rows, strict=False):

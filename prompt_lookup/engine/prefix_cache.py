@@ -9,9 +9,9 @@ from prompt_lookup.decoder import Drafter, Generation
 from prompt_lookup.engine.prompt_store import BLOCK, PromptStore
 
 _MOST_KEPT = 8
-_SMALL_PART = 8  # one part in this many of a text is too little to be worth copying its cache
-_LONG_PREFIX = 256  # but a prefix of this many tokens always is
-_SIDE_REQUEST = 4  # a text this many times shorter than another does not evict that one
+_SMALL_PART = 8  # a prefix below this fraction (1/8) of a text is not worth copying
+_LONG_PREFIX = 256  # a prefix of this many tokens is always worth copying
+_SIDE_REQUEST = 4  # a text that is this many times shorter than another does not evict it
 
 
 def is_worth_a_copy(shared: int, length: int) -> bool:
@@ -21,9 +21,9 @@ def is_worth_a_copy(shared: int, length: int) -> bool:
 @dataclass(eq=False)
 class _Kept:
     cache: Cache
-    tokens: list[int]  # as far as the model has seen them
+    tokens: list[int]  # the tokens that the cache holds
     prompt_length: int
-    drafter: Drafter | None  # with its index of the text, if a later reply may use it
+    drafter: Drafter | None  # kept with its index, if a later reply may use it
     priority: int
     is_keystroke: bool
 
@@ -37,18 +37,18 @@ class PrefixCache:
         self._block = 1 if has_one_user else BLOCK
         self._disk = disk
         self._kept: list[_Kept] = []
-        self._base = 0  # of the priorities
+        self._base = 0  # the base of the eviction priorities
 
     @property
     def nbytes(self) -> int:
         return sum(kept.cache.nbytes for kept in self._kept)
 
     def shared(self, other: Generation | _Kept, prompt: list[int]) -> int:
-        """How many tokens of another text this prompt may be seen to share.
+        """Return how many tokens of another text this prompt may reuse.
 
-        A client is told how much was reused. If that were exact, it could spell out another's text
-        by trying one token after another. So where two texts part, only whole blocks count, or else
-        a place that the other text has fixed, such as the end of its prompt.
+        A client is told how much was reused. If that were exact, it could reconstruct another
+        client's text by trying one token after another. So where two texts diverge, only whole
+        blocks count, or else a place that the other text has fixed, such as the end of its prompt.
         """
         exact = common_prefix(other.tokens, prompt)
         fixed = other.prompt_length, other.cache.offset, *checkpoints_of(other.cache)
@@ -61,14 +61,17 @@ class PrefixCache:
         running: Sequence[Generation] = (),
         is_keystroke: bool = False,
     ) -> tuple[Cache, Drafter | None]:
-        """A cache that holds as much of the prompt as any does, but never its last token.
+        """Return the cache with the longest prefix of the prompt, excluding the prompt's last
+        token.
 
-        If the prompt continues an earlier conversation, that one's drafter comes with it.
+        If the prompt continues an earlier conversation, that conversation's drafter is returned
+        too.
         """
         cache, drafter = self._from_memory(model, prompt, running, is_keystroke)
         if self._disk:
             cache = self._disk.better_than(cache, prompt)
-        # Where two prompts have parted, a third is likely to.
+        # Plan a checkpoint where two prompts diverge, because a third is likely to diverge there
+        # too.
         others: list[Generation | _Kept] = [*self._kept, *running]
         parting = max((self.shared(other, prompt) for other in others), default=0)
         if parting >= cache.offset + _LONG_PREFIX:
@@ -85,7 +88,8 @@ class PrefixCache:
             n = usable(other)
             return n if is_worth_a_copy(n, len(other.tokens)) else 0
 
-        # Of equal prefixes, prefer the shorter prompt: ours is likelier to be its next turn.
+        # Among equal prefixes, prefer the shorter prompt, because ours is more likely to be its
+        # next turn.
         kept = max(self._kept, key=lambda kept: (usable(kept), -kept.prompt_length), default=None)
         length = usable(kept) if kept else 0
         other = max(running, key=usable_by_copy, default=None)
@@ -94,7 +98,7 @@ class PrefixCache:
         if not (kept and (length or (is_keystroke and kept.is_keystroke))):
             return model.make_cache(), None
 
-        # A prompt that branches off gets a copy, so that the other conversation can still go on.
+        # A prompt that branches off gets a copy, so that the other conversation can still continue.
         shared = self.shared(kept, prompt)
         has_room = 2 * kept.cache.nbytes <= self.limit
         goes_on = shared >= min(kept.prompt_length, len(kept.tokens))

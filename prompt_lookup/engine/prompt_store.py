@@ -34,13 +34,14 @@ from prompt_lookup.system.files import remove_leftovers, write_atomically
 from prompt_lookup.system.machine import hardware, versions
 
 BLOCK = 64  # tokens in a file
-_SHORTEST = 4 * BLOCK  # the prefill of a shorter text is too quick to be worth storing
+_SHORTEST = 4 * BLOCK  # a shorter text prefills too quickly to be worth storing
 _OURS = re.compile(r"[0-9a-f]{48}(?:-(\d+))?\.prompt-cache")
 _log = logging.getLogger(__name__)
 
 
 def _numerics(model: Runner) -> bytes:
-    """What changes only the last bits of a cache: the back end, the machine and the versions."""
+    """Return the facts that affect a cache's rounding: the back end, the machine and the versions.
+    """
     machine = hardware() | {"threads": None}
     switches = [os.environ.get(name) for name in ("NUMBA_CPU_FEATURES", "MLX_ENABLE_TF32")]
     return repr((model.traits.identity, machine, versions("mlx-lm"), switches)).encode()
@@ -62,11 +63,11 @@ class PromptStore:
         remove_leftovers(folder, _OURS.pattern)
 
     def close(self) -> None:
-        """Wait until all is written."""
+        """Wait until every file is written."""
         self._writer.shutdown()
 
     def _blocks(self, tokens: Sequence[int]) -> list[Path]:
-        """One file for each whole block."""
+        """Return the path of each whole block's file."""
         hasher = hashlib.sha256(self._fingerprint)
         paths = []
         for end in range(BLOCK, len(tokens) + 1, BLOCK):
@@ -79,7 +80,9 @@ class PromptStore:
         return self._folder / f"{digest[:48]}-{len(tokens)}.prompt-cache"
 
     def better_than(self, held: Cache, prompt: list[int]) -> Cache:
-        """A cache with the longest stored prefix of the prompt, unless `held` has as much."""
+        """Return a cache with the longest stored prefix of the prompt, or `held` if that has as
+        much.
+        """
         tokens = prompt[:-1]
         blocks = self._blocks(tokens)
         length = BLOCK * next((i for i, p in enumerate(blocks) if not p.exists()), len(blocks))
@@ -113,7 +116,7 @@ class PromptStore:
         return 0
 
     def save(self, cache: Cache, tokens: Sequence[int]) -> None:
-        """Copy out the files that are not stored yet. Another thread then writes them."""
+        """Copy the blocks that are not stored yet. Another thread then writes them."""
         if cache.offset < _SHORTEST or not isinstance(cache, Storable):
             return
         places = [n for n in checkpoints_of(cache) if n >= _SHORTEST]
@@ -150,14 +153,17 @@ class PromptStore:
             for path, data in missing.items():
                 write_atomically(path, checksum(path, data), data)
             self._mark_used(paths)
-            self._make_room(0)  # another process may have written meanwhile
+            self._make_room(0)  # another process may have written files in the meantime
         except OSError as error:
             _log.info(f"The prompt cache could not be written ({error.strerror}).")
         finally:
             self._queued -= missing.keys()
 
     def _mark_used(self, paths: list[Path]) -> None:
-        """A block is of no use without those before it, so it is dated a little earlier."""
+        """Update the files' times.
+
+        Later blocks get earlier times, so that they are evicted first.
+        """
         now = time.time_ns()
         for i, path in enumerate(paths):
             with suppress(FileNotFoundError):
@@ -177,7 +183,7 @@ class PromptStore:
 
 
 class StoredLastCache(LastCache):
-    """A decoder's cache, which also looks in `--prompt-cache`."""
+    """A decoder's last cache, which also looks for a longer prefix in `--prompt-cache`."""
 
     def __init__(self, disk: PromptStore) -> None:
         super().__init__()
@@ -196,7 +202,7 @@ class StoredLastCache(LastCache):
 
 
 def _packed(*groups: list[mx.array]) -> bytes:
-    """Lists of arrays, as a file of safetensors."""
+    """Serialize lists of arrays as a safetensors file."""
     named = {f"{i}.{j}": x for i, group in enumerate(groups) for j, x in enumerate(group)}
     mx.eval(named)
     mx.save_safetensors(file := BytesIO(), named)
@@ -204,7 +210,10 @@ def _packed(*groups: list[mx.array]) -> bytes:
 
 
 def _read(path: Path) -> list[list[mx.array]] | None:
-    """The two lists that were packed. A damaged file is removed, to make way for a good one."""
+    """Return the two lists of arrays in a file.
+
+    A damaged file is removed, so that it can be rewritten.
+    """
     if not (data := fetch(path)):
         with suppress(OSError):
             path.unlink()

@@ -1,4 +1,4 @@
-"""What the caller holds of one reply: its text so far, what that cost, and any error."""
+"""The caller's view of one reply: its text so far, its statistics and any error."""
 
 import json
 from collections import deque
@@ -20,23 +20,23 @@ _IN_JSON = ("text", "tokens", "passes", "drafted", "accepted", "prefill_seconds"
 @dataclass(eq=False)
 class Reply:
     request: Request
-    # It is called on the engine's thread, and also gets the error that ends a reply.
+    # This callback runs on the engine's thread. It also receives the error that ends a reply.
     on_piece: Callable[[Piece | Exception], None] = lambda piece: None
 
     is_queued: bool = True
     cancelled: bool = False  # any thread may set this
     error: Exception | None = None
-    finish_reason: str = "interrupted"  # until the last piece says otherwise
-    stop_string: str | None = None  # the one that ended the reply
+    finish_reason: str = "interrupted"  # the last piece replaces this
+    stop_string: str | None = None  # the stop string that ended the reply
 
     text: str = ""
-    parts: list[str | int] = field(default_factory=list)  # as a chat's history takes the text
+    parts: list[str | int] = field(default_factory=list)  # the text in the form of a chat message
     tokens: list[int] = field(default_factory=list)
     picks: list[int] = field(default_factory=list)  # `tokens`, and the EOS if there was one
     logprobs: list[Scored] = field(default_factory=list)
 
-    cached_tokens: int = 0  # of the prompt, which needed no prefill
-    passes: int = 0  # after the prompt's
+    cached_tokens: int = 0  # prompt tokens that needed no prefill
+    passes: int = 0  # not counting the prefill
     drafted: int = 0
     accepted: int = 0
     prefill_seconds: float = 0.0
@@ -81,7 +81,7 @@ class Reply:
 
     @property
     def speed(self) -> float:
-        """Tokens in a second, after the prompt's pass and with the EOS."""
+        """Tokens per second after the prefill, counting the EOS."""
         return (self.passes + self.accepted) / self.decode_seconds
 
     @property
@@ -95,7 +95,7 @@ class Reply:
 
     @property
     def flaw(self) -> str | None:
-        """What makes this reply useless, though it ran to its end."""
+        """The error message for a reply whose JSON was cut, or None."""
         if not (self.request.has_schema and self.finish_reason == "length"):
             return None
         with suppress(ValueError, RecursionError):  # perhaps only the EOS was cut off
@@ -107,14 +107,17 @@ class Reply:
         return thought_and_answer(self.request.reply_format, self.text)
 
     def as_message(self, prefix: str = "") -> dict[str, Any]:
-        """The reply as a turn of a chat's history. The prompt had begun it with `prefix`."""
+        """Return the reply as a chat message.
+
+        `prefix` is the part of the reply that was in the prompt.
+        """
         thought, answer = self.thought_and_answer()
         if answer == self.text:
             return {"role": "assistant", "content": [prefix, *self.parts]}
         return {"role": "assistant", "content": prefix + answer, "reasoning_content": thought}
 
     def record(self) -> dict[str, Any]:
-        """The keys of `--json` and `--batch`."""
+        """Return the reply's keys for `--json` and `--batch`."""
         keys = *_IN_JSON, "finish_reason", "compare"
         record = {"prompt_ids": self.prompt_ids} | {key: vars(self)[key] for key in keys}
         record["thought"], record["answer"] = self.thought_and_answer()
@@ -155,7 +158,10 @@ class Transcriber:
 
     @property
     def can_wait(self) -> bool:
-        """Not if the reply may be over, and only its text shows whether it has met a stop."""
+        """True if flushing can wait.
+
+        It cannot if the reply is over, or may have reached a stop string.
+        """
         return not (self._has_last_step or self._reply.request.stop)
 
     def flush(self) -> None:

@@ -1,7 +1,8 @@
-"""How a reply takes part in a pass that it shares, while it runs decoder.py's loop unchanged.
+"""Let a reply share a pass with others, while it runs decoder.py's loop unchanged.
 
-Its `verify` only sets its rows aside. The loop yields right after that, so the engine can collect
-the rows of all replies, and start one pass for them. Each then goes on with its own logits.
+The reply's `verify` only sets its rows aside. The loop yields right after that, so the engine can
+collect the rows of all replies, and start one pass for them. Each reply then continues with its own
+logits.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,7 +19,10 @@ from prompt_lookup.runners.shared_cache import Rows, run_together
 
 
 class _PromisedLogits(Logits):
-    """Of rows that wait for a shared pass. If that never comes, they are run alone when read."""
+    """The logits of rows that wait for a shared pass.
+
+    If it never starts, the rows run alone when read.
+    """
 
     def __init__(self, run_alone: Callable[[], Any], n_likeliest: int) -> None:
         self._run_alone = run_alone
@@ -41,10 +45,10 @@ class SharingGeneration(CheckedGeneration):
 
     clock: Callable[[], float]
     shares_next_pass = False
-    rows: Rows  # of the pass that is due
+    rows: Rows  # the rows of the next pass
     promised: _PromisedLogits
-    share_of_seconds: float | None = None  # of the last pass, if that was shared
-    learning_seconds = 0.0  # that the drafter spent on the last step
+    share_of_seconds: float | None = None  # this reply's share of the last shared pass
+    learning_seconds = 0.0  # the drafter's time in the last `on_step`
 
     def forward(self, tokens: list[int], positions: np.ndarray, mask: np.ndarray) -> Logits:
         self.rows = Rows(tokens, self.cache, positions, mask)
@@ -58,7 +62,8 @@ class SharingGeneration(CheckedGeneration):
         began = self.clock()
         step.shared = self.share_of_seconds is not None
         super().report(step, seconds if self.share_of_seconds is None else self.share_of_seconds)
-        step.seconds = seconds  # the drafter was told its share, but the reader waited for all
+        # The drafter saw only its share, but the user waited for the whole pass.
+        step.seconds = seconds
         self.learning_seconds = self.clock() - began
 
 
@@ -71,6 +76,6 @@ def start_together(model: Target, generations: Sequence[SharingGeneration]) -> N
 
 
 def give_up_sharing(generations: Sequence[SharingGeneration]) -> None:
-    """Each will run its own rows when it reads its logits."""
+    """Make each generation run its own rows when it reads its logits."""
     for generation in generations:
         generation.promised.is_started = False

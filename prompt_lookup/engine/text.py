@@ -1,4 +1,4 @@
-"""A reply as text, piece by piece, cut at the first stop string."""
+"""Stream a reply as text, piece by piece, and end it at the first stop string."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ from prompt_lookup.extensions.decoder import ExtendedDecoder
 
 class Span(NamedTuple):
     text: str
-    guessed: bool  # it came from a draft
+    guessed: bool  # the text came from accepted guesses
     control: int | None = None  # the id, if `text` is the name of a control token
 
 
@@ -30,10 +30,10 @@ class Piece:
     spans: list[Span]
     tokens: list[int]  # without an EOS
     finish_reason: str | None = None  # on the last piece: "stop" or "length"
-    step: Step | None = field(default=None, repr=False)  # none for a last piece with no pass
+    step: Step | None = field(default=None, repr=False)  # None for a final piece that has no pass
     ends_in_eos: bool = False
-    stop_string: str | None = None  # the one that ended the reply
-    logprobs: Sequence[Scored] = ()  # of `tokens`, if the request asked for them
+    stop_string: str | None = None  # the stop string that ended the reply
+    logprobs: Sequence[Scored] = ()  # the scores of `tokens`, if they were requested
 
     @property
     def text(self) -> str:
@@ -41,7 +41,7 @@ class Piece:
 
     @property
     def parts(self) -> list[str | int]:
-        """The text, with each control token as its id. `encode_chat` takes it back so."""
+        """The text with each control token as its id, which `encode_chat` accepts as content."""
         return [span.text if span.control is None else span.control for span in self.spans]
 
 
@@ -55,10 +55,10 @@ def stream_text(
     continues: bool = False,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Iterator[Piece]:
-    """Yield a piece for each pass. No character is split, and no stop string is given out.
+    """Yield a piece for each pass. No character is split, and no stop string is emitted.
 
     Some tokenizers drop the space that begins a text. `continues` keeps it, for a reply that
-    carries on where its prompt ends.
+    continues its prompt's text.
     """
     check_tokenizer(tokenizer)
     reply_format = (
@@ -80,7 +80,7 @@ def stream_text(
 
 
 def prefill_progress(generation: Generation) -> tuple[int, int]:
-    """How many tokens of the prompt have been read, and how many needed to be."""
+    """Return the number of prompt tokens prefilled so far, and the number to prefill in total."""
     return (
         generation.cache.offset - generation.cached_tokens,
         generation.prompt_length - generation.cached_tokens,
@@ -117,7 +117,7 @@ class TextOfReply:
         return Piece(spans, list(step.tokens), None, step)
 
     def finish(self) -> Piece:
-        """The last piece of a reply that has run out of room."""
+        """Return the final piece of a reply that has reached its limit."""
         return self._last(self._stream.finish(), [], None, False)
 
     def _last(self, spans: list[Span], tokens: list[int], step: Step | None, eos: bool) -> Piece:
@@ -127,9 +127,9 @@ class TextOfReply:
 
 
 class _TextStream:
-    """Takes ids one at a time, and gives out text once it can no longer change.
+    """Takes ids one at a time, and emits text once it can no longer change.
 
-    A stop string counts only in the answer, unless it names a control token or a thought's marker.
+    A stop string applies only to the answer, unless it names a control token or a thought's marker.
     """
 
     def __init__(
@@ -143,7 +143,7 @@ class _TextStream:
         self._tokenizer = tokenizer
         self._stops = stops
         self._mask = AnswerMask(reply_format) if stops and reply_format else None
-        self._answer = ""  # the held text, as far as the mask has given it back
+        self._answer = ""  # the held text, with everything but the answer masked
         markers = (
             [x for thought in reply_format.format.thoughts for x in thought] if reply_format else []
         )
@@ -153,7 +153,8 @@ class _TextStream:
             if tokenizer.control_name(tokenizer.vocabulary.get(stop.strip(), -1))
             or any(marker in stop for marker in markers)
         }
-        # A token decoded alone would lose its leading space, so the one before goes with it.
+        # A token decoded alone would lose its leading space, so it is decoded after the previous
+        # token.
         self._context = tokenizer.encode("a", bos=False) if continues else []
         self._waiting: list[int] = []  # tokens whose text ends in half a character
         self._held: list[Span] = []  # single characters and control tokens that may begin a stop

@@ -1,4 +1,4 @@
-"""Subclasses of decoder.py's classes, which add what daily use needs by calling its steps.
+"""Subclasses of decoder.py's classes, which add production features by calling their methods.
 
 Generation -> CheckedGeneration -> AheadGeneration -> ExtendedGeneration
 PromptLookupDecoder -> ExtendedDecoder, which runs an ExtendedGeneration for each reply

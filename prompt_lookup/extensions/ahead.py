@@ -35,7 +35,8 @@ class AheadGeneration(CheckedGeneration):
 
     def _should_queue(self) -> bool:
         model = self.model
-        # A model that takes no drafts could not drop a pass that was queued in vain.
+        # A model that cannot take drafts also cannot drop a queued pass that turns out to be
+        # unneeded.
         is_able = isinstance(model, Runner) and model.traits.runs_ahead and model.takes_drafts
         if not is_able or not self.sampler.is_greedy or self.in_prefill:
             return False
@@ -73,7 +74,8 @@ class AheadGeneration(CheckedGeneration):
         # Queuing a pass waits for most of it. So the first pass of a queued run is timed too long,
         # and the last too short.
         self.hooks.is_mistimed = self._was_queued != (self._queued_token is not None)
-        if self._queued_token is None:  # otherwise this was done before the next pass was queued
+        # Otherwise the cache was rewound before the next pass was queued.
+        if self._queued_token is None:
             super().rewind(step)
         elif step.tokens != [self._queued_token.item()]:
             self.queued = None

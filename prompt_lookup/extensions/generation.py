@@ -19,7 +19,7 @@ class OverlappingDrafter(Drafter):
     """A drafter that overlaps its work with the GPU's. These members are not public API."""
 
     n_likeliest = 0  # how many of each row's likeliest tokens the device should find for it
-    is_resting = False  # it expects to guess nothing next, so ahead.py may queue that pass early
+    is_resting = False  # no guess is expected next, so ahead.py may queue that pass early
     is_mistimed = False  # set by ahead.py: the last pass's time is not the cost of that pass
 
     def on_prefill(self, prompt: Sequence[int]) -> None:
@@ -105,7 +105,7 @@ class CheckedGeneration(Generation):
         draw_ahead(self._unconstrained_sampler, len(self.tokens), n_rows, vocab_size)
 
     def accept(self, draft: Draft, logits: Logits) -> Step:
-        if draft.tokens and not logits.finite:  # a guess overflowed, and may spoil the other rows
+        if draft.tokens and not logits.finite:  # a guess overflowed, which may affect other rows
             return self.accept(Draft(), self.verify(Draft()))
         step = super().accept(draft, logits)
         if self.grammar_state:

@@ -1,4 +1,4 @@
-"""A decoder has one KV cache, which each reply hands on to the next."""
+"""The KV cache that one reply of a decoder passes on to the next."""
 
 from collections.abc import Sequence
 

@@ -1,7 +1,7 @@
 """Validate what a drafter proposes.
 
-A guess that merely cannot be used is left out. A draft that makes no sense is its author's
-mistake, and is named.
+A guess that this pass cannot verify is left out. A malformed draft is a bug in the drafter, and
+raises an error that describes it.
 """
 
 from dataclasses import replace
@@ -14,12 +14,12 @@ from prompt_lookup.decoder import Draft, Drafter
 
 
 def never_guesses(kind: type[Drafter]) -> bool:
-    """Whether this class of drafter still has the `propose` of `Drafter` itself."""
+    """Return True if this drafter class does not override `Drafter.propose`."""
     return kind.propose is Drafter.propose
 
 
 def check_spelling(kind: type[Drafter]) -> None:
-    """A drafter with a misspelt `propose` would decode plainly, and nobody would know why."""
+    """Refuse a drafter with a misspelled `propose`, which would silently never guess."""
     if never_guesses(kind):
         methods = {name for name in dir(kind) if callable(getattr(kind, name, None))}
         if near := get_close_matches("propose", methods - {"propose", *dir(object)}):
@@ -27,7 +27,7 @@ def check_spelling(kind: type[Drafter]) -> None:
 
 
 def usable_draft(proposal: object, drafter: Drafter) -> Draft:
-    """What the pass will check, given what the drafter has proposed."""
+    """Return the part of the drafter's proposal that the pass will verify."""
     limits = drafter.pass_limits
     guesses = _checked(proposal, f"{type(drafter).__name__}.propose")
     if limits.grammar_state and not never_guesses(type(drafter)):
@@ -36,7 +36,7 @@ def usable_draft(proposal: object, drafter: Drafter) -> Draft:
 
 
 def _checked(proposal: object, author: str) -> Draft:
-    """A copy of what `propose` returned, with a parent for each guess. Nonsense is refused."""
+    """Return a copy of the proposal with a parent for each guess, or raise if it is malformed."""
     if not isinstance(proposal, Draft):
         kind = "None" if proposal is None else f"a {type(proposal).__name__}"
         raise InputError(f"{author} returned {kind}; return Draft(tokens), or Draft() for no guess")
@@ -62,7 +62,7 @@ def _checked(proposal: object, author: str) -> Draft:
 
 
 def _put_first(forced: list[int], draft: Draft) -> None:
-    """Put the tokens that a grammar makes certain before the guesses, as a branch of their own."""
+    """Insert the tokens that a grammar forces before the guesses, as a separate branch."""
     is_scored = len(draft.probabilities) == len(draft.tokens)
     draft.probabilities = [1.0] * len(forced) + draft.probabilities if is_scored else []
     moved = [parent + len(forced) if parent else 0 for parent in draft.parents]
@@ -72,12 +72,12 @@ def _put_first(forced: list[int], draft: Draft) -> None:
 
 
 def usable_guesses(guesses: Draft, limits: Limits) -> Draft:
-    """Leave out each guess that the pass cannot check, with all that follow it. Merge repeats."""
+    """Remove each guess that the pass cannot verify, with its descendants, and merge duplicates."""
     origins: list[object] = []
     draft = replace(guesses, tokens=[], parents=[], probabilities=[], origins=origins)
     paths: list[tuple[int, ...]] = [()]  # for each new row, the guesses that lead to it
-    row_of: dict[tuple[int, int], int] = {}  # by parent and token
-    new_rows = {0: 0}  # where each row of `guesses` has gone
+    row_of: dict[tuple[int, int], int] = {}  # maps (parent, token) to a new row
+    new_rows = {0: 0}  # maps each row of `guesses` to its new row
 
     for i, token in enumerate(guesses.tokens):
         parent = new_rows.get(guesses.parents[i])

@@ -1,1 +1,1 @@
-"""From a name or a folder to a model: finding its files, and reading its config and weights."""
+"""Find a model's files from its name or folder, and read its config and weights."""

@@ -1,6 +1,7 @@
 """Read any supported checkpoint as Hugging Face's tensors, and build the model from them.
 
-MLX reads a tensor from disk when it is first evaluated, so all of this costs no memory.
+MLX reads a tensor from disk when it is first evaluated, so nothing here allocates memory for the
+weights.
 """
 
 import re
@@ -43,7 +44,7 @@ _UNUSED = re.compile("inv_freq|vision_|multi_modal_projector|patch_merger|pre_mm
 
 
 def _rename(name: str) -> str:
-    """A tensor's path in `Mistral`: Hugging Face's name, without its wrappers."""
+    """Return a tensor's path in `Mistral`, which is Hugging Face's name without its prefixes."""
     parts = [part for part in name.split(".") if part not in ("model", "language_model")]
     return ".".join(_NATIVE_NAMES.get(part, part) for part in parts)
 
@@ -61,7 +62,8 @@ def _read_weights(folder: Path, head_dim: int) -> dict[str, mx.array]:
                         "or MLX version"
                     )
                 if re.search(r"\.attention\.w[qk]\.", name):
-                    # Mistral's own RoPE pairs neighbouring rows; ours pairs a head's two halves.
+                    # Mistral's native RoPE pairs adjacent rows, while ours pairs the two halves of
+                    # a head.
                     pairs = tensor.reshape(-1, head_dim // 2, 2, tensor.shape[-1])
                     tensor = pairs.swapaxes(1, 2).reshape(tensor.shape)
                 if not _UNUSED.search(name):
@@ -105,7 +107,7 @@ def set_dtype(model: nn.Module, dtype: str | None) -> None:
 
 
 def read_model(folder: Path, dtype: str | None = None) -> tuple[Mistral, Config]:
-    """The model with its weights still on disk, and the config that describes it."""
+    """Return the model, with its weights still on disk, and its config."""
     config = read_config(folder)
     weights = _read_weights(folder, config["head_dim"])
     if config.get("tie_word_embeddings") and "embed_tokens.weight" not in weights:
@@ -117,7 +119,8 @@ def read_model(folder: Path, dtype: str | None = None) -> tuple[Mistral, Config]
     model = Mistral(model_args(config))
 
     if stored := config.get("quantization"):
-        # Beside the defaults stand exceptions for single layers, under the layers' names.
+        # The config lists the default settings, and exceptions for single layers under those
+        # layers' names.
         shared = {key: stored[key] for key in ("group_size", "bits", "mode") if key in stored}
         own = {_rename(key): value for key, value in stored.items() if isinstance(value, dict)}
         with reading(f"the quantization settings in {folder}"):
@@ -136,7 +139,10 @@ def read_model(folder: Path, dtype: str | None = None) -> tuple[Mistral, Config]
 
 
 def eos_ids(folder: Path, tokenizer: Tokenizer) -> frozenset[int]:
-    """Return the stop tokens of every source. A model that misses one runs into the next turn."""
+    """Return the stop tokens from every source.
+
+    A model that missed one would run into the next turn.
+    """
     found = list(tokenizer.stop_ids)
     for path in (folder / "config.json", folder / "generation_config.json"):
         settings = read_json(path)

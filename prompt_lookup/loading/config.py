@@ -1,4 +1,4 @@
-"""Read a model's settings, whichever way they are spelt, and refuse what model.py cannot run."""
+"""Read a model's config in any of its formats, and refuse what model.py cannot run."""
 
 from dataclasses import fields
 from pathlib import Path
@@ -26,7 +26,7 @@ _NATIVE_KEYS = {
 _SIZE = Range(int, 1, 2**31)
 _POSITIVE = Range(float, 1e-30, 1e30)
 _FROM_ZERO = Range(float, 0, 1e9)
-_RANGES = {  # for these keys wherever they stand: at the top, or among the RoPE settings
+_RANGES = {  # these apply both at the top level and among the RoPE settings
     **dict.fromkeys(("hidden_size", "intermediate_size", "vocab_size", "head_dim"), _SIZE),
     **dict.fromkeys(("num_attention_heads", "num_key_value_heads", "sliding_window"), _SIZE),
     **dict.fromkeys(("factor", "low_freq_factor", "high_freq_factor"), _POSITIVE),
@@ -60,7 +60,7 @@ _MINISTRAL3_ROPE = {  # what transformers assumes where the config has none
 
 
 class UnknownArchitectureError(InputError):
-    """model.py cannot run the family, or cannot run it with this `setting`. mlx-lm may."""
+    """model.py cannot run this family, or this `setting` of it. mlx-lm may be able to."""
 
     def __init__(self, family: object, setting: str = "", what: str = "") -> None:
         super().__init__(family, setting, what)
@@ -77,7 +77,8 @@ class UnknownArchitectureError(InputError):
 
 
 def read_config(folder: Path) -> Config:
-    """The language model's settings under Hugging Face's names, with no default left unsaid."""
+    """Return the language model's settings under Hugging Face's names, with all defaults filled in.
+    """
     path = folder / ("config.json" if (folder / "config.json").exists() else "params.json")
     if not path.exists():
         if (folder / "adapter_config.json").exists():
@@ -116,7 +117,7 @@ def _check_values(settings: Config, path: Path) -> None:
         if value is None or (key == "sliding_window" and _ignores_window(settings)):
             continue
         if key in _RANGES:
-            whole = isinstance(value, float) and value.is_integer()  # JSON has one kind of number
+            whole = isinstance(value, float) and value.is_integer()  # in JSON, 2.0 is an integer
             if whole and _RANGES[key].kind is int:
                 value = settings[key] = int(value)
             _RANGES[key].check(name, value)
@@ -156,18 +157,20 @@ def stop_ids(settings: Config, path: Path) -> list[int]:
 
 
 def _ignores_window(config: Config) -> bool:
-    """As transformers does, for Llama, and for a Qwen or SmolLM3 that does not ask for one."""
+    """Return True where transformers ignores the window: Llama, and Qwen or SmolLM3 unless enabled.
+    """
     family = config.get("model_type")
     must_ask = family in ("qwen2", "qwen3", "smollm3")
     return family == "llama" or (must_ask and not config.get("use_sliding_window"))
 
 
 def _from_native(params: Config) -> Config:
-    """Mistral's params.json, which the old MLX example saved as config.json."""
+    """Convert Mistral's params.json, which the old MLX example saved as config.json."""
     config = {_NATIVE_KEYS.get(key, key): value for key, value in params.items()}
     config["model_type"] = "mixtral" if params.get("moe") else "mistral"
     window = params.get("sliding_window") or params.get("_sliding_window")
-    pattern = window if isinstance(window, list) else [window]  # repeated over the layers
+    # The pattern repeats over the layers.
+    pattern = window if isinstance(window, list) else [window]
     with reading("sliding_window in params.json", "use a number, null, or a list of those"):
         config["sliding_window"] = max(int(w or 0) for w in pattern) or None
     config["layer_types"] = [
@@ -207,7 +210,8 @@ def _refuse_unsupported(config: Config) -> None:
     if any(isinstance(value, dict) for value in rope.values()):
         raise InputError("unsupported rope_parameters for each kind of layer; use another model")
     if (config.get("quantization_config") or {}).get("quant_method") == "fp8":
-        del config["quantization_config"]  # mlx-lm's bfloat16 copies keep it, so the tensors decide
+        # mlx-lm's bfloat16 copies keep this key, so we check the tensors.
+        del config["quantization_config"]
     packing = (config.get("quantization_config") or {}) | (config.get("quantization") or {})
     if method := packing.get("quant_method") or packing.get("qformat_weight"):
         raise InputError(
@@ -259,7 +263,10 @@ def _spell_out(config: Config) -> Config:
 
 
 def _spell_out_smollm3(config: Config) -> None:
-    """Despite its name, `no_rope_layers` has 1 for a layer with RoPE, and 0 for one without."""
+    """Fill in `no_rope_layers`.
+
+    Despite its name, it has 1 for a layer with RoPE and 0 for one without.
+    """
     every = config.get("no_rope_layer_interval", 4)
     usual = [int((i + 1) % every != 0) for i in range(config["num_hidden_layers"])]
     has_rope = config.setdefault("no_rope_layers", usual)
@@ -272,7 +279,7 @@ def _spell_out_smollm3(config: Config) -> None:
 def model_args(config: Config) -> ModelArgs:
     stated = config["rope_parameters"]
     names = [field.name for field in fields(RoPEArgs)]
-    # To transformers a zero means "unset", and so does a null.
+    # For transformers, both zero and null mean "unset".
     rope = RoPEArgs(**{k: stated[k] for k in names if stated.get(k) or stated.get(k) is False})
     context = config["max_position_embeddings"]
     if rope.rope_type == "yarn":  # Qwen's recipe adds the scaling and leaves the length alone

@@ -29,7 +29,8 @@ from prompt_lookup.system.files import matching, read_json
 _SMALL_FILES = (*CONFIG_FILES, *TOKENIZER_FILES, "vocab.json", "merges.txt")
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model*", "tekken.json", "vocab.json")
 _LISTING_SECONDS = 10
-Fallback = Callable[[Path, UnknownArchitectureError], None] | None  # it raises to refuse
+# Raises an error to refuse the model.
+Fallback = Callable[[Path, UnknownArchitectureError], None] | None
 _log = logging.getLogger(__name__)
 
 
@@ -60,7 +61,7 @@ def _snapshots(repo: str) -> list[Path | None]:
     from huggingface_hub import constants
 
     root = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}").expanduser().resolve()
-    with suppress(OSError, ValueError):  # the download will say what is wrong with that folder
+    with suppress(OSError, ValueError):  # the download will report any problem with that folder
         main = root / "refs" / "main"
         named = {ref.read_text() for ref in matching(root / "refs", "**/*")}
         older = [folder for folder in root.glob("snapshots/*") if folder.name not in named]
@@ -169,7 +170,10 @@ def _fetch(repo: str, revision: str | None, names: list[str], bars: bool) -> Pat
 
 
 def _awaited(result: Future[str]) -> str:
-    """Wait in short steps, because the system may deliver a signal to another thread."""
+    """Return a download's result.
+
+    Wait in short steps, as a signal may be delivered to another thread.
+    """
     while not wait([result], timeout=0.2).done:
         pass
     return result.result()

@@ -1,4 +1,4 @@
-"""Which files in a folder are the model's. Any others are the user's own."""
+"""Decide which files in a folder belong to the model. All other files are the user's."""
 
 import re
 from collections.abc import Iterable
@@ -43,7 +43,10 @@ _USUAL_NAME = re.compile(r"(model|weights|consolidated)(-\d+-of-\d+|\.\d+)?\.(sa
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """One set of weight files, or none. Shards are listed even if they are missing."""
+    """Return one set of weight files, or an empty list.
+
+    Shards are listed even if they are missing.
+    """
     if (whole := folder / "model.safetensors").is_file():
         return [whole]
     with reading(folder / INDEX):
@@ -63,20 +66,20 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def files_in_use(folder: Path) -> list[Path]:
-    """All that loading the model may read."""
+    """Return every file that loading the model may read."""
     return matching(
         folder, "*config*.json", "params.json", *_OLDER_TOKENIZER_FILES, *TOKENIZER_FILES
     ) + weight_files(folder)
 
 
 def model_files(folder: Path) -> list[Path]:
-    """All that replacing the model may remove."""
+    """Return every file that replacing the model may remove."""
     weights = [path for path in matching(folder, *WEIGHT_FILES) if _USUAL_NAME.fullmatch(path.name)]
     return matching(folder, *CONFIG_FILES, *TOKENIZER_FILES) + weights
 
 
 def require_weights(folder: Path) -> list[Path]:
-    """The weight files. If there are none, say what the folder has instead."""
+    """Return the weight files. If there are none, raise an error that says what the folder has."""
     if files := weight_files(folder):
         return files
     refuse_other_formats(folder, (path.name for path in folder.iterdir()))

@@ -1,4 +1,4 @@
-"""Turn a model's name into a local folder, downloading one copy of its weights if need be."""
+"""Turn a model's name into a local folder, downloading one copy of its weights if necessary."""
 
 import logging
 import re
@@ -22,7 +22,7 @@ def default_model() -> str:
 
 
 def locate(name: str | Path | None, weights: bool = True, fallback: Fallback = None) -> Path:
-    """The folder `name`, or the cached copy of the Hugging Face repo `name`.
+    """Return the folder `name`, or the cached copy of the Hugging Face repo `name`.
 
     A repo that model.py cannot run is refused before its weights are fetched, unless `fallback`
     accepts it.

@@ -1,6 +1,7 @@
 """A LoRA adapter in mlx-lm's format, on our own model.
 
-It stays beside the weights, as in mlx-lm. Merged into quantized ones, most of it would round away.
+The adapter is kept separate from the weights, as in mlx-lm. If it were merged into quantized
+weights, most of it would be lost to rounding.
 """
 
 from dataclasses import dataclass
@@ -24,7 +25,7 @@ class Lora:
     folder: Path
     weights: dict[str, mx.array]
     scale: float
-    is_plain: bool  # not DoRA, a full fine-tune or an embedding's, which only mlx-lm can run
+    is_plain: bool  # false for DoRA, a full fine-tune or an adapted embedding, which need mlx-lm
 
 
 def adapter_files(name: str | Path) -> list[Path]:

@@ -1,7 +1,7 @@
-"""Quantize a model as mlx-lm does, unless that would blur the tokens that give a reply its shape.
+"""Quantize a model as mlx-lm does, unless that would confuse the tokens that structure a reply.
 
-SmolLM3's rows for <think> and <tool_call> lie closer together than rounding to 4 bits moves them.
-It then opens a thought where it meant a call. Such a model's head gets 8 bits.
+SmolLM3's rows for <think> and <tool_call> differ by less than the error of rounding to 4 bits. The
+model then opens a thought where it meant a call. Such a model's head gets 8 bits.
 """
 
 import logging
@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 
 
 def quantize(model: Mistral, tokenizer: Tokenizer, bits: int, group: int) -> dict[str, Any]:
-    """Change the model in place. Returns the `quantization` of its config."""
+    """Quantize the model in place, and return the `quantization` entry for its config."""
     _check_group_size(model, group)
     usual = {"group_size": group, "bits": bits, "mode": "affine"}
     head = "lm_head" if "lm_head" in model else "embed_tokens"

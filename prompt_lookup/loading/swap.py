@@ -1,4 +1,5 @@
-"""Replace the model in a folder, so that it always ends up with a whole one, old or new.
+"""Replace the model in a folder, so that the folder always ends up with a complete model, old or
+new.
 
 The new files are written to `new/` in a staging folder. Then the old ones move to `old/`, and the
 new ones move in. Signals wait for those moves, and an error undoes them. Only a kill can stop them
@@ -22,12 +23,14 @@ _MOVES = "moves.json"
 
 
 def _staging_places(target: Path) -> tuple[Path, Path]:
-    """Inside a folder that exists, which may be on a disk of its own; else beside it."""
+    """Return the two staging folders: inside a target that exists, which may be a mount, or beside
+    it.
+    """
     return target / _INSIDE, target.parent / f".{target.name}.partial"
 
 
 def _undo(staging: Path, target: Path) -> None:
-    """Put back whatever has moved, and clear up. It may itself be stopped and run again."""
+    """Move the old files back, and clean up. This is safe to interrupt and to run again."""
     if (staging / _MOVES).exists():
         for name in json.loads((staging / _MOVES).read_text()):
             new = staging / "new" / Path(name).name
@@ -40,7 +43,7 @@ def _undo(staging: Path, target: Path) -> None:
 
 
 def recover(target: Path) -> None:
-    """Clear up after a run that was killed, if there was one."""
+    """Clean up after a run that was killed, if there was one."""
     for staging in _staging_places(target):
         if staging.is_dir() and not staging.is_symlink():
             with suppress(BlockingIOError, PermissionError), locked(staging):
@@ -49,7 +52,7 @@ def recover(target: Path) -> None:
 
 @contextmanager
 def replacing(target: Path) -> Iterator[Path]:
-    """Give an empty folder to fill. If all goes well, its files become the model in `target`."""
+    """Yield an empty folder to fill. If no error occurs, its files become the model in `target`."""
     exists = target.exists()
     staging = _staging_places(target)[0 if exists else 1]
     if staging.exists():
@@ -60,7 +63,8 @@ def replacing(target: Path) -> Iterator[Path]:
             stack.enter_context(locked(staging))
             stack.callback(_undo, staging, target)
         yield staging / "new"
-        for path in (staging / "new").iterdir():  # on the disk before the old model leaves it
+        # Sync the new files before the old ones are removed.
+        for path in (staging / "new").iterdir():
             with path.open("rb") as file:
                 os.fsync(file.fileno())
         with signals.held(), stack.pop_all():
@@ -82,4 +86,4 @@ def _swap(staging: Path, target: Path) -> None:
         os.replace(path, staging / "old" / path.name)
     for name in new:
         os.replace(staging / "new" / name, target / name)
-    (staging / _MOVES).unlink()  # from here on, the new model is the folder's
+    (staging / _MOVES).unlink()  # this commits the new model

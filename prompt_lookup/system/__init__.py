@@ -1,1 +1,1 @@
-"""What this machine is, and the folder where we keep disposable files."""
+"""Hardware information, file operations, signals and the cache folder."""

@@ -1,4 +1,4 @@
-"""The user's cache folder. All in it is disposable, so failing to write there is no error.
+"""The user's cache folder. Everything in it is disposable, so a failed write is not an error.
 
 Machine code is loaded from it. So the folder is private, and a file that another user owns or
 could have written is treated as missing.
@@ -18,7 +18,7 @@ from prompt_lookup.system.files import remove_leftovers, write_atomically
 
 
 def cache_path(kind: str, *identity: object) -> Path:
-    """Where to keep the thing of this kind that `identity` determines."""
+    """Return the path for a cached item of this kind, with a name hashed from `identity`."""
     digest = hashlib.sha256()
     for part in identity:
         digest.update(part if isinstance(part, bytes) else repr(part).encode())
@@ -65,7 +65,7 @@ def code_in(folder: Path) -> list[bytes]:
 
 
 def store(path: Path, content: bytes) -> None:
-    """Write it after a checksum, which also covers its name."""
+    """Write the content after a checksum that also covers the file's name."""
     with suppress(OSError):
         make_folder_for(path)
         remove_leftovers(path.parent, re.escape(path.name))
@@ -73,7 +73,7 @@ def store(path: Path, content: bytes) -> None:
 
 
 def fetch(path: Path) -> bytes:
-    """What `store` wrote there; or no bytes, if it is missing, damaged or made for another use."""
+    """Return what `store` wrote, or empty bytes if the file is missing, damaged or renamed."""
     with suppress(OSError), open_trusted(path) as file:
         if file.read(4) == checksum(path, content := file.read()):
             return content

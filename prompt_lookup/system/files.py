@@ -15,11 +15,11 @@ from typing import IO, Any, BinaryIO
 from prompt_lookup.core.errors import reading
 
 Stamps = dict[Path, tuple[object, ...]]
-_LONGEST_NAME = 70  # characters of a file's name that are repeated in its partial copy's
+_LONGEST_NAME = 70  # the most characters of a file's name that its partial copy repeats
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """The object in a JSON file, or an empty one if there is no such file."""
+    """Return the object in a JSON file, or an empty dictionary if there is no such file."""
     with reading(path):
         return dict(json.loads(path.read_bytes())) if path.exists() else {}
 
@@ -35,7 +35,10 @@ def write_atomically(path: Path, *parts: bytes, durable: bool = False) -> None:
 
 @contextmanager
 def partial_file(path: Path) -> Iterator[Path]:
-    """A new private file beside `path`. It is removed at the end, unless it has been renamed."""
+    """Yield a new private file beside `path`.
+
+    It is removed at the end, unless it has been renamed.
+    """
     prefix = f".{path.name[:_LONGEST_NAME]}."
     descriptor, name = mkstemp(dir=path.parent, prefix=prefix, suffix=".partial")
     os.close(descriptor)
@@ -47,7 +50,9 @@ def partial_file(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def replacing(path: Path, durable: bool = False) -> Iterator[BinaryIO]:
-    """Another process sees the old file or the whole new one. Only its owner can read it."""
+    """Replace a file atomically with what is written to the yielded file, which is private to its
+    owner.
+    """
     with partial_file(path) as partial:
         with open(partial, "wb") as file:
             yield file
@@ -57,9 +62,9 @@ def replacing(path: Path, durable: bool = False) -> Iterator[BinaryIO]:
 
 
 def sync(file: IO[bytes]) -> None:
-    """Make what has been written to the file outlast a power cut."""
+    """Flush a file to the disk, so that its contents survive a power failure."""
     file.flush()
-    if sys.platform == "darwin":  # there, fsync leaves the data in the drive's own cache
+    if sys.platform == "darwin":  # on macOS, fsync leaves the data in the drive's own cache
         with suppress(OSError):  # some file systems, such as network shares, have only fsync
             fcntl.fcntl(file, fcntl.F_FULLFSYNC)
             return
@@ -74,7 +79,7 @@ def remove_leftovers_of(path: Path) -> None:
 def remove_leftovers(folder: Path, names: str, seconds: float = 60) -> None:
     """Remove what a killed `replacing` left, for files whose names match this pattern.
 
-    A file younger than `seconds` may have a live writer.
+    A file younger than `seconds` is kept, because its writer may still be running.
     """
     for path in folder.glob(".*.partial"):
         with suppress(OSError):
@@ -85,21 +90,24 @@ def remove_leftovers(folder: Path, names: str, seconds: float = 60) -> None:
 
 @contextmanager
 def locked(path: Path, wait: bool = False) -> Iterator[None]:
-    """Lock a file or a folder, or raise BlockingIOError. A kill releases the lock."""
-    from filelock import lock_descriptor  # here, since most runs need no lock, and it is slow
+    """Lock a file or a folder, or raise BlockingIOError.
+
+    The lock is released if the process is killed.
+    """
+    from filelock import lock_descriptor  # imported late, because it is slow and rarely needed
 
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
     try:
         is_locked = lock_descriptor(descriptor, blocking=wait)
         if not (is_locked and os.path.samestat(os.fstat(descriptor), path.stat())):
-            raise BlockingIOError  # another process has it, or has just put a new file there
+            raise BlockingIOError  # another process holds the lock, or has just replaced the file
         yield
     finally:
         os.close(descriptor)
 
 
 def stamp(path: Path) -> tuple[object, ...]:
-    """It differs once the file has been changed or replaced."""
+    """Return a value that changes whenever the file is changed or replaced."""
     status = path.stat()
     return path.resolve(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 

@@ -1,4 +1,4 @@
-"""What this runs on, for JSON output and for telling one machine's timings from another's."""
+"""Describe this machine, for JSON output and for keeping different machines' timings apart."""
 
 import os
 import platform
@@ -16,7 +16,9 @@ def has_gpu() -> bool:
 
 
 def threads() -> int:
-    """For the CPU path: the cores that this process may use, or fewer if the user says so."""
+    """Return the number of CPU threads: the cores available, unless an environment variable sets
+    it.
+    """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     asked = os.environ.get("NUMBA_NUM_THREADS") or os.environ.get("OMP_NUM_THREADS") or ""
     return int(asked) if asked.isdecimal() and int(asked) else cores or 1
@@ -33,14 +35,16 @@ def hardware() -> dict[str, Any]:
 
 
 def details() -> dict[str, Any]:
-    """The memory and the system's release. A Linux kernel's full name may hold its builder's."""
+    """Return the memory size and the OS release, without the kernel's full name, which may be
+    private.
+    """
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     release = platform.mac_ver()[0] or ".".join(re.findall(r"\d+", platform.release())[:2])
     return {"memory_gb": round(memory / 2**30, 1), "release": release}
 
 
 def versions(*packages: str) -> dict[str, str]:
-    """Ours, Python's, and those of the packages that are installed."""
+    """Return the versions of this project, of Python, and of the installed packages."""
     from importlib.metadata import PackageNotFoundError, version  # it is slow to import
 
     found = {"mlx-prompt-lookup": __version__, "python": platform.python_version()}

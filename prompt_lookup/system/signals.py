@@ -1,6 +1,7 @@
-"""Ctrl-C, and the signals that end a command. Each of them leaves finished work intact.
+"""Handle Ctrl-C and the signals that end a command, without losing finished work.
 
-All arrive as KeyboardInterrupt. A chat goes on after Ctrl-C, but not after the others.
+Every signal raises KeyboardInterrupt. A chat continues after Ctrl-C, but not after the other
+signals.
 """
 
 import signal
@@ -11,8 +12,8 @@ ALL = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT
 
 
 class _State:
-    ending: int | None = None  # a signal other than Ctrl-C has come
-    pending = False  # a signal has come, and waits for `check`
+    ending: int | None = None  # the number of a received signal other than Ctrl-C
+    pending = False  # a signal has been received, and waits for `check`
     may_wait: Callable[[], bool] | None = None
     is_held = False
 
@@ -31,7 +32,10 @@ def _on_signal(number: int, frame: object) -> None:
 
 @contextmanager
 def handled_by(handler: Callable[..., None] | signal.Handlers = _on_signal) -> Iterator[None]:
-    """A signal that is ignored, as under nohup, stays so."""
+    """Install a handler for the signals.
+
+    A signal that is ignored, as under nohup, stays ignored.
+    """
     _state.ending = None
     with ExitStack() as stack:
         for number in ALL:
@@ -42,7 +46,10 @@ def handled_by(handler: Callable[..., None] | signal.Handlers = _on_signal) -> I
 
 @contextmanager
 def deferred(may_wait: Callable[[], bool] = lambda: True) -> Iterator[None]:
-    """Within this, a first signal takes effect only at `check`. A second does so at once."""
+    """Within this block, a first signal takes effect only at `check`.
+
+    A second takes effect at once.
+    """
     outer = _state.may_wait
     _state.may_wait = may_wait
     try:
@@ -54,7 +61,7 @@ def deferred(may_wait: Callable[[], bool] = lambda: True) -> Iterator[None]:
 
 @contextmanager
 def held() -> Iterator[None]:
-    """As `deferred`, but any number of signals wait, and take effect when the block ends."""
+    """Like `deferred`, but any number of signals wait, and take effect when the block ends."""
     _state.is_held = True
     try:
         with deferred():
@@ -71,5 +78,5 @@ def check() -> None:
 
 
 def ending_status() -> int | None:
-    """As a shell reports the signal, if one other than Ctrl-C has come."""
+    """Return the shell's exit status for a received signal other than Ctrl-C, or None."""
     return _state.ending and 128 + _state.ending

@@ -1,1 +1,1 @@
-"""Hold a reply to a JSON schema or a grammar."""
+"""Constrain a reply to a JSON schema or a grammar."""

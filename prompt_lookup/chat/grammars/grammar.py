@@ -1,6 +1,6 @@
-"""Hold a reply to a JSON schema or a grammar, through llguidance.
+"""Constrain a reply to a JSON schema or a grammar, through llguidance.
 
-The mask is part of sampling, so it changes the reply, and changes it alike for every drafter.
+The mask is part of sampling, so it changes the reply, but in the same way for every drafter.
 """
 
 import json
@@ -16,13 +16,15 @@ from prompt_lookup.chat.tokenizer import Tokenizer, check_tokenizer
 from prompt_lookup.core.errors import InputError, require
 from prompt_lookup.core.target import Target
 
-# A space, or a new line with its indent. With free white space a model may write nothing else for
-# ever, and with none it is so far from its habits that it writes nonsense.
+# The allowed whitespace is a space, or a newline with an indent. With unlimited whitespace a model
+# may write nothing else forever. With none, the text is so unlike its training data that it writes
+# nonsense.
 LAYOUT: dict[str, Any] = {"whitespace_pattern": r" |\n[ \t]{0,20}"}
 
 
 class Grammar:
-    """Give it to `PromptLookupDecoder`. `schema` is a JSON schema; `lark` is llguidance's Lark."""
+    """A constraint for `PromptLookupDecoder`, from a JSON `schema` or an llguidance `lark` grammar.
+    """
 
     def __init__(
         self,
@@ -40,7 +42,7 @@ class Grammar:
 
     @staticmethod
     def json_rule(schema: Any) -> str:
-        """A schema as the right-hand side of a Lark rule."""
+        """Return a schema as the right-hand side of a Lark rule."""
         if not (isinstance(schema, Mapping) or schema is True):
             raise InputError("the schema is not a JSON object; give one, such as {}")
         if (plain := restated({} if schema is True else schema)) is False:
@@ -48,7 +50,10 @@ class Grammar:
         return "%json " + json.dumps({**plain, "x-guidance": LAYOUT})
 
     def start(self, model: Target) -> "LarkState":
-        """The first call takes as long as compiling did. Later ones only copy its result."""
+        """Return the initial state.
+
+        The first call compiles the grammar, and later calls copy the result.
+        """
         from llguidance import LLMatcher
 
         if not model.eos_ids:
@@ -62,7 +67,7 @@ class Grammar:
 
 
 def compile_grammar(lark: str) -> str:
-    """This needs no tokenizer, so a bad schema can be refused before a model is loaded."""
+    """Compile a grammar. It needs no tokenizer, so a bad schema is refused before a model loads."""
     require("a JSON schema", "json", "llguidance")
     from llguidance import LLMatcher
 
@@ -87,7 +92,7 @@ class _Spelling:
         self.singles = {b[0]: i for i, b in sorted(spelt.items()) if len(b) == 1 and i < size}
 
     def __call__(self, text: str) -> list[int]:
-        """Ids that spell exactly this, with no space implied before it."""
+        """Return ids that decode to exactly this text, without an implied leading space."""
         wanted = text.encode()
         encode = self._tokenizer.encode
         after_a_line = encode(f"\n{text}", bos=False)[len(encode("\n", bos=False)) :]
@@ -99,7 +104,7 @@ class _Spelling:
 
 @lru_cache(maxsize=2)
 def _vocabulary(tokenizer: Tokenizer, size: int, eos_ids: frozenset[int]) -> Any:
-    """llguidance's form of the tokenizer, and the token for each single byte."""
+    """Return llguidance's form of the tokenizer, and the token for each single byte."""
     from llguidance import LLTokenizer, TokenizerWrapper
 
     spelling = _Spelling(tokenizer, size, eos_ids)
@@ -108,7 +113,7 @@ def _vocabulary(tokenizer: Tokenizer, size: int, eos_ids: frozenset[int]) -> Any
 
 
 class LarkState:
-    """How far one reply has got in its grammar. Guesses are tried on copies of that state."""
+    """One reply's state in its grammar. Guesses are tried on copies of that state."""
 
     def __init__(self, matcher: Any, eos_ids: frozenset[int], byte_ids: dict[int, int]) -> None:
         self._matcher = matcher
@@ -125,7 +130,7 @@ class LarkState:
         return self._matcher.is_accepting()
 
     def after(self, tokens: Sequence[int]) -> "LarkState":
-        """A copy that has taken these tokens too."""
+        """Return a copy that has also consumed these tokens."""
         state = LarkState(self._matcher.deep_copy(), self._eos_ids, self._byte_ids)
         state.advance(tokens)
         return state
@@ -147,7 +152,7 @@ class LarkState:
 
     def allows(self, path: tuple[int, ...]) -> bool:
         matcher, forced = self._after(path[:-1])
-        if forced:  # other tokens may spell the same text, but the mask has only this one
+        if forced:  # other tokens may give the same text, but the mask allows only this one
             return path[-1] == forced[0]
         return path[-1] not in self._eos_ids and matcher.validate_tokens([path[-1]]) == 1
 
@@ -163,7 +168,7 @@ class LarkState:
 
 
 def _check(matcher: Any) -> None:
-    """llguidance records an error in the matcher, and does not raise it."""
+    """Raise the matcher's error, if it has one. llguidance only records errors."""
     if matcher.is_error():
         cause = matcher.get_error().strip().partition("\n")[0]
         raise InputError(f"the schema cannot be followed ({cause[:300]}); simplify it")

@@ -1,7 +1,7 @@
-"""Restate a JSON schema in the terms that llguidance follows exactly.
+"""Rewrite a JSON schema with only the keywords that llguidance enforces exactly.
 
-Whatever the result allows, the original allows too. What cannot be restated so is left as it is,
-for llguidance to refuse.
+Whatever the result allows, the original allows too. Anything that cannot be rewritten is left as it
+is, and llguidance then refuses it.
 """
 
 import re
@@ -13,13 +13,13 @@ from urllib.parse import unquote
 
 from prompt_lookup.core.errors import InputError
 
-# llguidance goes down a schema by recursion, and a stack overflow there would end the process.
+# llguidance walks a schema recursively, and a stack overflow there would kill the process.
 _DEEPEST = 150
 _MOST_LISTED = 1000
 _MOST_OTHER_REFS = 30
-_MOST_PATTERNS = 100  # of patternProperties in all; llguidance compares each with every other
+_MOST_PATTERNS = 100  # the total of patternProperties; llguidance compares every pair of them
 _MOST_PARTS = 50_000  # objects, lists and their members
-_EXACT = 2**53 - 1  # it holds numbers as floats, which are exact up to here
+_EXACT = 2**53 - 1  # llguidance stores numbers as floats, which are exact up to this value
 _FORMATS = {
     "date-time",
     "time",
@@ -39,7 +39,7 @@ _BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _NESTED = {"items", "prefixItems", "additionalItems", "additionalProperties", "propertyNames"}
 _NESTED |= {"anyOf", "oneOf", "allOf"}
 _BOUNDS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")
-_ZOD_EMAIL = r"(?!\.)(?!.*\.\.)"  # no dot first and no two together, as the format says anyway
+_ZOD_EMAIL = r"(?!\.)(?!.*\.\.)"  # forbids leading and doubled dots, as the email format does
 
 
 def restated(schema: Mapping[str, Any]) -> Any:
@@ -57,7 +57,7 @@ def _refuse(cause: str) -> NoReturn:
 
 
 def resolved(ref: str, root: Any) -> Any:
-    """What a `$ref` points to, or None if it is not a path within this schema."""
+    """Return the target of a `$ref`, or None if it is not a path within this schema."""
     if ref != "#" and not ref.startswith("#/"):
         return None
     for step in unquote(ref).split("/")[1:]:
@@ -127,7 +127,7 @@ def _restate(schema: Any, root: Any) -> Any:
 
 
 def _restate_text(new: dict[str, Any]) -> None:
-    """A format is only an annotation, so one that llguidance does not know is dropped."""
+    """Drop a `format` that llguidance does not know, since a format is only an annotation."""
     if (form := re.sub(r"^uuid\d$", "uuid", str(new.pop("format", "")))) in _FORMATS:
         new["format"] = form
     if form == "email" and "pattern" in new:
@@ -135,7 +135,7 @@ def _restate_text(new: dict[str, Any]) -> None:
 
 
 def _restate_numbers(new: dict[str, Any]) -> None:
-    """A bound beyond the exact range, such as that of a 64-bit integer, is drawn in to it."""
+    """Clamp bounds, such as those of a 64-bit integer, to the range that is exact in a float."""
     for key in _BOUNDS:
         if isinstance(bound := new.get(key), int | float):
             new[key] = min(bound, _EXACT) if key in _BOUNDS[2:] else max(bound, -_EXACT)
@@ -151,14 +151,15 @@ def _restate_numbers(new: dict[str, Any]) -> None:
 
 
 def followed(schema: Any, root: Any) -> Mapping[str, Any]:
-    """The schema that it points to, if it is only a `$ref`."""
+    """Return the referenced schema if this one is only a `$ref`, and otherwise the schema itself.
+    """
     if isinstance(schema, Mapping) and set(schema) - ANNOTATIONS == {"$ref"}:
         schema = resolved(schema["$ref"], root)
     return schema if isinstance(schema, Mapping) else {"unknown": schema}
 
 
 def _restate_names(new: dict[str, Any], root: Any) -> None:
-    """A dictionary's keys may be any string, or some listed ones, or those of a pattern."""
+    """Rewrite `propertyNames`, which may allow any string, some listed strings, or a pattern."""
     if "propertyNames" not in new:
         return
     names = followed(new["propertyNames"], root)
@@ -176,13 +177,14 @@ def _restate_names(new: dict[str, Any], root: Any) -> None:
 
 
 def _restate_choices(new: dict[str, Any], root: Any) -> None:
-    # Pydantic's Decimal is a number, or a string whose pattern looks ahead. The number will do.
+    # Pydantic's Decimal is a number, or a string whose pattern uses lookahead. We keep only the
+    # number.
     choices = [followed(choice, root) for choice in new.get("anyOf", ())]
     if any(choice.get("type") == "number" for choice in choices):
         pairs = zip(new["anyOf"], choices, strict=True)
         new["anyOf"] = [old for old, choice in pairs if "(?!" not in choice.get("pattern", "")]
 
-    # "Exactly one of" is "any of" when a required key has another value in each choice.
+    # `oneOf` is equivalent to `anyOf` when a required key has a different value in each choice.
     choices = [followed(choice, root) for choice in new.get("oneOf", ())]
     if "anyOf" in new or not choices or any(x.get("type") != "object" for x in choices):
         return

@@ -1,7 +1,7 @@
-"""Find the schema in the many forms that people and clients give one in.
+"""Find the schema inside the many wrappers that people and clients use.
 
-JSON Schema ignores a keyword that it does not know. So a wrapper that is taken for the schema
-would allow any reply at all, and nobody would be told.
+JSON Schema ignores a keyword that it does not know. So a wrapper that was mistaken for the schema
+would silently allow any reply.
 """
 
 import json
@@ -25,7 +25,7 @@ _KEYWORDS = frozenset(
 
 
 def unwrapped(given: Any) -> Any:
-    """The schema itself, as in OpenAI's {"name": ..., "strict": ..., "schema": ...}."""
+    """Return the schema inside any wrapper, such as OpenAI's {"name": ..., "schema": ...}."""
     while isinstance(given, Mapping):
         inner = [given[key] for key in _WRAPPERS if given.get(key) is not None]
         if given.keys() & _KEYWORDS and given.get("type") not in _KINDS_OF_WRAPPER:
@@ -47,7 +47,7 @@ def unwrapped(given: Any) -> Any:
 
 
 def schema_among(fields: Mapping[str, Any]) -> Any:
-    """The schema that a request's fields ask for, or None."""
+    """Return the schema that a request's fields ask for, or None."""
     found: list[Any] = []
     for name in SCHEMA_FIELDS:
         given = fields.get(name)

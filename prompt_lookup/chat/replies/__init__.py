@@ -1,1 +1,1 @@
-"""What a reply is made of: a thought, an answer and calls. This reads them, and enforces them."""
+"""Parse and constrain the parts of a reply: a thought, an answer and tool calls."""

@@ -1,4 +1,4 @@
-"""Read a call's arguments as they are written, and give them out as JSON.
+"""Read a call's arguments incrementally, and emit them as JSON.
 
 Each reader's `read` returns more of that JSON, and the text that it has not used yet.
 """
@@ -18,13 +18,13 @@ _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
 def certain_part(text: str, *markers: str) -> int:
-    """How much of the text cannot turn out to be the beginning of one of the markers."""
+    """Return the length of the text without any ending that could be the start of a marker."""
     near = range(max(0, len(text) - max(map(len, markers), default=0)), len(text))
     return next((i for i in near if any(m.startswith(text[i:]) for m in markers)), len(text))
 
 
 class JsonArguments:
-    """Passes on a JSON object, up to its closing brace."""
+    """Passes a JSON object through, up to its closing brace."""
 
     def __init__(self) -> None:
         self.done = False
@@ -51,7 +51,7 @@ class JsonArguments:
 
 
 class TaggedArguments:
-    """Keys and values between tags. Only the schema can say whether a value is a string."""
+    """Reads keys and values between tags. Only the schema can tell whether a value is a string."""
 
     def __init__(self, tags: Tags, schema: Any) -> None:
         self.done = False
@@ -63,7 +63,7 @@ class TaggedArguments:
         self._key = re.compile(rf"\s*{before}(.+?){after}{gap}{value}{pad}")
         self._count = 0
         self._open: set[str] | None = None  # the types that the value being read may have
-        self._in_string = False  # a part of that value has gone out
+        self._in_string = False  # part of that value has been emitted
         self._has_own_element = False
 
     def read(self, text: str) -> tuple[str, str]:
@@ -111,7 +111,7 @@ class TaggedArguments:
 
 
 def _typed(text: str, kinds: set[str]) -> str:
-    """A value as JSON. If it cannot be of another type that the schema allows, it is a string."""
+    """Convert a value to JSON. It is a string unless it parses as another type that is allowed."""
     spelt = _PYTHON_WORDS.get(text.strip(), text.strip())
     with suppress(ValueError, RecursionError):
         value = json.loads(spelt)
@@ -124,7 +124,7 @@ def _typed(text: str, kinds: set[str]) -> str:
 
 
 class LiteralArguments:
-    """Gemma's and Python's notation, which differ from JSON only word by word."""
+    """Reads Gemma's and Python's notations, which can be converted to JSON token by token."""
 
     _QUOTE = re.escape(GEMMA_QUOTE)
     _STRINGS = {  # noqa: RUF012
@@ -132,7 +132,7 @@ class LiteralArguments:
         "python": r"""(?P<quoted>'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")""",
     }
     _OTHERS = r"(?P<word>[\w.+-]+)(?=\s*[,\]})])|(?P<sign>[][{}(),:])"
-    # A key with no quotes may hold nearly anything, so it runs up to where a value begins.
+    # An unquoted key may contain almost anything, so it extends to where a value begins.
     _VALUE = rf"{_QUOTE}|[{{\[]|[\w.+-]+\s*[,}}]"
     _KEYS = {  # noqa: RUF012
         "gemma": rf"{_STRINGS['gemma']}|(?P<key>[^\s<].*?)\s*:(?=\s*(?:{_VALUE}))",
@@ -144,7 +144,7 @@ class LiteralArguments:
         self._value = re.compile(rf"\s*(?:{self._STRINGS[style]}|{self._OTHERS})", re.DOTALL)
         self._key = re.compile(rf"\s*(?:(?P<sign>[)}}])|{self._KEYS[style]})", re.DOTALL)
         self._before_bare_keys = "{" if style == "gemma" else "("
-        self._brackets: list[str] = []  # those that are open
+        self._brackets: list[str] = []  # the brackets that are still open
         self._next = self._value
 
     def read(self, text: str) -> tuple[str, str]:
@@ -176,7 +176,7 @@ class LiteralArguments:
 
 
 def _unquoted(literal: str) -> str:
-    """A model may break a line inside the quotes, where Python may not."""
+    """Parse a string literal. Unlike Python, this accepts a line break inside the quotes."""
     with suppress(ValueError):
         return json.loads(literal, strict=False)
     with suppress(SyntaxError, ValueError), warnings.catch_warnings():

@@ -1,4 +1,4 @@
-"""Lark for whole tool calls, in each of the formats that chat/formats.py describes."""
+"""Build Lark grammars for whole tool calls, in each format that chat/formats.py describes."""
 
 import logging
 import re
@@ -14,16 +14,17 @@ from prompt_lookup.chat.replies.reply_format import ReplyFormat
 from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.core.errors import InputError
 
-_MOST_CALLS = 8  # that one reply is made to hold; a small model may never stop by itself
+_MOST_CALLS = 8  # the most calls in a constrained reply; a small model may never stop by itself
 _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
 _IN_JSON = r"[ \t\n]{0,9}"  # the white space around a call's name and its arguments
 _log = logging.getLogger(__name__)
 
 
 def call_rules(tokenizer: Tokenizer, reply_format: ReplyFormat, lax: bool) -> str:
-    """Lark that defines `calls`, which is a whole reply, and `opened`, which follows an opener.
+    """Return Lark that defines `calls`, for a whole reply, and `opened`, for the text after an
+    opener.
 
-    With `lax`, a schema that cannot be enforced gives way to any object, and is not refused.
+    With `lax`, a schema that cannot be enforced allows any object, instead of being refused.
     """
     format = reply_format.format
     rules = []
@@ -50,7 +51,7 @@ def call_rules(tokenizer: Tokenizer, reply_format: ReplyFormat, lax: bool) -> st
         rules.append("opened: call")
     else:
         rules.append(f"opened: {GAP} call {closer and f'{GAP} {closer}'}")
-    # Some models write a line break after every call, the last one too.
+    # Some models write a line break after every call, including the last one.
     rules.append("calls: " + _several(f"{opener} opened {GAP}", "", one or format.is_list))
     return "\n".join(rules)
 
@@ -62,7 +63,7 @@ def _several(item: str, between: str, one: bool) -> str:
 def _function_rules(
     tokenizer: Tokenizer, format: ChatFormat, name: str, schema: Mapping[str, Any] | None, i: int
 ) -> str:
-    """Lark that defines `call_i`."""
+    """Return Lark that defines `call_i`, for one function."""
     rules = ArgumentRules(tokenizer, {"type": "object", **(schema or _NO_ARGUMENTS)}, f"f{i}")
     style = format.style
     spelt = partial(literal, tokenizer)

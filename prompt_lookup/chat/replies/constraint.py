@@ -1,4 +1,4 @@
-"""Hold a reply's answer to a schema, and its calls to theirs, and leave its thought free."""
+"""Constrain a reply's answer and tool calls to their schemas, while leaving its thought free."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -17,7 +17,7 @@ from prompt_lookup.core.sampling import Constraint
 from prompt_lookup.core.target import Target
 
 _TAIL = 64  # bytes of text that are enough to find any marker
-_ROOM_FOR_AN_ANSWER = 2048  # tokens that a thought must leave, or else half of the limit
+_ROOM_FOR_AN_ANSWER = 2048  # tokens that a thought must leave, or half of the limit if that is less
 
 
 def constraint_for(
@@ -47,31 +47,32 @@ def constraint_for(
 
 @dataclass(frozen=True)
 class _Position:
-    """Where a reply stands after some token."""
+    """A reply's state after some token."""
 
-    tail: bytes = b""  # its last bytes since any marker
-    has_begun: bool = False  # it is too late for a thought to open
-    thought_end: bytes = b""  # the marker that ends the thought that it is in
-    grammar: LarkState | None = None  # what holds it now
+    tail: bytes = b""  # the last bytes since any marker
+    has_begun: bool = False  # the answer has begun, so a thought can no longer open
+    thought_end: bytes = b""  # the marker that ends the current thought
+    grammar: LarkState | None = None  # the grammar that currently constrains the reply
     must_go_on: bool = False
-    n_thought: int = 0  # tokens
+    n_thought: int = 0  # the number of tokens in the thought
 
 
 class _FreeUntilACall:
-    """The model is free until it opens a call outside a thought, and again once that ends."""
+    """Constrains only tool calls that open outside a thought. All other text is free."""
 
     def __init__(self, tokenizer: Tokenizer, reply_format: ReplyFormat, rules: str) -> None:
         self._tokenizer = tokenizer
         self._reply_format = reply_format
         opened = Grammar(tokenizer, lark=f"start: opened\n{rules}")
-        # For each opener: the grammar of the call, and how much of the opener is a part of that.
+        # For each opener: the call's grammar, and the part of the opener that the grammar must
+        # consume.
         self._grammars = {opener.encode(): (opened, b"") for opener in reply_format.format.openers}
         if (inner := b"<function=") in self._grammars:
             self._grammars[inner] = Grammar(tokenizer, lark=f"start: call\n{rules}"), inner
 
     def start(self, model: Target) -> "_Watcher":
         for grammar, _ in self._grammars.values():
-            grammar.start(model)  # now, so that no pass has to wait for it
+            grammar.start(model)  # compile now, so that no pass has to wait for it
         reply_format = self._reply_format
         end = reply_format.open_thought.end if reply_format.open_thought else ""
         tail = "" if reply_format.in_answer else reply_format.format.header
@@ -97,7 +98,8 @@ class _FreeUntilACall:
             tail = tail.partition(place.thought_end)[2]
         for opener, (grammar, own) in self._grammars.items():
             if opener in tail:
-                # The opener's token may run on into the call. If no call can begin so, it is prose.
+                # The opener's token may extend into the call. If no call can begin that way, the
+                # text is prose.
                 tail = tail.partition(opener)[2]
                 with suppress(InputError):
                     return _in_call(grammar.start(model).after_bytes(own + tail))
@@ -113,12 +115,12 @@ def _in_call(call: LarkState) -> _Position:
 
 
 class _HeldAfterThought:
-    """The rule `body` is the whole reply, but for a thought that may come first."""
+    """Constrains the whole reply to the rule `body`, except for an optional thought before it."""
 
     def __init__(
         self, tokenizer: Tokenizer, reply_format: ReplyFormat, rules: str, longest: int
     ) -> None:
-        """A thought is closed after `longest` tokens, so that the answer is sure to come."""
+        """A thought is closed after `longest` tokens, so that there is room for the answer."""
         self._longest = longest
         self.is_json = not reply_format.tools
         self._tokenizer = tokenizer
@@ -130,7 +132,7 @@ class _HeldAfterThought:
         self._after_thought = Grammar(tokenizer, lark=f"start: {lead} body\n{rules}")
 
     def start(self, model: Target) -> "_Watcher":
-        self._after_thought.start(model)  # now, so that no pass has to wait for it
+        self._after_thought.start(model)  # compile now, so that no pass has to wait for it
         if thought := self._reply_format.open_thought:
             place = _Position(thought_end=thought.end.encode(), must_go_on=True)
         else:
@@ -155,7 +157,10 @@ class _HeldAfterThought:
 
 
 class _Watcher:
-    """The state of either in one reply. A `path` is some guesses beyond the reply's end."""
+    """One reply's state under either constraint.
+
+    A `path` is some guesses beyond the reply's end.
+    """
 
     def __init__(
         self, owner: _FreeUntilACall | _HeldAfterThought, model: Target, place: _Position

@@ -1,4 +1,7 @@
-"""What a reply is made of, whatever the protocol. Each route puts these into its own shapes."""
+"""The parts of a reply, independent of any protocol.
+
+Each route converts these to its own format.
+"""
 
 from dataclasses import dataclass
 
@@ -15,7 +18,7 @@ class Text:
 
 @dataclass(frozen=True)
 class Call:
-    """A call begins. Its arguments follow."""
+    """The start of a tool call. Its arguments follow as further events."""
 
     id: str
     name: str

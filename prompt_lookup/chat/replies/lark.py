@@ -1,7 +1,8 @@
-"""Lark for a tool's arguments, in which the keys of an object may come in any order.
+"""Build Lark for a tool's arguments, in which the keys of an object may come in any order.
 
-llguidance's own rule for JSON holds keys to the schema's order. A model that writes `limit` before
-`offset` would lose `offset`. So objects get rules of ours, and only the rest is left to it.
+llguidance's own rule for JSON requires keys in the schema's order. A model that writes `limit`
+before `offset` would lose `offset`. So we write our own rules for objects, and leave only the other
+values to llguidance.
 """
 
 import json
@@ -23,24 +24,26 @@ from prompt_lookup.chat.replies.parameters import (
 from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.core.errors import InputError
 
-_BITS = 64  # a rule of llguidance's can carry this many, which say what keys have been written
+_BITS = 64  # the size of the parameter of an llguidance rule, which records the keys written so far
 _SPACE = r"( |\n[ \t]{0,20})?"
 GAP = r"/[ \t\n]{1,9}/?"  # the white space that may stand before or after a tag
-# llguidance's own string has no escape for a character such as é, though models write them.
+# llguidance's own string rule allows no escape for a character such as é, although models write
+# them.
 _HEX = "[0-9a-fA-F]"
 _ESCAPE = rf"u([0-9a-cA-CefEF]{_HEX}|[dD][0-7]|[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]){_HEX}{{2}}"
 _STRING = rf'"([^"\\\x00-\x1f]|\\(["\\\/bfnrt]|{_ESCAPE}))*"'
 _PYTHON_STRING = r"""('(\\.|[^'\\])*'|"(\\.|[^"\\])*")"""
-_IN_DISGUISE = r"/.*\\(u00[2-7]|x[2-7]|\/).*/"  # a needless escape could spell a listed key
+_IN_DISGUISE = r"/.*\\(u00[2-7]|x[2-7]|\/).*/"  # a needless escape could disguise a listed key
 _EVERYWHERE = {"type", "$defs", "definitions", "$schema", "$id"}
 _OF_AN_OBJECT = {"properties", "required", "additionalProperties", *_EVERYWHERE}
 _WORDS = {"boolean": ("true", "false", "True", "False"), "null": ("null", "None")}
-# Keys that the schema does not list. Gemma's may have a colon only where no value could begin.
+# Patterns for keys that the schema does not list. In Gemma's format, a key may contain a colon only
+# where no value could begin.
 _BARE_KEYS = {"gemma": r"/[^\s{}<:,]([^\n{}<:]|:[\/\\])*:/", "python": r"/[\w.$@-][^\n=()]*=/"}
 
 
 def literal(tokenizer: Tokenizer, text: str) -> str:
-    """Lark for exactly this text, in which the name of a control token stands for that token."""
+    """Return Lark for exactly this text, in which a control token's name stands for that token."""
     pieces = []
     plain = ""
     for part in re.split(r"(<[^<>\s]+>|\[/?[A-Z_]+\])", text):
@@ -57,7 +60,7 @@ class ArgumentRules:
     """The rules for one function. Each method returns the name of a rule, or an expression."""
 
     def __init__(self, tokenizer: Tokenizer, schema: Mapping[str, Any], prefix: str) -> None:
-        Grammar.json_rule(schema)  # this refuses a schema that makes no sense
+        Grammar.json_rule(schema)  # this refuses an invalid schema
         self.lines: list[str] = []
         self._tokenizer = tokenizer
         self._root = restated(schema)
@@ -67,7 +70,8 @@ class ArgumentRules:
         self.needs_arguments = bool(flattened(self._root, self._root).get("required"))
 
     def in_notation(self, style: str) -> str:
-        """As one value: "json", "gemma", or "python", whose outer brackets are round."""
+        """Return a rule for the arguments as one value, in the style "json", "gemma" or "python".
+        """
         if style == "python":
             return self._object(flattened(self._root, self._root), style, is_call=True)
         return self._value(self._root, style)
@@ -115,7 +119,10 @@ class ArgumentRules:
     def _any_order(
         self, pairs: Mapping[str, str], required: Sequence[str], extra: str, comma: str, end: str
     ) -> str:
-        """Each pair at most once, and then `end`. An unlisted key must wait for the required."""
+        """Return a rule for each pair at most once, and then `end`.
+
+        Unlisted keys follow the required ones.
+        """
         keys = sorted(pairs, key=lambda key: key not in required)
         n_required = len(set(required))
         if n_required > _BITS:
@@ -168,11 +175,13 @@ class ArgumentRules:
         return self._llguidance(schema)
 
     def _llguidance(self, schema: Mapping[str, Any]) -> str:
-        """A part of the schema takes the whole along, if it refers to that."""
+        """Return llguidance's rule for part of a schema, including the whole schema if it has a
+        `$ref`.
+        """
         if '"$ref"' in json.dumps(schema):
             both = json.dumps({**schema, "$defs": {"whole": self._root}})
             schema = json.loads(both.replace('"$ref": "#', '"$ref": "#/$defs/whole'))
-        # A value that fits two choices of a oneOf is let through.
+        # A value that fits two choices of a oneOf is accepted.
         return "%json " + json.dumps({**schema, "x-guidance": LAYOUT | {"coerce_one_of": True}})
 
     def _object(self, schema: Mapping[str, Any], style: str, is_call: bool = False) -> str:
@@ -207,7 +216,10 @@ class ArgumentRules:
         return rf"/\[{_SPACE}/ {items if most != 0 else ''} /{_SPACE}\]/"
 
     def _as_literal(self, schema: dict[str, Any], style: str) -> str:
-        """Gemma's or Python's notation. A string's pattern and length are not enforced there."""
+        """Return a rule in Gemma's or Python's notation.
+
+        A string's pattern and length are not enforced.
+        """
         if (choices := choices_of(schema)) and "properties" not in schema:
             return " | ".join(self._value(choice, style) for choice in choices)
         quote = self._literal(GEMMA_QUOTE)
@@ -232,7 +244,10 @@ class ArgumentRules:
         return " | ".join(forms)
 
     def _bare(self, schema: Any, tags: Tags) -> str:
-        """A value and the tag after it. A string is as it is, and the rest is JSON."""
+        """Return a rule for a value and its closing tag.
+
+        A string is unquoted, and other values are JSON.
+        """
         schema = flattened(schema, self._root)
         pad = r"/\n/?" * tags.pads
         end = f"{pad} {self._literal(tags.after_value)}"
@@ -257,7 +272,10 @@ class ArgumentRules:
         return self._text_until(self._padded(text) if tags.pads else text, tags.after_value)
 
     def _padded(self, text: str) -> str:
-        """With or without a line break at either end. Where it may be in doubt, it has one."""
+        """Allow an optional line break at either end.
+
+        A text that starts with one needs the extra break.
+        """
         text = self._terminal(text)
         begun = self._terminal(rf'"\n" {text} | ({text} & ~/\n(?s:.*)/)')
         in_doubt = rf"/(?s:.*)(\n|({'|'.join(OWN_ELEMENT)})(?s:.*))/"
@@ -265,7 +283,7 @@ class ArgumentRules:
 
     def _text_until(self, text: str, end: str) -> str:
         closing = self._literal(end)
-        if closing.startswith("<["):  # no text can spell a control token
+        if closing.startswith("<["):  # ordinary text cannot produce a control token
             return self._rule(f"{self._terminal(text)} {closing}")
         name = self._name()
         whole = self._terminal(f"{text} {closing}")

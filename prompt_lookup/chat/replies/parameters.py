@@ -1,4 +1,4 @@
-"""What a tool's schema says of its parameters, through any `$ref`, `allOf`, `anyOf` and `oneOf`."""
+"""Read the parameters of a tool's schema, through any `$ref`, `allOf`, `anyOf` and `oneOf`."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -14,7 +14,9 @@ _OF_A_STRING = {"pattern", "minLength", "maxLength", "format"}
 
 
 def flattened(schema: Any, root: Any, depth: int = 0) -> dict[str, Any]:
-    """The schema with its `$ref` and `allOf` merged into it, if their keywords do not clash."""
+    """Return the schema with its `$ref` and `allOf` merged into it, if their keywords do not
+    conflict.
+    """
     own = {} if schema is True else dict(followed(schema, root))
     if depth > _DEEPEST:
         return own
@@ -44,7 +46,7 @@ def kind_of(value: object) -> str:
 
 
 def kinds_of(schema: Any, root: Any, depth: int = 0) -> set[str]:
-    """The JSON types that it allows, or none if it does not say."""
+    """Return the JSON types that the schema allows, or an empty set if it does not say."""
     schema = flattened(schema, root)
     if listed := listed_values(schema):
         return set(map(kind_of, listed))
@@ -62,12 +64,12 @@ def kinds_of(schema: Any, root: Any, depth: int = 0) -> set[str]:
 
 
 class ParameterKinds:
-    """The types that each parameter may have, in whichever of the schema's choices it stands."""
+    """The types that each parameter may have, across all of the schema's choices."""
 
     def __init__(self, root: Any) -> None:
         self._listed: dict[str, set[str]] = {}
         self._others: set[str] = set()
-        with suppress(TypeError, AttributeError):  # a malformed schema says nothing
+        with suppress(TypeError, AttributeError):  # a malformed schema gives no types
             whole = flattened(root or {}, root)
             for part in (whole, *choices_of(whole), *whole.get("allOf", ())):
                 for name, schema in (flattened(part, root).get("properties") or {}).items():

@@ -1,4 +1,4 @@
-"""What one must know of a prompt to sort its reply into a thought, an answer and calls."""
+"""What the parser must know about a prompt to split its reply into thought, answer and calls."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,8 +10,8 @@ from prompt_lookup.chat.formats import Brackets, ChatFormat
 @dataclass(frozen=True)
 class ReplyFormat:
     format: ChatFormat
-    open_thought: Brackets | None = None  # the prompt has opened it
-    possible_thought: Brackets | None = None  # the model may open it
+    open_thought: Brackets | None = None  # a thought that the prompt has opened
+    possible_thought: Brackets | None = None  # a thought that the model may open
     in_answer: bool = False  # the prompt has begun the answer
-    tools: Mapping[str, Any] = field(default_factory=dict)  # their parameters, by name
+    tools: Mapping[str, Any] = field(default_factory=dict)  # each tool's parameters, by its name
     one_call: bool = False

@@ -1,4 +1,4 @@
-"""Sort a reply into its thoughts, its answer and its tool calls, as it arrives.
+"""Split a reply into its thoughts, its answer and its tool calls, as it arrives.
 
 A whole message is built from the same events as a streamed one, so streaming cannot change it.
 """
@@ -14,22 +14,28 @@ from prompt_lookup.chat.replies.arguments import JsonArguments, Reader, certain_
 from prompt_lookup.chat.replies.events import Arguments, Call, End, Event, Text, Thought
 from prompt_lookup.chat.replies.reply_format import ReplyFormat
 
-_LONGEST_HEAD = 300  # characters after an opener; with no call by then, it was only prose
+_LONGEST_HEAD = 300  # characters after an opener; if no call has begun by then, it was prose
 _RAW = ReplyFormat(TAGGED, in_answer=True)
 
 
 def thought_and_answer(reply_format: ReplyFormat | None, text: str) -> tuple[str, str]:
-    """Of a whole reply that was offered no tools."""
+    """Split a complete reply that was offered no tools into its thought and its answer."""
     events = list(Splitter(reply_format).add(text, "stop"))
     thought = "".join(event.text for event in events if isinstance(event, Thought))
     return thought, "".join(event.text for event in events if isinstance(event, Text))
 
 
 class Splitter:
-    """Its state is one of the `_in_` methods, which reads what it can, and may hand over."""
+    """A state machine.
+
+    Its state is one of the `_in_` methods, which reads text and picks the next state.
+    """
 
     def __init__(self, reply_format: ReplyFormat | None, identity: object = None) -> None:
-        """With no format, all is answer. `identity` makes the calls' ids this reply's own."""
+        """Without a format, everything is the answer.
+
+        `identity` makes the call ids unique to this reply.
+        """
         self._reply_format = reply_format = reply_format or _RAW
         self._format = format = reply_format.format
         self._identity = identity
@@ -38,9 +44,10 @@ class Splitter:
         self._state = self._in_text if reply_format.in_answer else self._in_start
         if self._thought_end:
             self._state = self._in_thought
-        self._held = format.header if self._state == self._in_start else ""  # it is not sorted yet
-        self._trims = self._state == self._in_thought  # white space after a marker is only layout
-        self._has_stopped = False  # by itself, and not at a limit
+        # Text that is not classified yet.
+        self._held = format.header if self._state == self._in_start else ""
+        self._trims = self._state == self._in_thought  # whitespace after a marker is dropped
+        self._has_stopped = False  # the reply ended by itself, and not at a limit
         self._n_calls = 0
         self._call_text = ""
         self._arguments: Reader = JsonArguments()
@@ -70,7 +77,10 @@ class Splitter:
         return self._reply_format.one_call and self._n_calls > 1
 
     def _in_start(self, final: bool) -> Iterator[Event]:
-        """A thought can only begin a reply. Later on its marker is mere text, but for channels."""
+        """Look for a thought at the start.
+
+        Later, its marker is plain text, except in formats with channels.
+        """
         text = self._held.lstrip()
         may_open = any(thought.opening.startswith(text) for thought in self._format.thoughts)
         if not self._opens_thought() and (final or not may_open):
@@ -99,7 +109,10 @@ class Splitter:
             yield Thought(text)
 
     def _in_call_in_thought(self, final: bool) -> Iterator[Event]:
-        """If the thought is closed after all, the model only drafted this call. So it must wait."""
+        """Hold back a call inside a thought.
+
+        If the thought is closed later, the call was only a draft.
+        """
         text = self._held.lstrip()
         is_closed = self._thought_end in text
         may_be_a_call = len(text) <= _LONGEST_HEAD or re.match(self._format.head, text)
@@ -110,7 +123,7 @@ class Splitter:
             self._state = self._in_thought
 
     def _are_whole_calls(self, text: str) -> bool:
-        """No grammar has held them, so they may be malformed."""
+        """Return True if the text is well-formed calls. No grammar has constrained them."""
         reply_format = replace(self._reply_format, open_thought=None, in_answer=True)
         *events, end = Splitter(reply_format).add(text, "stop")
         arguments: list[str] = []
@@ -137,7 +150,10 @@ class Splitter:
             yield Text(text)
 
     def _in_header(self, final: bool) -> Iterator[Event]:
-        """One that is addressed to a tool that was not offered stays, so that the user sees it."""
+        """Read a channel header.
+
+        One that addresses an unknown tool stays in the text, so the user sees it.
+        """
         header, end, rest = self._held.partition(MESSAGE)
         if len(header) > _LONGEST_HEAD or "to=" in header:
             yield Text(self._skip_opener())
@@ -175,13 +191,17 @@ class Splitter:
             goes_on = self._format.is_list and "]" not in found[0]
             self._state = self._in_head if goes_on else self._in_text
             self._trims = True
-        elif not self._format.closer.startswith(self._held.lstrip("]} \n")):  # it was left out
+        # The model omitted the closer.
+        elif not self._format.closer.startswith(self._held.lstrip("]} \n")):
             self._state = self._in_text
             self._trims = True
         yield from ()
 
     def _in_borrowed(self, final: bool) -> Iterator[Event]:
-        """mlx-lm's parser takes all that is between the markers. What it cannot read is text."""
+        """Pass everything between the markers to mlx-lm's parser.
+
+        What it cannot parse stays as text.
+        """
         format = self._format
         inside, closer, rest = self._held.lstrip().partition(format.closer)
         if not (closer or final):
@@ -197,7 +217,7 @@ class Splitter:
                 (call["name"], as_json(dict(call["arguments"])))
                 for call in (found if isinstance(found, list) else [found])
             ]
-        except Exception:  # each parser fails in a way of its own
+        except Exception:  # each parser raises its own kind of error
             calls = []
         self._held = rest
         self._state = self._in_text
@@ -213,10 +233,13 @@ class Splitter:
         self._n_calls += 1
         if not self._is_one_too_many:
             facts = repr((self._identity, self._n_calls)).encode()
-            yield Call(hashlib.sha256(facts).hexdigest()[:9], name)  # Mistral wants nine characters
+            # Mistral requires nine characters.
+            yield Call(hashlib.sha256(facts).hexdigest()[:9], name)
 
     def _skip_opener(self) -> str:
-        """Take enough of an opener that was only prose, so that it is not found again."""
+        """Consume the start of an opener that turned out to be prose, so that it is not found
+        again.
+        """
         n = len(self._held) - len(self._held.lstrip()) + 1
         taken = self._held[:n]
         self._held = self._held[n:]
@@ -224,16 +247,19 @@ class Splitter:
         return taken
 
     def _take_until(self, markers: tuple[str, ...], final: bool) -> tuple[str, str]:
-        """The text that surely comes before any marker, and the marker that follows it, if any."""
+        """Return the text that certainly precedes any marker, and the marker that follows it, if
+        any.
+        """
         text = self._held.lstrip() if self._trims else self._held
         self._trims &= not text
         end = len(text) if final else certain_part(text, *markers)
-        # One marker may begin another, so the longest wins, and it may not be whole yet.
+        # One marker may be a prefix of another, so the longest wins, and it may still be
+        # incomplete.
         found = [(text.index(x), -len(x), x) for x in markers if x in text]
         start, _, marker = min(found, default=(end, 0, ""))
         if not final and any(x.startswith(text[start:]) and x != text[start:] for x in markers):
             marker = ""
-        if marker or (markers and not final):  # the white space before a marker is layout too
+        if marker or (markers and not final):  # whitespace before a marker is dropped too
             end = len(text[:start].rstrip())
         self._held = text[end:]
         return text[:end], marker

@@ -12,11 +12,11 @@ from prompt_lookup.system.cache_folder import cache_path, fetch, store
 from prompt_lookup.system.machine import hardware
 
 _PERIOD = 32  # passes after which a cost curve fades and is saved
-_LONGEST_PERIOD = 256  # for fading, where guesses have been tried in vain again and again
+_LONGEST_PERIOD = 256  # the longest interval between fades, reached when guesses keep failing
 
 
 class RememberedBudget(Budget):
-    """Starts from the curve that earlier runs learnt for this `model` on this machine."""
+    """A budget that starts from the curve that earlier runs learned for this model and machine."""
 
     def __init__(self, model: object, is_shared: bool = False) -> None:
         super().__init__(is_shared=is_shared)
@@ -24,7 +24,7 @@ class RememberedBudget(Budget):
         self._path = cache_path("costs", model, hardware(), versions)
         self._passes = 0
         self._period = _PERIOD
-        self._guessed: list[bool] = []  # for each pass since it last faded
+        self._guessed: list[bool] = []  # whether each pass since the last fade had guesses
         with suppress(Exception), np.load(BytesIO(fetch(self._path))) as saved:
             self.resume(saved["belief"])
 
@@ -39,7 +39,10 @@ class RememberedBudget(Budget):
             store(self._path, packed.getvalue())
 
     def _end_period(self) -> None:
-        """Fading leads to new tries of the dear sizes. If they fail, wait twice as long."""
+        """Fade the curve, which retries expensive sizes.
+
+        If the last retries failed, wait longer.
+        """
         if sum(self._guessed) > self._period / 4:
             self._period = _PERIOD
         elif any(self._guessed):

@@ -33,14 +33,14 @@ _FORMAT = "mlx-prompt-lookup memory"
 _VERSION = 1
 _PAD = -1
 _MOST_BYTES = 8_000_000  # a full memory takes 4.4 MB
-_LONG_AGO = -1000  # when a stored row was written, by the clock of this run
+_LONG_AGO = -1000  # the time stamp of a stored row, on this run's clock
 _REMEDY = "it is left as it is, so move it away or name another file"
 _OTHER_FOLDER = "name a file in a folder that you can write to"
 _Arrays = dict[str, np.ndarray]
 
 
 def load_memory(tokenizer: Tokenizer, path: str | os.PathLike[str] | None = None) -> "Remembered":
-    """A memory for `AutoDrafter`s to share. With a path, it starts from what was saved there."""
+    """Return a memory for `AutoDrafter`s to share. With a path, it starts from that file."""
     check_tokenizer(tokenizer)
     return Remembered(tokenizer, None if path is None else Path(path).expanduser())
 
@@ -51,11 +51,12 @@ class Remembered(Memory):
         self._path = path
         if path is None:
             return
-        self._target = Path(os.path.realpath(path))  # a link stays a link
+        # Write to a link's target, so the link survives.
+        self._target = Path(os.path.realpath(path))
         tokens = sorted(tokenizer.vocabulary, key=tokenizer.vocabulary.__getitem__)
         self._vocabulary = hashlib.sha256("\0".join(tokens).encode()).hexdigest()
         stored = self._read()
-        with writing(self._path, _OTHER_FOLDER):  # find out now, while there is nothing to lose
+        with writing(self._path, _OTHER_FOLDER):  # fail now, before there is anything to lose
             self._target.parent.mkdir(0o700, parents=True, exist_ok=True)
             TemporaryFile(dir=self._target.parent).close()
         self.add(stored["replies"].tolist())
@@ -63,7 +64,7 @@ class Remembered(Memory):
         self._saved = self._progress()
 
     def save(self) -> None:
-        """Add what is new to the file. What other processes have saved there is kept."""
+        """Merge the new entries into the file, keeping what other processes have saved there."""
         self.file()
         if self._path is None or self._progress() == self._saved:
             return
@@ -72,7 +73,7 @@ class Remembered(Memory):
         new = _arrays({context: e for context, e in entries if e.written > saved_clock})
         new["replies"] = np.array(self.replies.tokens[max(saved_tokens - self.dropped, 0) :], "i4")
         label = {"format": _FORMAT, "version": _VERSION, "vocabulary": self._vocabulary}
-        # The lock is on the folder, because saving puts a new file in place of the old.
+        # The lock is on the folder, because saving replaces the file.
         with writing(self._path, _OTHER_FOLDER), locked(self._target.parent, wait=True):
             remove_leftovers(self._target.parent, re.escape(self._target.name), 0)
             merged = _merged(self._read(), new)
@@ -84,7 +85,7 @@ class Remembered(Memory):
         return self.dropped + len(self.replies.tokens), self.followers.clock
 
     def _read(self) -> _Arrays:
-        """What the file holds now. One that is missing or empty holds nothing yet."""
+        """Return the file's current arrays. A missing or empty file gives empty arrays."""
         with reading(self._path, _REMEDY):
             if self._target.exists() and not self._target.is_file():
                 raise ValueError("it is not a regular file")
@@ -151,7 +152,7 @@ def _entries(stored: _Arrays) -> Iterator[tuple[Context, Entry]]:
 
 
 def _merged(old: _Arrays, new: _Arrays) -> _Arrays:
-    """Both, as far as the bounds allow. Of two entries for one context, the new one stays."""
+    """Merge two memories within the size limits. If both have a context, the new entry wins."""
     both = {name: np.concatenate([old[name], new[name]]) for name in new}
     _, from_the_end = np.unique(both["contexts"][::-1], axis=0, return_index=True)
     kept = np.sort(len(both["contexts"]) - 1 - from_the_end)[-MOST_CONTEXTS:]

@@ -1,4 +1,4 @@
-"""The prior's index for a tokenizer, which is made once and then kept between runs."""
+"""Build the prior's index once for each tokenizer, and keep it between runs."""
 
 import logging
 import lzma
@@ -12,16 +12,16 @@ from prompt_lookup.chat.tokenizer import Tokenizer, check_tokenizer
 from prompt_lookup.drafters import prior
 from prompt_lookup.system.cache_folder import cache_path, fetch, store
 
-SEPARATOR = "\f"  # between the corpus's replies
+SEPARATOR = "\f"  # separates the replies in the corpus
 _TABLES = ("front", "children", "followers", "probs")
 _MOST_KEPT = 4
-_recent: dict[str, prior.Prior] = {}  # each takes about 25 MB and never changes, so all share it
+_recent: dict[str, prior.Prior] = {}  # each takes about 25 MB and is immutable, so it is shared
 _lock = Lock()
 _log = logging.getLogger(__name__)
 
 
 def load_prior(tokenizer: Tokenizer) -> prior.Prior:
-    """The n-grams of the corpus that ships with the package, in this tokenizer's ids."""
+    """Return the n-gram table of the built-in corpus, in this tokenizer's ids."""
     check_tokenizer(tokenizer)
     with _lock:
         loaded = _recent.pop(tokenizer.fingerprint, None) or _read_or_index(tokenizer)
@@ -48,9 +48,9 @@ def _read_or_index(tokenizer: Tokenizer) -> prior.Prior:
 
 
 def _unpacked(stored: bytes) -> dict[str, np.ndarray]:
-    """The tables lie end to end, and are used where they lie. Every number has four bytes."""
+    """Return views of the tables, which are stored end to end with four bytes per number."""
     numbers = np.frombuffer(stored, np.int32)
-    n = (len(numbers) - 1) // (2 + 2 * prior.FOLLOWERS)  # contexts
+    n = (len(numbers) - 1) // (2 + 2 * prior.FOLLOWERS)  # the number of contexts
     ends = np.cumsum([n, n + 1, n * prior.FOLLOWERS])
     tables = dict(zip(_TABLES, np.split(numbers, ends), strict=True))
     return tables | {"probs": tables["probs"].view(np.float32)}
