@@ -80,7 +80,7 @@ def _costs(args: Namespace) -> tuple[Any, list[Table]]:
         [str(i + 1), f"{ms:.1f}", f"{min(each):.1f}-{max(each):.1f}", f"{costs[i]:.2f}"]
         for i, (ms, each) in enumerate(zip(1000 * medians, 1000 * seconds.T, strict=True))
     ]
-    # The object is a file of curves, as `replay --cost-curves` reads.
+    # The JSON has the format that `replay --cost-curves` reads.
     return {"relative": as_curve(costs), "seconds": as_curve(medians)}, [table]
 
 

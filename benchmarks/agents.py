@@ -1,9 +1,9 @@
-"""A small agent on each official SDK, against our server: python bench.py agents --model M
+"""Run a small agent on each official SDK, against our server: python bench.py agents --model M
 
-Each task needs two calls or more, on files that exist only in memory. A model wrote the tasks.
-The agent requires a call in every turn, and ends by the tool `finish`, as smolagents' does. With
---free the model may answer in words. Each run has a server of its own, so that none copies from
-another's replies.
+Each task needs two calls or more, on files that exist only in memory. A model wrote the tasks. The
+agent requires a call in every turn, and ends by calling the tool `finish`, as in smolagents. With
+--free, the model may answer in words. Each run gets a new server, so that it cannot copy from
+another run's replies.
 """
 
 import json
@@ -41,7 +41,8 @@ _FILES = {
     "pears.txt": "25\n",
     "package.json": '{"name": "demo", "private": false}\n',
 }
-# A request; the file that must change, or none if the answer counts; and what that must hold.
+# Each task is a request, the file that must change (none if the answer is judged), and the strings
+# that the result must contain.
 _TASKS = [
     ("Change the port in config.ini to 9090.", "config.ini", ["localhost", "port = 9090"]),
     ("Add the line 'water plants' to todo.txt.", "todo.txt", ["milk", "bank", "water plants"]),
@@ -162,7 +163,7 @@ def _run(args: Any, sdk: str, thinks: bool) -> list[str]:
     with TemporaryFile("a+") as log, running(*command, log=log) as (client, _):
         with ThreadPoolExecutor(args.clients) as pool:
             finished = sum(pool.map(attempt, jobs, _TASKS))
-        client.models.list()  # by its answer, the last reply is in the log
+        client.models.list()  # once this returns, the last reply is in the log
         log.seek(0)
         passes = sum(map(int, re.findall(r"written in (\d+) passes", log.read().replace(",", ""))))
     later = [turn for job in jobs for turn in job.usage[1:]]

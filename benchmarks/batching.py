@@ -42,7 +42,7 @@ _OURS = "batched, with drafts"
 
 class _Speed(NamedTuple):
     in_all: float  # tokens per second, until the last reply ends
-    each: float  # a client's own tokens per second, its wait included; the mean over the clients
+    each: float  # the mean of each client's tokens per second, including its wait
 
 
 _Speeds = dict[tuple[str, int], list[_Speed]]  # by server and number of clients, for each round

@@ -1,8 +1,8 @@
-"""The whole command beside llama.cpp's, from its start: python bench.py command [--model M]
+"""Time the whole command against llama.cpp's: python bench.py command [--model M]
 
-Each is a new process that answers one question of open chat, with its files in the system's cache.
-`llama-completion` must be on the path, and the model must be a SmolLM2. It gets the same prompt, a
-context that just fits, and no warm-up pass, since that is its quickest start.
+Each run is a new process that answers one open-chat question, with its files in the system's cache.
+`llama-completion` must be on the path, and the model must be a SmolLM2. llama.cpp gets the same
+prompt, a context that just fits, and no warm-up pass, since that is its quickest start.
 """
 
 import os
@@ -33,8 +33,8 @@ _QUESTIONS = (  # model-written
 
 
 class _Timing(NamedTuple):
-    first: float  # seconds until it prints some of the reply
-    whole: float  # until it has exited
+    first: float  # seconds until the first output
+    whole: float  # seconds until the process exits
 
 
 def _time(command: list[str]) -> _Timing:
@@ -77,7 +77,7 @@ def main(parser: Parser, arguments: list[str]) -> None:
     rounds = []
     with TemporaryDirectory() as temporary:
         write_gguf(locate(args.model), None, gguf := Path(temporary, "m.gguf"), with_tokenizer=True)
-        os.sync()  # or the system would still be writing that while we time
+        os.sync()  # otherwise the system would still be writing the file during the timing
         pairs = [_commands(args.model, program, gguf, question) for question in _QUESTIONS]
         for pair in pairs[:1] + pairs * args.repeats:  # the first round only warms up
             rounds.append({name: _time(pair[name]) for name in random.sample([*pair], 2)})

@@ -24,7 +24,7 @@ from benchmarks.replies import HALVES, mistral_tokenizer
 from prompt_lookup.cli.command import Parser
 from prompt_lookup.core.errors import InputError, reading
 
-_Turns = list[tuple[str, str]]  # what the model got since its last reply, and its next reply
+_Turns = list[tuple[str, str]]  # the model's new input, and its next reply
 
 
 def _lines(path: Path) -> list[Any]:
@@ -32,7 +32,7 @@ def _lines(path: Path) -> list[Any]:
 
 
 def _coding(folder: Path) -> Iterator[_Turns]:
-    """A run ends before its first repeated reply, because loops would flatter any drafter."""
+    """Yield each agent run up to its first repeated reply, because loops would flatter any drafter."""
     for path in sorted(folder.glob("*.jsonl")):
         turns: _Turns = []
         earlier = ""
@@ -64,7 +64,7 @@ def _tools(path: Path) -> Iterator[_Turns]:
 
 
 def _chat(folder: Path) -> Iterator[_Turns]:
-    """Rows that hold a web address are left out."""
+    """Yield the chats, without those that contain a web address."""
     asked = {row["question_id"]: row["turns"] for row in _lines(folder / "question.jsonl")}
     for row in _lines(folder / "model_answer" / "Mistral-7B-Instruct-v0.1.jsonl"):
         turn = asked[row["question_id"]][0], row["choices"][0]["turns"][0]

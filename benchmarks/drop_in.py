@@ -1,7 +1,7 @@
-"""`prompt_lookup.compat` beside mlx-lm itself: python bench.py drop-in [--model M]
+"""Time `prompt_lookup.compat` against mlx-lm itself: python bench.py drop-in [--model M]
 
-By default the model is random and narrow, so that few guesses are right. With no GPU each row also
-costs a whole pass. That is the worst case, in which we can only lose.
+By default the model is random and narrow, so that few guesses are right. With no GPU, each row also
+costs a whole pass. That is the worst case, in which drafting cannot gain anything.
 """
 
 import random
@@ -25,9 +25,10 @@ _TOKENS = 100
 
 
 def _speed(library: Any, model: Any, tokenizer: Any, temp: float, seed: int) -> float:
-    """Tokens in a second, after the first."""
+    """Return the tokens per second of one reply, not counting its first token."""
     mx.random.seed(seed)
-    prompt = f"{seed}. {TASKS['open chat']}"  # a reply that we have seen would only be copied
+    # a repeated prompt would let the drafter copy the last reply
+    prompt = f"{seed}. {TASKS['open chat']}"
     responses = library.stream_generate(
         model, tokenizer, prompt, _TOKENS, sampler=make_sampler(temp)
     )
@@ -49,7 +50,8 @@ def main(parser: Parser, arguments: list[str]) -> None:
             {x: _speed(x, model, tokenizer, temp, seed) for x in random.sample([mlx_lm, compat], 2)}
             for seed in range(1 + args.repeats)
         ]
-        theirs, ours = ([each[x] for each in rounds[1:]] for x in (mlx_lm, compat))  # once warm
+        # skip the warm-up round
+        theirs, ours = ([each[x] for each in rounds[1:]] for x in (mlx_lm, compat))
         ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
         table.append([name, spread(theirs, 1), spread(ours, 1), spread(ratios)])
     print_table(table)

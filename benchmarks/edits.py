@@ -41,7 +41,7 @@ def _source(case: Case) -> Path:
 
 
 def _code(document: Document) -> object:
-    """Without comments, docstrings or layout."""
+    """Return the code without comments, docstrings or layout."""
     if document.language != "python":
         return TOKEN.findall("\n".join(document.outline.code).replace("'", '"'))
     tree = ast.parse(document.data)
@@ -81,7 +81,10 @@ def is_right(case: Case, data: bytes) -> bool:
 
 
 def _edit(case: Case, loaded: Any, counts: Counter[str], more_flags: list[str]) -> tuple[str, str]:
-    """The verdict, and what the command printed. It counts the replies that the guards judge."""
+    """Run one edit, and return the verdict and the command's output.
+
+    `counts` tallies the replies that the guards judge.
+    """
     from prompt_lookup.cli import edit, flags
     from prompt_lookup.cli.command import at_end
     from prompt_lookup.cli.settings import EditSettings
@@ -148,7 +151,7 @@ def main(parser: Parser, arguments: list[str]) -> int:
             first = ""
             for way, flags in ways.items():
                 count = counts.setdefault(way, Counter())
-                # Only a reply that is refused is tried again, so the others would end alike.
+                # Only a refused reply is retried, so the other cases would have the same verdict.
                 verdict = first
                 if first != "right" and (first != "wrong and written" or "--check" in flags):
                     verdict, shown = _edit(case, loaded, count, flags)

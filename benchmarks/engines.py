@@ -1,6 +1,7 @@
-"""This decoder and its peers behind one interface. Each decodes from the same ids.
+"""This decoder and its peers behind one interface. Each decodes from the same token ids.
 
-Each is a function that loads a model and returns its settings by name, the plain one first.
+Each engine is a function that loads a model and returns its settings by name, with plain decoding
+first.
 """
 
 import time
@@ -51,7 +52,7 @@ def ours(folder: Path, args: Namespace) -> dict[str, Contender]:
         )
 
         def run(prompt: list[int], limit: int) -> Run:
-            # As from one run of main.py to the next, all is new but the shape of the cost curve.
+            # Only the cost curve carries over, as it does from one run of main.py to the next.
             if learnt := drafters.options.get("budget"):
                 drafters.options["budget"] = Budget()
                 drafters.options["budget"].resume(learnt.belief())
@@ -86,7 +87,7 @@ def transformers(folder: Path, args: Namespace) -> dict[str, Contender]:
     model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=args.dtype or "auto")
     model.to(device)
     stops = sorted(eos_ids(folder, Tokenizer(folder)))
-    ends: list[float] = []  # of each pass
+    ends: list[float] = []  # the time at which each pass ended
 
     def clock(_module: object, _inputs: object, output: Any) -> None:
         output.logits[0, -1, 0].item()  # wait for the device

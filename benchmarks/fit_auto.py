@@ -23,14 +23,19 @@ _RIDGE = 1.0  # keeps a feature that the replies never show at 0
 
 
 def is_for_fitting(line: int) -> bool:
-    """Every third pair of lines, since a chat's two turns belong together."""
+    """Select every third pair of lines.
+
+    A pair is the two turns of a chat, which belong together.
+    """
     return line // 2 % 3 == 0
 
 
 def examples(
     replies: list[Recording], prior: Prior | None, memory: Memory | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The features of each candidate at each token of the replies, and whether it was picked."""
+    """Return the features of each candidate at each token of the replies, and whether it was
+    picked.
+    """
     seen: list[tuple[tuple[float, ...], bool]] = []
     learn = Scorer.learn
 
@@ -40,13 +45,17 @@ def examples(
 
     with patch.object(Scorer, "learn", noting):
         replay(replies, AutoDrafter, read_curves()["flat"], n_draft=0, prior=prior, memory=memory)
-    most = max(len(features) for features, _ in seen)  # it has fewer where it distrusts the prior
+    # there are fewer features where the prior is not trusted
+    most = max(len(features) for features, _ in seen)
     features, picked = zip(*(x for x in seen if len(x[0]) == most), strict=True)
     return np.array(features, float), np.array(picked, float)
 
 
 def fit(features: np.ndarray, picked: np.ndarray, fixed: np.ndarray | int = 0) -> np.ndarray:
-    """Newton's method. `fixed` is the part of each score that other weights give."""
+    """Fit a logistic regression by Newton's method.
+
+    `fixed` is the part of each score from other weights.
+    """
     weights = np.zeros(features.shape[1])
     for _ in range(20):
         probs = 1 / (1 + np.exp(-features @ weights - fixed))

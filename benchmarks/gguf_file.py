@@ -1,4 +1,4 @@
-"""The same weights in llama.cpp's file format. 4 bits become its Q4_0, and 8 bits its Q8_0."""
+"""Write a model's weights in llama.cpp's file format. 4 bits become Q4_0, and 8 bits Q8_0."""
 
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,11 @@ from prompt_lookup.loading.checkpoint import hugging_face_name, read_model
 
 
 def write_gguf(folder: Path, dtype: str | None, path: Path, with_tokenizer: bool = False) -> None:
-    """Without a tokenizer it takes only ids. A tokenizer must be SentencePiece's or SmolLM2's."""
+    """Write the file.
+
+    Without a tokenizer, llama.cpp accepts only token ids. A tokenizer must be SentencePiece or
+    SmolLM2's.
+    """
     import gguf
 
     model, config = read_model(folder, dtype)
@@ -58,7 +62,7 @@ def write_gguf(folder: Path, dtype: str | None, path: Path, with_tokenizer: bool
             kind = types.BF16
         else:
             array = np.asarray(tensor.astype(mx.float32) if tensor.ndim == 1 else tensor)
-        if key.endswith(("q_proj", "k_proj")):  # its RoPE pairs neighbouring rows
+        if key.endswith(("q_proj", "k_proj")):  # llama.cpp's RoPE pairs adjacent rows
             halves = array.reshape(-1, 2, args.head_dim // 2, array.shape[1])
             array = halves.swapaxes(1, 2).reshape(array.shape)
         writer.add_tensor(name, array, raw_dtype=kind)
@@ -90,7 +94,7 @@ def _add_tokenizer(writer: Any, folder: Path) -> None:
 
 
 def _expanded(leaf: Any, rows: slice) -> np.ndarray:
-    """In NumPy, which is many times quicker at it than MLX on a CPU."""
+    """Dequantize some rows in NumPy, which is many times faster at this than MLX on a CPU."""
     values = np.asarray(leaf.weight)[rows].view(np.uint8)
     if leaf.bits == 4:
         values = np.stack([values & 15, values >> 4], axis=-1)

@@ -1,9 +1,9 @@
-"""The host's time in a pass with nothing queued on the device: python bench.py host
+"""Measure how long the device waits for Python in each pass: python bench.py host
 
 The models are random and narrow, since Python's work does not depend on the width. One has
-Mistral-7B's 32 layers and head size in 4 bits, and one has Qwen's 248,320 ids. MLX computes on a
-thread of its own, on the CPU as on Metal, so this thread's CPU time is Python's. The device has
-nothing queued from the end of a wait until the next call that gives it work. No GPU is needed.
+Mistral-7B's 32 layers and head size in 4 bits, and one has Qwen's 248,320 ids. MLX computes on its
+own thread, on the CPU as on Metal, so this thread's CPU time is Python's. The device is idle from
+the end of a wait until the next call that gives it work. No GPU is needed.
 """
 
 import time
@@ -51,7 +51,9 @@ class Watch:
         return watched
 
     def time(self, passes: Iterator[Any]) -> tuple[float, float, float]:
-        """For each pass: all of Python's milliseconds, those with nothing queued, and its waits."""
+        """Return, per pass: Python's milliseconds, those with an idle device, and the number of
+        waits.
+        """
         list(islice(passes, 4))
         began = time.thread_time()
         self.idle = 0.0
@@ -74,7 +76,7 @@ def _measure(folder: Path) -> None:
     auto = DrafterFactory(AutoDrafter, {"n_draft": 7}, tokenizer=tokenizer)
 
     def reply(model: Runner, drafters: DrafterFactory, sampler: Sampler) -> Iterator[Any]:
-        sampler = replace(sampler, seed=time.time_ns())  # so that no noise is drawn already
+        sampler = replace(sampler, seed=time.time_ns())  # a new seed, so that no noise is cached
         return PromptLookupDecoder(model, drafters.new(), sampler).steps(prompt, 1000)
 
     cases: dict[str, Callable[[], Iterator[Any]]] = {

@@ -1,4 +1,4 @@
-"""llama.cpp's own server as a peer, with each of its ways to guess from n-grams.
+"""llama.cpp's own server as a peer, with each of its n-gram drafting methods.
 
 It must be on the path as `llama-server`.
 """

@@ -71,7 +71,10 @@ def _our_settings(folder: Path, draft_model: str | None) -> dict[str, Setting]:
 
 
 def _run_llama_server(program: str, gguf: Path, flags: str, reply: Recording) -> Run:
-    """Plain decoding takes as long whatever it writes, so it is spared the cost of the grammar."""
+    """Time one reply.
+
+    Plain decoding takes the same time for any tokens, so it runs without the grammar.
+    """
     grammar = "root ::= " + " ".join(f"<[{token}]>" for token in reply.tokens)
     forcing = {"grammar": grammar} if flags else {"ignore_eos": True}
     run = llama_server.complete(program, gguf, flags, reply.prompt_ids, len(reply.tokens), forcing)

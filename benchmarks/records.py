@@ -1,4 +1,4 @@
-"""The benchmarks' input files, and what they count of each pass."""
+"""The benchmarks' input files, and their per-pass counters."""
 
 import json
 from collections import Counter
@@ -14,7 +14,7 @@ _Record = TypeVar("_Record")
 
 
 def read_records(path: Path, parse: Callable[[Any], _Record], remedy: str) -> list[_Record]:
-    """One JSON value on each line. A bad line is reported by its number."""
+    """Read a file with one JSON value on each line. A bad line is reported with its number."""
     with reading(path, remedy):
         lines = path.read_bytes().splitlines()
     records = []
@@ -23,7 +23,7 @@ def read_records(path: Path, parse: Callable[[Any], _Record], remedy: str) -> li
             with reading(f"line {number} of {path}", remedy):
                 try:
                     value = json.loads(line)
-                except json.JSONDecodeError as error:  # its own text would say "line 1"
+                except json.JSONDecodeError as error:  # the error's own text would say "line 1"
                     raise ValueError(f"{error.msg}, at column {error.colno}") from None
                 records.append(parse(value))
     return records
@@ -31,7 +31,7 @@ def read_records(path: Path, parse: Callable[[Any], _Record], remedy: str) -> li
 
 @dataclass
 class Depths:
-    """By depth: the passes that got that far and had a guess there, and those that kept one."""
+    """For each depth, the passes that reached it with a guess, and those that accepted the guess."""
 
     offered: Counter[int] = field(default_factory=Counter)
     kept: Counter[int] = field(default_factory=Counter)

@@ -36,16 +36,16 @@ class Recording:
     prompt_ids: list[int]
     tokens: list[int]
     category: str = ""
-    ran_out: bool = False  # of room, so that its last drafts were cut short
+    ran_out: bool = False  # the reply reached its token limit, which shortened its last drafts
     conversation: str | None = None  # replies that share one are its turns
     model: str | None = None  # the model that wrote it
 
 
 @dataclass(frozen=True)
 class Host:
-    """What the host's time costs. The drafter's real time is added to these."""
+    """The assumed costs of the host. The drafter's measured time is added to them."""
 
-    pass_ms: float = inf  # of a plain pass on the device
+    pass_ms: float = inf  # the time of a plain pass on the device
     idle_ms: float = 0.0  # for each pass
     sampling_ms: float = 0.0  # for each token
 
@@ -103,7 +103,7 @@ def read_replies(path: Path) -> list[Recording]:
 
 
 def read_curves(path: Path = CURVES) -> dict[str, Curve]:
-    """Costs at some row counts, joined by lines. Past the last, each row costs the average."""
+    """Read cost curves, interpolated linearly. Past the last point, each row costs the average."""
 
     def curve(points: dict[str, float]) -> Curve:
         xs, ys = zip(*sorted((int(x), float(y)) for x, y in points.items()), strict=True)
@@ -134,7 +134,7 @@ class _NoModel:
         return np.zeros((1, 1))
 
     def reserve(self, length: int) -> None:
-        """There is nothing to make room for."""
+        """Do nothing, since no keys or values are stored."""
 
     def keep(self, rows: Sequence[int]) -> None:
         self.offset += len(rows)
@@ -178,7 +178,8 @@ class _Replayed(AheadGeneration):
         if len(self.tokens) > len(self.recording):  # a pick past the recording is dropped
             step = Step(step.draft, step.rows[:-1], step.tokens[:-1])
         step.output = None
-        # The drafter is told of its own time too, so that it sizes its drafts as it would live.
+        # The reported cost includes the drafter's own time, so that it sizes its drafts as it would
+        # live.
         super().report(step, self._cost(step, seconds))
         spent = time.perf_counter() - self._drafting_began
         cost = self._cost(step, spent)
@@ -186,7 +187,7 @@ class _Replayed(AheadGeneration):
         self.score.depths.count(step)
 
     def _cost(self, step: Step, seconds: float) -> float:
-        """In plain passes, if drafting took this long."""
+        """Return the cost of a pass, in plain passes, if drafting took this many seconds."""
         host = self._host
         on_device = self.curve(1 + len(step.draft.tokens))
         on_host = (
@@ -213,7 +214,7 @@ def replay(
     host: Host = FREE,
     **options: Any,
 ) -> list[Score]:
-    """A new drafter for each conversation. `auto` keeps what it has learnt of the curve.
+    """Replay the replies, with a new drafter for each conversation. `auto` keeps its cost curve.
 
     Conversations are replayed whole, in the order in which they begin.
     """

@@ -111,7 +111,7 @@ def _tokenizer(args: Namespace, replies: Sequence[Recording]) -> pl.Tokenizer | 
     except InputError:
         if args.tokenizer:
             raise
-        return None  # the caller says what that means
+        return None  # the caller reports that the prior is off
     args.tokenizer = name
     return tokenizer
 

@@ -27,7 +27,7 @@ def mistral_tokenizer(name: str = "tokenizer.model.v1") -> Path:
 
 
 def _exchanges(row: Any, category: str) -> Iterator[tuple[str, str, str]]:
-    """Category, prompt and reply."""
+    """Yield the category, prompt and reply of each exchange in a row."""
     replies = [r["response_text"] for r in row["response_mistral7b"] if r["gen_func"] == "greedy"]
     if category != "chat":
         yield category, row["prompt"], replies[0]

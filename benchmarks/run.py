@@ -1,7 +1,7 @@
-"""Time every setting of every engine on every prompt, interleaved, and sum up.
+"""Time every setting of every engine on every prompt, interleaved, and summarize the results.
 
-Each engine lives in a process of its own, so that their threads and peak memory stay apart. Only
-one works at a time. The order is shuffled for each prompt, so that drift favours none of them.
+Each engine runs in its own process, so that threads and peak memory are measured separately. Only
+one runs at a time. The order is shuffled for each prompt, so that drift favours none of them.
 """
 
 import random
@@ -27,7 +27,7 @@ from prompt_lookup.measuring.timing import Contender, Run, speed
 from prompt_lookup.runners.load import locate_any
 from prompt_lookup.system.machine import has_gpu
 
-_settings: dict[str, dict[str, Contender]] = {}  # of an engine, in its own process
+_settings: dict[str, dict[str, Contender]] = {}  # the settings of the engine in this process
 
 
 def _load(engine: str, folder: Path, args: Namespace, sample: list[int]) -> list[str]:
@@ -52,7 +52,11 @@ class Trial:
 
 
 def summarise(trials: list[Trial], engine: str, setting: str) -> dict[str, Any] | None:
-    """Speed-ups are over our plain decoding of the same prompts. Changes are from its own plain."""
+    """Summarize one setting.
+
+    Its speed-up is over our plain decoding of the same prompts, and its changed replies are counted
+    against the same engine's plain decoding.
+    """
     key = (engine, setting)
     base = ("ours", "plain")
     ran = [t for t in trials if key in t.runs]
@@ -117,7 +121,7 @@ def run_benchmark(args: Namespace) -> list[dict[str, Any]]:
             try:
                 names = workers[engine].submit(_load, engine, folder, args, shortest).result()
                 jobs += [(engine, name) for name in names]
-            except Exception as error:  # not installed, or it cannot read this model
+            except Exception as error:  # the engine is not installed, or cannot read this model
                 if engine == "ours":
                     raise
                 note(f"Leaving out {engine}: {error}")

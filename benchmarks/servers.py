@@ -18,7 +18,7 @@ MAIN = [sys.executable, str(Path(__file__).parent.parent / "main.py"), "--quiet"
 
 @contextmanager
 def running(*command: str, log: Any = subprocess.DEVNULL) -> Iterator[tuple[openai.OpenAI, int]]:
-    """A client, and the server's process id."""
+    """Start a server, and yield a client and the server's process id."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="-", max_retries=0)
@@ -40,6 +40,6 @@ def running(*command: str, log: Any = subprocess.DEVNULL) -> Iterator[tuple[open
 
 
 def ask(client: openai.OpenAI, turns: list[str], **options: Any) -> Any:
-    """The greedy reply to these turns, which begin with the user's."""
+    """Return the greedy reply to these turns, of which the first is the user's."""
     said: Any = [{"role": ("user", "assistant")[i % 2], "content": t} for i, t in enumerate(turns)]
     return client.chat.completions.create(model="any", messages=said, temperature=0, **options)

@@ -1,4 +1,4 @@
-"""bench.py's results as tables."""
+"""Format bench.py's results as tables."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -29,7 +29,7 @@ def curve_table(rows: _Rows, *labels: str) -> Table:
 
 
 def details(results: _Rows, *labels: str) -> Iterator[Table]:
-    """The tables that --per-prompt and --by-depth add."""
+    """Yield the tables that --per-prompt and --by-depth add."""
     for key in ("prompts", "by_depth"):
         rows = [{k: r[k] for k in labels} | row for r in results for row in r.get(key, ())]
         if rows:

@@ -30,12 +30,12 @@ def _question(record: Any) -> tuple[str, str]:
     turns = record["turns"] if "turns" in record else [record["prompt"]]
     if not (isinstance(turns, list) and turns and isinstance(turns[0], str)):
         raise ValueError("its prompt or its first turn is not text")
-    turns[0].encode()  # JSON can spell half a character
+    turns[0].encode()  # JSON can contain a lone surrogate
     return str(record.get("category", "prompts")), turns[0]
 
 
 def read_workload(path: Path | None, per_category: int | None) -> list[tuple[str, str]]:
-    """(category, prompt). Of a Spec-Bench question, only the first turn is used."""
+    """Return (category, prompt) pairs. Only the first turn of a Spec-Bench question is used."""
     if path is None:
         prompts = [
             (category, join([name and (_EXAMPLES / name).read_text("utf-8"), request]))

@@ -29,14 +29,14 @@ class T5Cache:
     nbytes = 0  # only a server asks, to bound its memory
 
     def __init__(self) -> None:
-        self.offset = 0  # how many rows count
+        self.offset = 0  # the number of kept rows
         self.past: Any = None  # transformers' own cache, which may hold more rows than that
 
     def reserve(self, length: int) -> None:
         """A hint that a prompt of this length is coming. It may be ignored."""
 
     def keep(self, rows: Sequence[int]) -> None:
-        """Without trees, the rows that are kept are always the first ones of the pass."""
+        """Keep the rows. Without trees, they are always the first rows of the pass."""
         self.offset += len(rows)
 
     def truncate(self, length: int) -> None:
@@ -48,7 +48,10 @@ class T5Cache:
 
 
 class T5:
-    """T5's decoder, for one input. That is encoded once, and every pass attends to the result."""
+    """T5's decoder for one input.
+
+    The input is encoded once, and every pass attends to the result.
+    """
 
     prefill_step = CONTEXT  # the most rows of a prompt in one pass
     takes_drafts = True  # its cache can drop a rejected row
@@ -73,7 +76,7 @@ class T5:
         mask: np.ndarray | None = None,
         last_only: bool = False,
     ) -> np.ndarray:
-        """One pass. Returns the logits after each row, or after the last alone."""
+        """Run one pass. Return the logits after each row, or only after the last row."""
         cache.drop_the_rest()
         with torch.no_grad():
             output = self.model(

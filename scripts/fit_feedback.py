@@ -2,7 +2,7 @@
 
 record  has a model answer feedback_prompts.txt, and prints every pass as a line of JSON
 fit     fits the weights to such recordings, and writes prompt_lookup/data/feedback.json
-check   says how well the weights in use foretell the picks in a recording
+check   says how well the weights in use predict the picks in a recording
 
 The prompts are model-written, and no figure is reported on them. The rows in a recording depend on
 the weights that drafted them, so it helps to record and fit twice. Fitting needs PyTorch.
@@ -74,7 +74,7 @@ def _record(name: str, prompts: slice) -> None:
 
 
 class _Noting(feedback.Feedback):
-    """Notes its evidence, and needs no weights."""
+    """Records the evidence that feedback would use, without needing any weights."""
 
     noted: tuple[list[int], np.ndarray, list[float]] | None = None
 
@@ -85,7 +85,7 @@ class _Noting(feedback.Feedback):
 
 class _Watched(AutoDrafter):
     def examples(self, step: Step) -> Iterator[_Example]:
-        """What feedback knew at each token that this pass picked."""
+        """Yield the evidence that feedback had at each token that this pass picked."""
         noting = self.predictor.feedback
         assert isinstance(noting, _Noting)
         branch = self.predictor.root
@@ -118,7 +118,10 @@ def _examples(replies: list[Any], with_prior: bool, with_memory: bool) -> Iterat
 
 
 def _scores(weights: dict[str, Any], examples: list[_Example]) -> Any:
-    """(examples, candidates + 1), as `Feedback.probs` has them. The last stands for none."""
+    """Return the scores of `Feedback.probs`, of the shape (examples, candidates + 1).
+
+    The last column means that no candidate is picked.
+    """
     import torch
 
     most = max(len(inputs) for inputs, _, _ in examples)
@@ -140,7 +143,7 @@ def _loss(scores: Any, examples: list[_Example]) -> Any:
 
 
 def _fit(replies: list[Any]) -> None:
-    """The weights must serve a new process and a warm server, and also work with no prior."""
+    """Fit weights that work in a new process, in a warm server, and without the prior."""
     import torch
 
     examples = [*_examples(replies, True, False), *_examples(replies, True, True)]

@@ -14,7 +14,7 @@ from prompt_lookup.drafters.stored.prior import SEPARATOR
 
 _DATA = Path(__file__).parent.parent / "prompt_lookup" / "data"
 _MOST_BYTES = 1_500_000
-# A reply with any of these is left out whole, since a model may have memorised a real one.
+# A reply that matches is left out whole, since a model may have memorized a real address.
 CONTACT = re.compile(
     r"https?:|www\.|[\w.]+@\w+\.\w|(?<![\w.])@[A-Z]\w+|\w\.(com|org|net|edu|gov|io|co\.uk)\b"
     r"|\b\d{1,3}(\.\d{1,3}){3}\b|\d{3}\)?[-. ]\d{3}[-. ]?\d{4}|\b\d{3}-\d{4}\b|\b1-8\d\d-"

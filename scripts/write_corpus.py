@@ -29,7 +29,7 @@ SETTINGS: dict[str, Any] = {"max_tokens": 220, "temp": 0.7, "min_p": 0.1}
 
 
 def requests(seed: int) -> Iterator[str]:
-    """Tasks with each {blank} filled from the list of that name."""
+    """Yield tasks with each {blank} filled from the list of that name."""
     lists = tomllib.loads(Path(__file__).with_name("corpus_requests.toml").read_text("utf-8"))
     choices = {name: re.split(r"\s*[|\n]\s*", text.strip()) for name, text in lists.items()}
     rng = random.Random(seed)

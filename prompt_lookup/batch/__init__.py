@@ -1,1 +1,1 @@
-"""Lines of requests through the engine, for `--batch`, `generate` and `generate_many`."""
+"""Run many requests through the engine, for `--batch`, `generate` and `generate_many`."""

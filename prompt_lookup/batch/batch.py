@@ -1,4 +1,4 @@
-"""A stream of requests through the engine, with the results in the same order."""
+"""Feed a stream of requests to the engine, and return the results in the same order."""
 
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -15,30 +15,33 @@ from prompt_lookup.engine.query import Query
 from prompt_lookup.engine.reply import Reply
 from prompt_lookup.engine.request import build_request
 
-_MOST_HELD = 256  # results that may wait for an earlier one; then no new request is begun
+_MOST_HELD = 256  # no new request starts while this many results wait for an earlier one
 
 
 class Batch:
-    """Lines of a batch go in at the back, and their results come out at the front."""
+    """A queue of batch lines: `add` submits a line, and `step` yields the finished results."""
 
     def __init__(self, engine: Engine, defaults: Query, model_name: str | None = None) -> None:
         """`model_name` is reported in the responses to lines in OpenAI's format."""
         self._engine = engine
         self._defaults = defaults
         self._model_name = model_name
-        self._jobs: deque[tuple[Job, Result]] = deque()  # each with its labels
+        self._jobs: deque[tuple[Job, Result]] = deque()  # each job with its labels
 
     def __len__(self) -> int:
         return len(self._jobs)
 
     @property
     def is_full(self) -> bool:
-        """Whether `step` should come before another line is added."""
+        """Whether the caller should call `step` before it adds another line."""
         self._engine.admit()
         return self._engine.n_queued > 0 or len(self._jobs) >= _MOST_HELD
 
     def add(self, line: object, instruction: str = "", /, **labels: object) -> None:
-        """`labels` go into the result. An exception stands for a line that could not be read."""
+        """Submit a line, whose result will include `labels`.
+
+        A line that could not be read is passed as its exception.
+        """
         given = line if isinstance(line, Mapping) else {}
         is_openai = "body" in given
         own = {key: given[key] for key in LABELS if key in given}
@@ -73,7 +76,9 @@ class Batch:
         return job_of(line, defaults, self._engine, self._model_name)
 
     def step(self, in_order: bool = True) -> Iterator[Result]:
-        """Run one pass, and yield the results whose turn has come; or else all that are ready."""
+        """Run one pass, and yield the finished results: in input order, or as soon as they are
+        ready.
+        """
         self._engine.step()
         for job, labels in list(self._jobs):
             if job.is_over:
@@ -83,5 +88,5 @@ class Batch:
                 return
 
     def finished(self) -> list[Result]:
-        """The results that still wait for an earlier one."""
+        """Return the finished results that are still waiting for an earlier one."""
         return [labels | job.result() for job, labels in self._jobs if job.is_over]

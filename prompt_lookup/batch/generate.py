@@ -1,4 +1,4 @@
-"""Whole answers from Python: to one prompt, or to many at once."""
+"""Generate complete answers from Python, for one prompt or for many at once."""
 
 import logging
 import os
@@ -34,9 +34,9 @@ _USAGE = "call generate(name, prompt), or generate(model, tokenizer, prompt) aft
 
 
 class _Lasting(NamedTuple):
-    """What `generate` keeps from one call to the next, for as long as the caller has the model."""
+    """The state that `generate` keeps between calls, for as long as the caller's model exists."""
 
-    thread: Thread  # a cache may hold work that MLX can finish only on the thread that began it
+    thread: Thread  # MLX can finish a cache's lazy work only on the thread that began it
     tokenizer: Tokenizer
     drafters: DrafterFactory
     prefix_cache: PrefixCache
@@ -53,10 +53,10 @@ def generate(
     drafter: str | Drafter | Callable[..., Drafter] = "auto",
     **settings: Any,
 ) -> str:
-    """The answer to a text, or to a list of messages. `settings` are those of a batch's line.
+    """Return the answer to a text or a list of messages. `settings` are the keys of a batch line.
 
-    `generate(name, prompt)` loads the model for this one call, and so takes no tokenizer.
-    `drafter` is the name of a built-in drafter, a `Drafter`, or a subclass of `Drafter`.
+    `generate(name, prompt)` loads the model for this one call, and so takes no tokenizer. `drafter`
+    is the name of a built-in drafter, a `Drafter`, or a subclass of `Drafter`.
     """
     check_keys(settings, _SETTINGS)
     if model is None or isinstance(model, str | os.PathLike):
@@ -84,7 +84,8 @@ def _line(prompt: object) -> dict[str, Any]:
 def _answer(model: Target, tokenizer: Tokenizer, line: Mapping[str, Any], drafter: Any) -> str:
     runner = Runner.of(model)
     request = build_request(Query().updated(line), runner, tokenizer)
-    # It is taken out while in use, so no other thread gets it, and nor does a call after Ctrl-C.
+    # The state is removed while it is in use, so that neither another thread nor a call after
+    # Ctrl-C can reuse it.
     lasting = _lasting.pop(runner, None) if drafter == "auto" else None
     if not (lasting and lasting.thread is current_thread() and lasting.tokenizer is tokenizer):
         drafters = _drafters(drafter, runner, tokenizer)
@@ -93,7 +94,7 @@ def _answer(model: Target, tokenizer: Tokenizer, line: Mapping[str, Any], drafte
     reply = engine.submit(request)
     while engine.replies:
         engine.step()
-    # A model that we did not load is the caller's, who may train it between calls.
+    # Keep nothing for a model that we did not load, since its owner may train it between calls.
     if runner.traits.files and drafter == "auto":
         _lasting[runner] = lasting
 
@@ -114,10 +115,10 @@ def generate_many(
     new_drafter: Callable[[], Drafter] | None = None,
     **defaults: Any,
 ) -> Iterator[Result]:
-    """Answer up to `parallel` requests at once, and yield a result for each, in their order.
+    """Answer up to `parallel` requests at once, and yield their results in input order.
 
     A request is a prompt, or a mapping like a line of `--batch`, whose settings override
-    `defaults`. One that fails yields an "error", and the others go on.
+    `defaults`. A request that fails yields a result with an "error", and the others continue.
     """
     check_model(model)
     check_tokenizer(tokenizer)

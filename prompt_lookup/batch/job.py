@@ -1,4 +1,4 @@
-"""What the batch holds of each line, whichever form the line has."""
+"""The work for one line of a batch, in either line format."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,8 +12,8 @@ Result = dict[str, Any]
 
 @dataclass(eq=False)
 class Job:
-    replies: list[Reply]  # for the engine; a line that was refused has none
-    result: Callable[[], Result]  # to be called once they are all over
+    replies: list[Reply]  # submitted to the engine; a refused line has none
+    result: Callable[[], Result]  # call this once all the replies have finished
 
     @property
     def is_over(self) -> bool:
@@ -21,7 +21,7 @@ class Job:
 
 
 def outcome(reply: Reply) -> Result:
-    """The usual keys of a result."""
+    """Return the standard keys of a result."""
     if reply.error:
         return {"error": described(reply.error)}
     return {"seed": reply.request.sampler.seed, **reply.record()}

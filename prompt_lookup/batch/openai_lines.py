@@ -1,4 +1,7 @@
-"""A line in the form of OpenAI's Batch API. Its body is answered as the server would answer it."""
+"""Lines in the format of OpenAI's Batch API.
+
+Each body is answered as the server would answer it.
+"""
 
 import asyncio
 import json
@@ -24,7 +27,10 @@ _log = logging.getLogger(__name__)
 
 
 def job_of(line: Mapping[str, Any], defaults: Query, engine: Engine, name: str | None) -> Job:
-    """`name` is the model's. Without one, the response repeats the name in the body."""
+    """Return the job for a line.
+
+    The response reports `name` as the model, or repeats the model in the body if `name` is None.
+    """
     check_keys(line, OPENAI_LINE_KEYS)
     protocol = ROUTES.get(str(line.get("url") or "/v1/chat/completions"))
     if not (protocol and isinstance(line["body"], Mapping)):
@@ -45,9 +51,10 @@ def job_of(line: Mapping[str, Any], defaults: Query, engine: Engine, name: str |
 
 
 def _answered(exchange: Exchange, answer: Answer) -> Result:
-    """OpenAI's keys, and the usual ones for the first reply."""
+    """Return OpenAI's result keys, and our standard keys for the first reply."""
     try:
-        with ThreadPoolExecutor(1) as thread:  # in a notebook, this thread has a loop already
+        # in a notebook, this thread already runs an event loop
+        with ThreadPoolExecutor(1) as thread:
             body = thread.submit(asyncio.run, exchange.whole(answer)).result()
     except Refusal as refusal:
         return _refused(type(exchange), refusal)

@@ -1,4 +1,4 @@
-"""`--batch`: a file of requests or records in, and one result out for each."""
+"""`--batch`: read a file of requests or records, and write one result for each."""
 
 import json
 import sys
@@ -43,7 +43,7 @@ def run(args: BatchSettings) -> int:
     n_requests = output.resume(job, lines) if output else sum(1 for _ in lines)
     printer = _Printer(args, output, n_requests)
     release_notes()
-    # A signal takes effect between passes, so that no result is lost or cut short on its way out.
+    # Signals are handled between passes, so that no result is lost or partly written.
     with signals.deferred():
         try:
             _answer(requests, given.prompt, batch, printer)
@@ -69,7 +69,7 @@ def _open_output(args: BatchSettings, given: Inputs, requests: BatchInput) -> Ou
 
 
 def _job(args: BatchSettings, given: Inputs, model: Runner, max_tokens: int | None) -> bytes:
-    """Return the fingerprint of this batch, had it been run with that --max-tokens."""
+    """Return the fingerprint that this batch would have with the given --max-tokens."""
     schema = given.query.json_schema
     settings = replace(args, max_tokens=max_tokens).deciding()
     return fingerprint(model, settings | {"prompt": given.prompt, "json_schema": schema})
@@ -86,7 +86,7 @@ def _answer(requests: BatchInput, instruction: str, batch: Batch, printer: "_Pri
         run_idle_hooks()
 
     for entry in requests.entries():
-        if entry is None:  # more may come, but the replies must not wait for it
+        if entry is None:  # more lines may come, but the running replies must not wait for them
             step()
             if not batch:
                 select([requests.file], [], [], _IDLE)
@@ -105,7 +105,7 @@ def _answer(requests: BatchInput, instruction: str, batch: Batch, printer: "_Pri
 
 
 class _Printer:
-    """Results go to stdout or to --output, and progress to stderr."""
+    """Writes results to stdout or --output, and progress to stderr."""
 
     def __init__(self, args: BatchSettings, output: Output | None, total: int) -> None:
         """`total` is the number of requests, or 0 if they come from a pipe."""

@@ -1,4 +1,4 @@
-"""The file of `--batch`: requests or records as JSON, or records as CSV."""
+"""Read the input of `--batch`: requests or records as JSON, or records as CSV."""
 
 import json
 import re
@@ -26,10 +26,10 @@ _REMEDY = "name a file with one request or record on each line"
 
 
 class BatchLine(NamedTuple):
-    number: int  # of its line
-    data: bytes  # all that it says, for a hash
-    request: object  # or the error that says why there is none
-    record: dict[str, Any] | None = None  # the one that the request was made from
+    number: int  # the line number
+    data: bytes  # the line's content, for hashing
+    request: object  # or the error that explains why the line is invalid
+    record: dict[str, Any] | None = None  # the record that filled the prompt's fields
 
 
 class BatchInput:
@@ -37,7 +37,7 @@ class BatchInput:
         """If the prompt has fields, the records are checked now, before the model loads."""
         self._name = "stdin" if path == "-" else path
         self._pattern = Pattern(prompt)
-        self._head = b""  # what has been read of a pipe
+        self._head = b""  # the bytes already read from a pipe
         self._sheet: Sheet | None = None
         self.file = _opened(path)
         with reading(path, _REMEDY):
@@ -55,12 +55,12 @@ class BatchInput:
             return
         if self.is_stored:
             self._check(filter(None, self.entries()))
-        elif (entry := self._entry(1, first)).record is not None:  # a pipe may have no end
+        elif (entry := self._entry(1, first)).record is not None:  # a pipe may never end
             self._check([entry])
 
     @property
     def is_stored(self) -> bool:
-        """Whether it can be read more than once."""
+        """Whether the input can be read more than once."""
         return self.file.seekable()
 
     @property
@@ -90,13 +90,13 @@ class BatchInput:
         text = texts.as_text(data, self._name).strip()
         with reading(self._name, "correct its JSON"):
             array, end = json.JSONDecoder().raw_decode(text)
-            if end == len(text):  # otherwise this was only a wrong first line, among others
+            if end == len(text):  # otherwise only the first of several lines was an array
                 self.file = at_end.enter_context(TemporaryFile())  # noqa: SIM115
                 self.file.writelines(json.dumps(each).encode() + b"\n" for each in array)
                 self._start = 0
 
     def entries(self) -> Iterator[BatchLine | None]:
-        """From the first on; or None while a pipe has nothing yet."""
+        """Yield the lines from the start. Yield None while a pipe has no complete line yet."""
         if self._sheet:
             for number, row, error in self._sheet.records():
                 if error:
@@ -114,7 +114,7 @@ class BatchInput:
                 yield self._entry(number, data)
 
     def _first_line(self) -> bytes:
-        """The first that is not blank."""
+        """Return the first line that is not blank."""
         while len(self._head) <= texts.MAX_BYTES and (chunk := self.file.read1(_CHUNK)):
             self._head += chunk
             if b"\n" in self._head.removeprefix(BOM_UTF8).lstrip():
@@ -122,7 +122,7 @@ class BatchInput:
         return self._head.removeprefix(BOM_UTF8).lstrip().partition(b"\n")[0]
 
     def _lines(self) -> Iterator[bytes | None]:
-        """An overlong line is cut just past the limit."""
+        """Yield the raw lines. A line that is too long is cut just past the limit."""
         if self.is_stored:
             self.file.seek(self._start)
         chunk = b"" if self.is_stored else self._head
@@ -164,7 +164,7 @@ class BatchInput:
         return BatchLine(number, data, {"prompt": self._pattern.filled(record)}, record)
 
     def _check(self, entries: Iterable[BatchLine]) -> None:
-        """If no line can be answered, refuse. If only some cannot, say so, and go on."""
+        """Refuse the input if no line is valid. If only some are invalid, warn and continue."""
         first_error = None
         n_errors = n_sound = 0
         unfilled: set[str] = set()
@@ -199,7 +199,8 @@ def _parsed(data: bytes, name: str) -> object:
         raise InputError(f"{name} is past the limit of {texts.LIMIT}; shorten it")
     with reading(name, "write each request or record as one line of JSON"):
         line = json.loads(texts.as_text(data, name))
-        json.dumps(line, allow_nan=False)  # some of it is printed, and NaN is not JSON
+        # parts of the line are printed, and NaN is not valid JSON
+        json.dumps(line, allow_nan=False)
     if _depth(line) > _DEEPEST:
         raise InputError(f"{name} is nested over {_DEEPEST} levels deep; flatten it")
     return line

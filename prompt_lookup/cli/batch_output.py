@@ -1,10 +1,11 @@
-"""`--output`: a file of results that says by itself which lines are done, even after a kill.
+"""`--output`: a file of results that records which lines are done, even after a kill.
 
-Each result has the number of its `line`, and a `line_hash` of that line and of all else that
-decides its reply. In format version 1 the hash had no prefix, and covered only the prompt.
+Each result has its `line` number, and a `line_hash` of that line and of everything else that
+determines its reply. In format version 1, the hash had no prefix and covered only the prompt.
 
-The hash covers --max-tokens too, but a reply that ended by itself is valid under any limit that
-holds it. So each result names its `max_tokens`. Where an older one does not, a cut reply shows it.
+The hash covers --max-tokens too, but a reply that ended by itself is valid under any limit that is
+large enough. So each result records its `max_tokens`. For an older result without that key, the
+limit is inferred from the length of a reply that was cut.
 """
 
 import hashlib
@@ -27,9 +28,9 @@ from prompt_lookup.core.errors import InputError, reading
 from prompt_lookup.core.ranges import MAX_TOKENS
 from prompt_lookup.system.files import locked, remove_leftovers_of, replacing, sync
 
-_VERSION = "2-"  # begins each hash
-_OPENING = b'{"line": 0, "id": '  # of every result, but for the number
-_MOST_LIMITS = 8  # lengths of cut replies that are tried as the earlier --max-tokens
+_VERSION = "2-"  # the prefix of each hash
+_OPENING = b'{"line": 0, "id": '  # how every result begins, apart from the line number
+_MOST_LIMITS = 8  # how many lengths of cut replies are tried as the earlier --max-tokens
 Result = dict[str, Any]
 
 
@@ -52,8 +53,8 @@ class Output:
         self._job = b""
         self._max_tokens = settings.max_tokens
         self._cut_lengths = Counter[int]()
-        self.done: dict[int, _Answered] = {}  # by the number of the line
-        self._is_tidy = True  # it has only whole lines, and none that failed
+        self.done: dict[int, _Answered] = {}  # by line number
+        self._is_tidy = True  # the file has only complete lines, and no failed results
         self._file = self._open_alone()
         for line, result in self._results():
             self._is_tidy &= line.endswith(b"\n") and not result.get("error")
@@ -80,7 +81,7 @@ class Output:
         return at_end.enter_context(open(self._path, "a+b"))  # noqa: SIM115
 
     def _results(self) -> Iterator[tuple[bytes, Result]]:
-        """One that a kill has cut short counts as one that failed."""
+        """Yield each line with its result. A line that a kill has cut short counts as failed."""
         self._file.seek(0)
         for line in filter(bytes.strip, self._file):
             try:
@@ -104,8 +105,8 @@ class Output:
     def resume(self, job: Callable[[int | None], bytes], lines: Iterable[tuple[int, bytes]]) -> int:
         """Check the results against the numbered `lines`, and return how many lines there are.
 
-        `job(max_tokens)` is the fingerprint of everything but the line. Results that failed, or
-        that a lower limit cut, are taken out, but only if every other one answers its line.
+        `job(max_tokens)` is the fingerprint of everything except the line. Results that failed, or
+        that a lower limit cut, are removed, but only if all the other results match their lines.
         """
         job = cache(job)
         self._job = job(self._max_tokens)
@@ -139,14 +140,14 @@ class Output:
             )
         for number in redone:
             del self.done[number]
-        with suppress(PermissionError):  # it is another user's
+        with suppress(PermissionError):  # the file belongs to another user
             os.fchmod(self._file.fileno(), 0o600)
         if rehashed or redone or not self._is_tidy:
             self._rewrite(rehashed)
         return n_lines
 
     def _rewrite(self, rehashed: dict[int, str]) -> None:
-        """Keep only the results that are done, and give some of them these new hashes."""
+        """Keep only the finished results, and replace the hashes of those in `rehashed`."""
         remove_leftovers_of(self._path)
         with replacing(self._path, durable=True) as tidy:
             for line, result in self._results():

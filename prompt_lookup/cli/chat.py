@@ -39,9 +39,9 @@ class _Conversation:
         self.status = 0
         self._query = given.query
         self._session = session
-        self._files = given.files  # for the next message
+        self._files = given.files  # attached to the next message
         self._rounds: list[Round] = []
-        self._n_dropped = 0  # of the first rounds, for which the context has no room
+        self._n_dropped = 0  # the number of early rounds that no longer fit in the context
 
     def send(self, line: str, afresh: bool = False) -> None:
         if not checked(line).strip():
@@ -64,7 +64,10 @@ class _Conversation:
         signals.check()  # last, because the next line of input may never come
 
     def _prompt(self, rounds: list[Round]) -> Prompt:
-        """Old rounds are dropped to make room, unless the last one would not fit even then."""
+        """Return the prompt.
+
+        Old rounds are dropped to make room, unless the last round would not fit even then.
+        """
         model = self._session.model
         context = model.args.max_position_embeddings
 
@@ -79,7 +82,7 @@ class _Conversation:
                 return context
 
         most = len(rounds) - 1
-        before = min(self._n_dropped, most)  # /undo and /clear take rounds away
+        before = min(self._n_dropped, most)  # /undo and /clear remove rounds
         n = how_many_to_drop(length, before, most, context, self._query.max_tokens or MAX_TOKENS)
         try:
             prompt = without(n)
@@ -99,7 +102,7 @@ class _Conversation:
         return prompt
 
     def _retry(self) -> None:
-        """If no new reply begins, the old one stands."""
+        """Answer the last message again. If no new reply begins, the old one is kept."""
         rounds = self._rounds
         waiting = self._files
         self._rounds = rounds[:-1]
@@ -136,7 +139,7 @@ class _Conversation:
 
 
 def run(args: ChatSettings) -> int:
-    stdin()  # refuse a closed one before the model loads
+    stdin()  # refuse a closed stdin before the model loads
     given = gather(args)
     session = Session(args, given)
     session.tokenizer.encode_chat("?", args.system)  # with no chat template, refuse at once
@@ -155,7 +158,7 @@ def run(args: ChatSettings) -> int:
                 chat.obey(command[1], command[2] or "")
             else:
                 chat.send(line)
-        except InputError as error:  # the conversation stands, and a shorter message may fit
+        except InputError as error:  # the conversation is intact, and a shorter message may fit
             say(f"error: {error}")
     return chat.status
 
@@ -167,17 +170,17 @@ def _typed_lines() -> Iterator[str]:
         try:
             yield read()
         except KeyboardInterrupt:
-            signals.check()  # only Ctrl-C leaves a chat open
+            signals.check()  # Ctrl-C leaves the chat open, and any other signal ends it
         except EOFError:
             return
 
 
 def _editor() -> Callable[[], str]:
-    """Its history lasts for this chat, so nothing typed is written to disk."""
+    """Return a function that reads a message. Its history is kept in memory, never on disk."""
     from prompt_toolkit import PromptSession
     from prompt_toolkit.output import create_output
 
-    output = create_output(always_prefer_tty=True)  # stdout may be a file of the replies
+    output = create_output(always_prefer_tty=True)  # stdout may be redirected to a file
     return PromptSession[str]("> ", output=output).prompt
 
 

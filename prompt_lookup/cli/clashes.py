@@ -1,4 +1,4 @@
-"""Flags of one mode that conflict, or that need another. No flag is ever silently ignored."""
+"""Find flags that conflict, or that need another flag. No flag is ever silently ignored."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,14 +13,14 @@ _NEEDS = {
     "logprobs": "json batch",
     "prompt_cache_size": "prompt_cache",
 }
-# A flag, the reason why it excludes others, and those others.
+# Each entry is a flag, the reason why it excludes other flags, and those flags.
 _EXCLUDES = [
     ("raw", "uses no chat template", "system no_thinking chat_template_config prefill_response"),
     ("json_schema", "decides how the reply begins", "prefill_response"),
     ("distributed", "splits each cache, which then cannot be stored", "prompt_cache"),
     ("distributed", "needs an adapter merged in, as by mlx_lm.fuse", "adapter_path"),
 ]
-# The drafters that some flags work with. FILE.py:CLASS stands for a user's own.
+# The drafters that each flag works with. FILE.py:CLASS stands for a user's own drafter.
 _DRAFTERS = {
     "draft_model": "auto model",
     "remember": "auto",

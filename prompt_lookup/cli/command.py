@@ -1,4 +1,4 @@
-"""How a command runs and fails: one line on stderr, a non-zero exit and no traceback."""
+"""Run a command. Bad input gives one line on stderr, a non-zero exit and no traceback."""
 
 import argparse
 import atexit
@@ -20,10 +20,10 @@ from prompt_lookup.core.ranges import Range
 from prompt_lookup.system import signals
 
 INTERRUPTED = 130  # as a shell reports SIGINT
-PIPE_CLOSED = 141  # and SIGPIPE
-on_exit: list[Callable[[int], None]] = []  # told the status, after all else has been printed
-at_end = ExitStack()  # what must be done however the command ends
-on_idle: list[Callable[[], None]] = []  # a server, a batch or a chat does these between passes
+PIPE_CLOSED = 141  # as a shell reports SIGPIPE
+on_exit: list[Callable[[int], None]] = []  # called with the status, after all other output
+at_end = ExitStack()  # clean-up that runs however the command ends
+on_idle: list[Callable[[], None]] = []  # a server, a batch or a chat calls these between passes
 
 
 def run_idle_hooks() -> None:
@@ -38,7 +38,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def ranged(allowed: Range) -> Callable[[str], float]:
-    """An argparse type."""
+    """Return an argparse type that accepts numbers in the `allowed` range."""
 
     def number(text: str) -> float:
         if (value := allowed.kind(text)) not in allowed:
@@ -50,12 +50,16 @@ def ranged(allowed: Range) -> Callable[[str], float]:
 
 
 def command(function: Callable[[], int | None]) -> Callable[[], None]:
-    """Make a script's entry point, which exits with the function's status unless that is 0."""
+    """Decorate a script's entry point.
+
+    The process exits with the function's status if it is not 0.
+    """
     return wraps(function)(lambda: _run(function))
 
 
 def _run(function: Callable[[], int | None]) -> None:
-    # Imports and indexes make many lasting objects, and collecting among them only takes time.
+    # Imports and indexes create many long-lived objects, and garbage collection among them wastes
+    # time.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
     if sys.stderr is None:
@@ -63,8 +67,9 @@ def _run(function: Callable[[], int | None]) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     logging.getLogger("huggingface_hub").addFilter(lambda record: record.levelno >= logging.ERROR)
-    os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # its failures come to us as exceptions
-    # An M5 or a CUDA GPU would round float32 products to 10 bits, which looks like a bug of ours.
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # the hub's failures reach us as exceptions
+    # An M5 or a CUDA GPU would otherwise round float32 products to 10 bits, which looks like a
+    # decoding bug.
     os.environ.setdefault("MLX_ENABLE_TF32", "0")
     try:
         with showing_notes(), signals.handled_by():

@@ -17,7 +17,7 @@ _MEANING = {
 
 
 def compare(model: Target, tokenizer: Tokenizer, reply: Reply) -> None:
-    """Report on stderr, and fill in `reply.compare`."""
+    """Decode the reply again without drafts, report on stderr, and fill in `reply.compare`."""
     if reply.interrupted:
         return
     note("Decoding again without drafts...")

@@ -1,6 +1,6 @@
-"""A chat's history, and how much of it the model gets.
+"""A chat's history, and how much of it fits in the prompt.
 
-Each turn encodes the whole history afresh, so its reply is that of a new run. The decoder and
+Each turn encodes the whole history again, so its reply is the same as in a new run. The decoder and
 the drafter skip the prefix that they have seen. Dropping a turn changes that prefix, so when the
 context is nearly full, many turns are dropped at once.
 """
@@ -11,17 +11,20 @@ from typing import Any, NamedTuple
 
 from prompt_lookup.cli.texts import File, join, named
 
-_REPLY_S_SHARE = 4  # one part in this many of the free context is kept for a reply
+_REPLY_S_SHARE = 4  # the free context is divided by this to get the room for a reply
 
 
 class Round(NamedTuple):
     files: list[File]
     said: str
-    reply: dict[str, Any] | None = None  # as a message; none if it is still to come
+    reply: dict[str, Any] | None = None  # as a message; None until the model has answered
 
 
 def messages_of(rounds: list[Round], n_dropped: int) -> list[dict[str, Any]]:
-    """Without the first rounds, whose files go before the first message that is left."""
+    """Return the messages without the first `n_dropped` rounds.
+
+    The files of those rounds move to the first remaining message.
+    """
     n_files = sum(len(each.files) for each in rounds)
     files = [file for each in rounds[:n_dropped] for file in each.files]
     messages = []
@@ -36,9 +39,9 @@ def messages_of(rounds: list[Round], n_dropped: int) -> list[dict[str, Any]]:
 def how_many_to_drop(
     length: Callable[[int], int], n_dropped: int, most: int, context: int, max_tokens: int
 ) -> int:
-    """From `n_dropped` to `most` rounds, so that the last one has room for its reply.
+    """Return how many rounds to drop, from `n_dropped` to `most`, to leave room for a reply.
 
-    `length` gives the prompt's tokens without so many of the first rounds.
+    `length(n)` gives the prompt's length in tokens without the first n rounds.
     """
     now = length(n_dropped)
     if now + min(max_tokens, context // _REPLY_S_SHARE) <= context:

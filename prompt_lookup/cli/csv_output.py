@@ -53,7 +53,8 @@ class TableOutput(Output):
         self._table = at_end.enter_context(open(descriptor, "a+b"))  # noqa: SIM115
         is_tsv = name.lower().endswith(".tsv")
         self._delimiter = "\t" if is_tsv else (requests.delimiter or ",").replace("\t", ",")
-        self._encoding = "utf-8-sig" if requests.has_bom else "utf-8"  # Excel needs the mark
+        # Excel needs the byte-order mark
+        self._encoding = "utf-8-sig" if requests.has_bom else "utf-8"
 
         requests.store()
         self._records = {entry.number: _record(entry) for entry in requests.entries() if entry}

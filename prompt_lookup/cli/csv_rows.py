@@ -18,12 +18,12 @@ from prompt_lookup.cli.texts import LIMIT, MAX_BYTES
 from prompt_lookup.core.errors import InputError, reading
 
 _DELIMITERS = ",;\t|"
-_NO_DELIMITER = "\x1f"  # for one column, where a comma in a cell may have no quotes around it
+_NO_DELIMITER = "\x1f"  # for a single column, whose cells may hold unquoted commas
 _HEADER_WITHIN = 50  # rows
 
 
 class _SheetRow(NamedTuple):
-    line: int  # on which it begins
+    line: int  # the line on which the row begins
     cells: list[str]
 
 
@@ -33,7 +33,7 @@ class _QuotingError(InputError):
 
 class Sheet:
     def __init__(self, file: IO[bytes], name: str, pattern: Pattern) -> None:
-        """The file must be seekable, and stand at its start."""
+        """The file must be seekable, and positioned at its start."""
         csv.field_size_limit(MAX_BYTES)
         self._file = file
         self._start = file.tell()
@@ -82,9 +82,10 @@ class Sheet:
         raise InputError(f"{self._name} {cause}; {remedy}")
 
     def _has_stray_quotes(self) -> bool:
-        """Most TSV files have no quoting, and a cell in those may begin with a quote.
+        """Return True if this TSV file's quotes are plain text and not quoting.
 
-        As quoting, that is either an error, or it joins lines that are each a whole row.
+        Most TSV files have no quoting, and a cell in those may begin with a quote. Read as quoting,
+        that is either an error, or it joins lines that are each a whole row.
         """
         n_tabs = len(self._columns) - 1
         try:

@@ -18,7 +18,11 @@ _HEADER = re.compile(r'--- "?a/|\+\+\+ "?b/')
 
 
 def of(versions: Mapping[Document, bytes]) -> bytes:
-    """Its paths begin at the current folder, or at the nearest one above that has all files."""
+    """Return the diff.
+
+    Its paths are relative to the current folder, or to the nearest parent folder that contains all
+    the files.
+    """
     root = Path(os.path.commonpath([Path.cwd(), *(old.path.parent for old in versions)]))
     if root != Path.cwd():
         note(f"The diff applies from {root}")

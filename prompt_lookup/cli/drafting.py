@@ -1,4 +1,4 @@
-"""The drafter that the flags ask for."""
+"""Find the drafter that the flags select."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _OPTIONS = ("n_draft", "ngram_max", "ngram_min", "short_tail", "most_recent")
 def find_drafter(
     name: str, flags: Mapping[str, object]
 ) -> tuple[type[pl.Drafter], dict[str, object]]:
-    """The class that `--drafter` names, and those of the `flags` that were given for it."""
+    """Return the class that `--drafter` names, and the given `flags` that apply to it."""
     from prompt_lookup.drafters.factory import BUILT_IN, named_arguments
     from prompt_lookup.extensions.proposals import check_spelling
 
@@ -39,7 +39,7 @@ def find_drafter(
             f"and can require only model, tokenizer, {', '.join(_OPTIONS)}"
         ) from None
     if name in BUILT_IN:
-        kind(**options)  # it refuses sizes that make no sense
+        kind(**options)  # the constructor refuses invalid sizes
     return kind, options
 
 

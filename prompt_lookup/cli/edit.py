@@ -1,7 +1,7 @@
-"""`--edit`: have the model write each file or part out again with a change, and check the result.
+"""`--edit`: have the model rewrite each file or part with a change, and check the result.
 
-Nearly all of such a reply is a copy, which is where prompt lookup is fastest. A second try copies
-the first, so it costs little.
+Nearly all of such a reply is a copy, which is where prompt lookup is fastest. A retry copies the
+first try, so it costs little.
 """
 
 import shlex
@@ -31,7 +31,7 @@ from prompt_lookup.engine.reply import Reply
 from prompt_lookup.system import signals
 
 _GROWTH = 2  # the reply may have this many times the part's tokens
-_SPARE = 512  # and these more
+_SPARE = 512  # plus this many tokens
 
 
 class _Talk:
@@ -39,8 +39,8 @@ class _Talk:
 
     def __init__(self, given: Inputs, session: Session, part: Part) -> None:
         self.part = part
-        self.reply: Reply | None = None  # none while it is the model's turn
-        self.lines: list[str] | None = None  # the new ones, if the reply has them for certain
+        self.reply: Reply | None = None  # None until the model has answered
+        self.lines: list[str] | None = None  # the new lines, if the reply is unambiguous
         self._given = given
         self._session = session
         context = session.model.args.max_position_embeddings
@@ -49,7 +49,7 @@ class _Talk:
             f"the model's context of {context:,} tokens cannot hold {part.name} twice; edit a "
             f"smaller part, as in {name}:10-50 or {name}::FUNCTION, or use another --model"
         )
-        try:  # before the file is parsed, which takes long for a large one
+        try:  # check before parsing, which is slow for a large file
             session.tokenizer.check_length("\n".join(map(str.lstrip, part.lines)), context)
         except ContextFullError:
             raise too_long from None
@@ -64,7 +64,7 @@ class _Talk:
             raise too_long
 
     def _add(self, *turns: str) -> bool:
-        """Unless that would leave no room for a reply."""
+        """Append the turns. Return False if no reply would fit."""
         model = self._session.model
         try:
             prompt = self._session.encode(replace(self._query, messages=[*self._turns, *turns]))
@@ -84,7 +84,7 @@ class _Talk:
         return reply
 
     def complain(self, cause: str) -> bool:
-        """Returns False if there is no room for another try."""
+        """Tell the model what was wrong. Return False if there is no room for another try."""
         said = self._wording.opening + self._text.rstrip()
         if has_room := self._add(said, again(self.part, self._given.prompt, cause)):
             self.reply = None
@@ -97,9 +97,9 @@ class _Talk:
 
 @dataclass
 class _Failure:
-    talks: list[_Talk]  # those that another try may mend
-    cause: str  # for the model
-    error: str  # for the user
+    talks: list[_Talk]  # the parts that a retry may fix
+    cause: str  # the explanation for the model
+    error: str  # the message for the user
     diff: bytes = b""
 
     @property
@@ -114,9 +114,9 @@ class _Edit:
     instruction: str
     talks: list[_Talk]
     as_seen: Callable[[str], str]
-    diff: bytes = b""  # the one that was shown
+    diff: bytes = b""  # the diff that was shown
     written: bool = False
-    refuted: dict[bytes, _Failure] = field(default_factory=dict)  # by the check, by their diffs
+    refuted: dict[bytes, _Failure] = field(default_factory=dict)  # failed checks, by diff
 
     def show(self, diff: bytes) -> None:
         if diff != self.diff and not self.args.json:
@@ -124,7 +124,7 @@ class _Edit:
         self.diff = diff
 
     def settle(self) -> _Failure | None:
-        """Judge the replies as they stand, and write them if that is asked for."""
+        """Judge the current replies, and write them if the flags or the user allow it."""
         if unclear := [talk for talk in self.talks if talk.lines is None]:
             return _unclear(unclear)
         versions = {}
@@ -139,8 +139,8 @@ class _Edit:
         diff = diffs.of(versions)
         can_ask = _is_at_a_terminal() and not self.args.json
         can_ask = can_ask and all(map(saving.is_writable, versions))
-        questions = []  # what needs a yes
-        remarks = []  # what the flags have allowed
+        questions = []  # findings that need the user's confirmation
+        remarks = []  # findings that the flags have allowed
         for old in dict.fromkeys(talk.part.document for talk in self.talks):
             found = self._findings(old, versions.get(old))
             needs_leave = found.doubts + ([] if self.args.allow_deletions else found.losses)
@@ -173,7 +173,7 @@ class _Edit:
         return _Failure(self._about(old), cause, error, diff)
 
     def _idle(self, versions: dict[Document, bytes]) -> list[_Talk]:
-        """The parts that stay as they are, in files that change elsewhere."""
+        """Return the unchanged parts of files that change elsewhere."""
         return [x for x in self.talks if x.part.document in versions and x.lines == x.part.lines]
 
     def _about(self, document: Document) -> list[_Talk]:
@@ -218,7 +218,7 @@ class _Edit:
         return None
 
     def _check(self, backup: backups.Backup) -> checking.FailedCheck | None:
-        """Unless the check passes, this takes the edit back."""
+        """Run the user's check, and revert the edit unless it passes."""
         assert self.args.check
         failed: checking.FailedCheck | None = checking.FailedCheck("was interrupted", "")
         try:
@@ -239,7 +239,7 @@ class _Edit:
 
 
 def _is_at_a_terminal() -> bool:
-    """Only someone who sees the diff there is asked."""
+    """Return True if the user sees the diff in a terminal, and so can be asked to confirm."""
     return all(stream and stream.isatty() for stream in (sys.stdin, sys.stdout, sys.stderr))
 
 
@@ -259,11 +259,11 @@ def run(args: EditSettings) -> int:
     require_text(given.prompt)
     parts = open_parts(args)
     session = Session(args, given)
-    # All the prompts come first, so that a part that is too long is refused at once.
+    # Build all the prompts first, so that a part that is too long is refused at once.
     talks = [_Talk(given, session, part) for part in parts]
     edit = _Edit(args, given.prompt, talks, cache(partial(_as_seen, session.tokenizer)))
     replies: dict[_Talk, Reply] = {}
-    # Without a check, a retry gets a wrong edit past the guards as often as it mends one.
+    # Without a check, a retry gets a wrong edit past the guards as often as it fixes one.
     retries = int(bool(args.check)) if args.retries is None else args.retries
     tries = 0
     worst = None
@@ -297,7 +297,9 @@ def run(args: EditSettings) -> int:
 
 
 def _as_seen(tokenizer: Tokenizer, line: str) -> str:
-    """The line after a trip through the tokenizer, which may not spell every character."""
+    """Return the line after encoding and decoding, which may lose characters that the tokenizer
+    lacks.
+    """
     if line.isascii() and line.isprintable():
         return line
     return tokenizer.decode(tokenizer.encode(f"a\n{line}\na", bos=False)).lstrip()[2:-2]

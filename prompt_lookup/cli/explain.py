@@ -1,4 +1,4 @@
-"""One pass, drawn for `--explain`."""
+"""Draw one pass as text, for `--explain`."""
 
 from __future__ import annotations
 
@@ -18,16 +18,17 @@ def green(text: str, color: bool) -> str:
 def explain(
     number: int, step: pl.Step, before: Sequence[int], tokenizer: pl.Tokenizer, color: bool
 ) -> Iterator[str]:
-    """The lines for pass `number`, which continued the tokens `before`."""
+    """Yield the lines that explain pass `number`, which continued the tokens in `before`."""
     draft = step.draft
     lead = tokenizer.encode("a", bos=False)  # keeps a leading space from being dropped
 
     def spell(ids: Sequence[int]) -> str:
         text = tokenizer.decode([*lead, *ids])[len(tokenizer.decode(lead)) :]
-        return repr(text) if text else " ".join(f"<{i}>" for i in ids)  # repr spells out controls
+        # repr escapes control characters
+        return repr(text) if text else " ".join(f"<{i}>" for i in ids)
 
     def quote(ids: Sequence[int]) -> str:
-        """Text in quotes, and control tokens by their bare names."""
+        """Return text in quotes, and control tokens by their names without quotes."""
         words = []
         for name, run in groupby(ids, tokenizer.control_name):
             words += [escape_controls(name) for _ in run] if name else [spell(list(run))]
@@ -43,7 +44,7 @@ def explain(
 
     def branches(row: int, indent: str) -> Iterator[str]:
         for child in (siblings := children(row)):
-            run = [child]  # guesses that follow one another share a line
+            run = [child]  # a chain of guesses is shown on one line
             while len(after := children(run[-1])) == 1:
                 run += after
             fork, stem = ("└ ", "  ") if child == siblings[-1] else ("├ ", "│ ")
@@ -54,7 +55,7 @@ def explain(
     context = quote(before[-min(draft.matched or 4, 12) :])
     if draft.matched:
         yield f"pass {number}: a match of length {draft.matched}, ending in {context}"
-    elif draft.tokens and not draft.reason:  # its drafter does not say what it matched
+    elif draft.tokens and not draft.reason:  # the drafter does not report what it matched
         yield f"pass {number}: after {context}"
     else:
         yield f"pass {number}: {'no match, after' if number else 'the prompt, ending in'} {context}"

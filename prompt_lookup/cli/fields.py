@@ -14,7 +14,10 @@ _TYPO = 0.8  # a phrase that is this similar to one of a record's keys was meant
 
 
 class Pattern:
-    """Whatever is in braces is a field, apart from JSON, and phrases that are no record's key."""
+    """A prompt with fields.
+
+    Any text in braces is a field, except JSON and phrases that match no record's key.
+    """
 
     def __init__(self, prompt: str) -> None:
         self._prompt = prompt
@@ -22,11 +25,14 @@ class Pattern:
         self.phrases = [name for name in self.fields if _PHRASE.fullmatch(name)]
 
     def learn(self, keys: Collection[str]) -> None:
-        """A phrase that resembles one of these keys is a field from now on, for every record."""
+        """Treat each phrase that resembles one of these keys as a field, for all later records."""
         self.phrases = [x for x in self.phrases if not _resembles(x, tuple(keys))]
 
     def missing(self, keys: Collection[str]) -> str | None:
-        """Return a field that a record with these keys cannot fill. It must fill at least one."""
+        """Return a field that a record with these keys cannot fill, or None.
+
+        A record must fill at least one field.
+        """
         absent = [name for name in self.fields if _key_for(name, keys) is None]
         needed = [name for name in absent if name not in self.phrases]
         if needed:
@@ -61,5 +67,5 @@ def _resembles(phrase: str, keys: tuple[str, ...]) -> bool:
 
 
 def listed(keys: Collection[str]) -> str:
-    """For a message."""
+    """Format the keys as fields, for an error message."""
     return ", ".join(f"{{{key}}}" for key in keys if key)[:300]

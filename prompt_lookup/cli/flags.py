@@ -56,7 +56,8 @@ def parse(arguments: list[str] | None = None) -> Settings:
     parser = Parser(add_help=False, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"mlx-prompt-lookup {__version__}")
     for field in _ALL_FIELDS.values():
-        _add_flag(parser.add_argument, field, default=SUPPRESS)  # so that we see what was given
+        # so that only the given flags are set
+        _add_flag(parser.add_argument, field, default=SUPPRESS)
     namespace, rest = parser.parse_known_args(arguments)
     given = vars(namespace)
     given |= {name: tuple(value) for name, value in given.items() if isinstance(value, list)}

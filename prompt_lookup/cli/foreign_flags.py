@@ -1,4 +1,4 @@
-"""What to tell someone who gives one of mlx-lm's flags that we do not take."""
+"""Explain what to use in place of each mlx-lm flag that we do not accept."""
 
 _INSTEAD = {
     "--ignore-chat-template": "--raw",

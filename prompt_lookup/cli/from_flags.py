@@ -1,4 +1,4 @@
-"""The objects that the flags ask for: a drafter, a prompt cache and an engine."""
+"""Build the drafter, the prompt cache and the engine that the flags describe."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -27,7 +27,10 @@ def drafter(args: DecodingSettings, given: Inputs, model: Runner, tokenizer: Tok
 def prompt_cache(
     args: DecodingSettings, model: Runner, checkpoints: Sequence[int] = ()
 ) -> LastCache:
-    """For a decoder. It is saved between a chat's replies, and however the command ends."""
+    """Return a decoder's prompt cache.
+
+    It is saved between a chat's replies, and when the command ends for any reason.
+    """
     if not (store := _prompt_store(args, model)):
         return LastCache()
     last_cache = StoredLastCache(store)

@@ -111,7 +111,7 @@ def _note_surprises(
     if args.draft_from and args.drafter != "none" and drafter.add_source is pl.Drafter.add_source:
         note_later(f"--draft-from has no effect, since {drafter.__name__} has no add_source.")
     by_name = {"/dev/stdin", "/dev/fd/0"} & {*input_paths(vars(args))}
-    is_used = stdin_readers(vars(args)) or by_name or args.distributed  # mlx.launch pipes to it
+    is_used = stdin_readers(vars(args)) or by_name or args.distributed  # mlx.launch pipes to stdin
     if not is_used:  # a pipe may be slow to fill, so it is checked as late as possible
         message = "The model has not seen what is on stdin; add --file - to give it that."
         note_later(message, texts.stdin_has_input)

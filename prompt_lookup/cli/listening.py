@@ -13,7 +13,7 @@ def api_key(args: ServeSettings) -> str | None:
 
 
 def listen(args: ServeSettings) -> socket.socket:
-    """Take the port now, so that a refusal does not wait for the model to load."""
+    """Bind the port now, so that an error is reported before the model loads."""
     require("--serve", "server", "starlette", "uvicorn", "pydantic", "llguidance")
     if args.api_key is not None and not args.api_key.strip():
         raise InputError("--api-key is empty; give it a long random text")

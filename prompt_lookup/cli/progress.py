@@ -5,12 +5,12 @@ from time import monotonic
 
 from prompt_lookup.cli.stderr import is_quiet, note, to_stderr
 
-_LOG_INTERVAL = 10  # seconds between two lines, where they cannot overwrite each other
+_LOG_INTERVAL = 10  # seconds between lines, when they cannot overwrite each other
 _ESTIMATE_AFTER = 2  # seconds; an earlier estimate would be mostly noise
 
 
 class Progress:
-    """Create it when the work begins."""
+    """Shows progress and the time remaining. Create it when the work begins."""
 
     def __init__(self, may_overwrite: bool = True) -> None:
         self._overwrites = may_overwrite and sys.stderr.isatty() and not is_quiet()

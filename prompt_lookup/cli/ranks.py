@@ -1,4 +1,4 @@
-"""`--distributed`: how the ranks start, and how they all end if one does."""
+"""`--distributed`: start the ranks, and end all of them when one ends."""
 
 from __future__ import annotations
 
@@ -22,12 +22,15 @@ if TYPE_CHECKING:
     from prompt_lookup.core.runner import Runner
     from prompt_lookup.runners.ranks.link import Link
 
-_GRACE = 3  # seconds that the main thread gets to save its work and end by itself
+_GRACE = 3  # seconds that the main thread gets to save its work and exit
 _first_to_end = threading.Lock()
 
 
 def join(settings: ModelSettings) -> None:
-    """On rank 0 this returns. The other ranks read no input, and work for it until it ends."""
+    """Connect the ranks.
+
+    Only rank 0 returns: the others read no input, and follow it until it ends.
+    """
     if not settings.distributed:
         return
     from prompt_lookup.runners.ranks.mirror import follow
@@ -67,7 +70,11 @@ def _link() -> Link:
 
 
 def _end_all(status: int) -> None:
-    """This comes after any error is printed, since mlx.launch kills us once another rank fails."""
+    """Stop the other ranks.
+
+    This runs after any error is printed, because mlx.launch kills rank 0 as soon as another rank
+    fails.
+    """
     if status == INTERRUPTED:
         say("Interrupted, so all ranks stop.")
     _link().close(status)
@@ -81,16 +88,18 @@ def _lost(why: str) -> NoReturn:
     assert main.ident
     signal.pthread_kill(main.ident, signal.SIGUSR1)
     sleep(_GRACE)
-    os._exit(1)  # it is stuck within MLX
+    os._exit(1)  # the main thread is stuck inside MLX
 
 
 def _signals_end_at_once() -> AbstractContextManager[None]:
-    """Python runs no signal handler while MLX waits for another rank."""
+    """Let signals end the process directly, since Python runs no handler while MLX waits for a
+    rank.
+    """
     return signals.handled_by(signal.SIG_DFL)
 
 
 def _hide_mlx_s_complaints() -> None:
-    """Its C++ prints a dozen lines for one lost rank. `mlx.launch --verbose` keeps them."""
+    """Hide the dozen lines that MLX prints for one lost rank. `mlx.launch --verbose` keeps them."""
     if not os.environ.get("MLX_RING_VERBOSE") and sys.stderr is sys.__stderr__:
         sys.stderr = open(os.dup(2), "w", buffering=1, errors="backslashreplace")  # noqa: SIM115
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)

@@ -1,4 +1,4 @@
-"""`--remember`: when the memory is saved. The file itself is in drafters/stored/memory.py."""
+"""`--remember`: decide when to save the memory. drafters/stored/memory.py handles the file."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from prompt_lookup.core.errors import InputError
 if TYPE_CHECKING:
     from prompt_lookup.drafters.memory import Memory
 
-_PAUSE = 10  # seconds between two saves, at the least
+_PAUSE = 10  # the minimum number of seconds between saves
 
 
 def open_memory(path: str | None, tokenizer: pl.Tokenizer) -> Memory:
-    """It is saved when the command ends, also by a signal, and every few seconds while it runs."""
+    """Load the memory. It is saved every few seconds, and when the command ends for any reason."""
     memory = pl.load_memory(tokenizer, path)
     due = 0.0
     if path is None:
@@ -29,7 +29,7 @@ def open_memory(path: str | None, tokenizer: pl.Tokenizer) -> Memory:
             try:
                 memory.save()
                 due = monotonic() + _PAUSE
-            except InputError as error:  # replies go on, and it is tried again at the end
+            except InputError as error:  # replies continue, and the save is retried at the end
                 say(f"error: {error}")
                 due = float("inf")
 

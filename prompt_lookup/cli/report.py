@@ -1,4 +1,4 @@
-"""`--report`: what measuring/survey.py finds, as a page of Markdown or as JSON."""
+"""`--report`: print the results of measuring/survey.py as Markdown or JSON."""
 
 import json
 import os
@@ -53,7 +53,7 @@ def run(args: ReportSettings) -> int:
 
 
 def _public_name(name: str) -> str:
-    """A folder's name may be private, so only a repo's is given."""
+    """Return the name of a repo, or a placeholder for a folder, whose name may be private."""
     is_repo = re.fullmatch(r"[\w.-]+/[\w.-]+", name) and not os.path.lexists(name)
     return name if is_repo else "a local folder"
 
@@ -67,7 +67,10 @@ def _describe(args: ReportSettings, model: Runner) -> dict[str, Any]:
 
 
 def _peers(args: ReportSettings) -> dict[str, Any]:
-    """Without a GPU, mlx-lm takes minutes for one reply, and says nothing about a Mac."""
+    """Return mlx-lm as a peer if there is a GPU.
+
+    On a CPU it takes minutes for one reply, which says nothing about a Mac.
+    """
     if args.distributed or not (find_spec("mlx_lm") and machine.has_gpu()):
         return {}
     if 2.5 * mx.get_active_memory() > 0.7 * 2**30 * machine.details()["memory_gb"]:

@@ -1,4 +1,4 @@
-"""A reply's statistics, as a line or as JSON."""
+"""Print a reply's statistics, as a line or as JSON."""
 
 import json
 import os
@@ -27,13 +27,16 @@ def print_json(args: ReplySettings, reply: Reply, **more: object) -> None:
 
 
 def provenance(args: DecodingSettings, **choices: Any) -> dict[str, Any]:
-    """What made a reply, for its JSON. `choices` are those that may differ from reply to reply."""
+    """Return the JSON keys that say what produced a reply.
+
+    `choices` are the settings that may differ from reply to reply.
+    """
     made_by = {"model": args.model or default_model(), "drafter": args.drafter, **choices}
     return made_by | {"versions": versions(), "hardware": hardware()}
 
 
 def print_results(args: ReplySettings, model: Target, tokenizer: Tokenizer, reply: Reply) -> None:
-    """All that follows a reply's text: the statistics, and what some flags add."""
+    """Print what follows a reply's text: the statistics, and any output that flags have requested."""
     _print_statistics(args, reply)
     if reply.flaw:
         say(f"error: {reply.flaw}")
@@ -46,7 +49,7 @@ def print_results(args: ReplySettings, model: Target, tokenizer: Tokenizer, repl
 
 
 def _write_trace(args: ReplySettings, tokenizer: Tokenizer, reply: Reply) -> None:
-    """In a chat or an edit of several parts, each reply's page replaces the last."""
+    """Write the trace page. In a chat or an edit of several parts, each page replaces the last."""
     assert args.trace
     name = str(args.model or default_model())
     about: dict[str, Any] = {"drafter": os.path.basename(args.drafter)}

@@ -1,4 +1,4 @@
-"""One reply as it arrives: its text on stdout, and all else on stderr."""
+"""Print one reply as it arrives: its text on stdout, and everything else on stderr."""
 
 from __future__ import annotations
 
@@ -28,7 +28,10 @@ _LONG_PROMPT = 500  # tokens
 
 
 class Screen:
-    """A signal ends the `with` block after the current pass, and keeps the reply so far."""
+    """Prints one reply.
+
+    A signal ends the `with` block after the current pass, and the reply so far is kept.
+    """
 
     def __init__(
         self, args: ReplySettings, model: Runner, tokenizer: pl.Tokenizer, request: Request
@@ -49,14 +52,16 @@ class Screen:
         self._passes = 0
         self._withheld: list[Span] = []  # with --explain, the text is printed only at the end
         self._prints_text = not args.json and args.mode != "edit"
-        # A chat's answers and a schema's JSON are all that stdout gets. A thought goes to stderr.
+        # In a chat or under a schema, stdout gets only the answer. The model's thinking goes to
+        # stderr.
         is_chat = args.mode == "chat"
         is_sorted = is_chat or reply.request.has_schema
         self._splitter = Splitter(reply.request.reply_format if is_sorted else None)
-        self._unsorted = ""  # text that the splitter has taken, and not given back yet
-        self._guessed: list[bool] = []  # for each character of that
+        self._unsorted = ""  # text that the splitter has received and not yet returned
+        self._guessed: list[bool] = []  # for each character of `_unsorted`
         self._in_thought = False
-        # Breaking off a pass spoils the cache. A chat needs it again, so there we end the pass.
+        # Interrupting a pass corrupts the cache. A chat needs the cache again, so it finishes the
+        # pass.
         self._deferred = signals.deferred(lambda: is_chat or bool(reply.picks))
 
     def __enter__(self) -> Screen:
@@ -66,7 +71,7 @@ class Screen:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> bool:
         self._deferred.__exit__(None, None, None)
         self._transcriber.flush()
-        self._generation = None  # or whoever keeps the reply would keep its cache too
+        self._generation = None  # otherwise keeping the reply would keep its cache in memory
         self._progress.clear()
         if self.reply.picks and self._prints_text:
             self._write(self._withheld, "stop")
@@ -74,7 +79,7 @@ class Screen:
         return kind is KeyboardInterrupt
 
     def show(self, step: pl.Step) -> None:
-        """Print a pass's text. A device that works ahead gets its next pass first."""
+        """Print a pass's text. On an asynchronous device, the next pass is started first."""
         assert self._generation
         is_first = not self.reply.picks
         if is_first:  # restoring a stored prefix takes time too
@@ -86,7 +91,7 @@ class Screen:
             signals.check()
 
     def on_wait(self, generation: Generation) -> None:
-        """The device has read a chunk of the prompt, or is busy with a pass."""
+        """Use the time after a chunk of the prompt, or while the device is busy with a pass."""
         self._generation = generation
         if generation.in_prefill:
             self.reply.cached_tokens = generation.cached_tokens
@@ -103,8 +108,8 @@ class Screen:
             signals.check()
 
     def _show_piece(self, piece: pl.Piece | Exception) -> None:
-        """It has been added to the reply already."""
-        assert not isinstance(piece, Exception)  # only the engine passes errors on so
+        """Print a piece that has already been added to the reply."""
+        assert not isinstance(piece, Exception)  # only the engine delivers errors this way
         args = self._args
         reply = self.reply
         release_notes()

@@ -1,4 +1,4 @@
-"""`--serve`: what it prints. The server is in prompt_lookup/server/."""
+"""`--serve`: start the server in prompt_lookup/server/, and print its address and log."""
 
 import json
 from ipaddress import ip_address
@@ -44,7 +44,8 @@ def run(args: ServeSettings) -> int:
         run_idle_hooks()
 
     engine = from_flags.engine(args, given, model, tokenizer)
-    # A signal waits for the end of a pass. Raised within one, a library might swallow it.
+    # Signals are handled between passes, because a library might swallow an exception that is
+    # raised inside one.
     with never_waiting_for_stderr(), signals.deferred():
         serve(engine, options, listener, announce, between_passes)
     return INTERRUPTED

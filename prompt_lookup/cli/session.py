@@ -13,7 +13,7 @@ from prompt_lookup.extensions.decoder import ExtendedDecoder
 
 
 class Session:
-    """All replies share one decoder, so each prefills only the new part of its prompt."""
+    """A model and one decoder for several replies, so that each prefills only its new text."""
 
     def __init__(self, args: ReplySettings, given: Inputs) -> None:
         self.model, self.tokenizer = load_model(args)

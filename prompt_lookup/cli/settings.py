@@ -26,7 +26,10 @@ def spelt(name: str) -> str:
 
 
 def flag(default: object, metavar: str | None, help: str, **options: object) -> Any:
-    """A field that is a flag too. `options` are argparse's, and `aliases` are other spellings."""
+    """Declare a dataclass field that is also a flag.
+
+    `options` go to argparse, except `aliases`, which lists other spellings.
+    """
     return field(default=default, metadata={"metavar": metavar, "help": help, **options})
 
 
@@ -35,7 +38,10 @@ def switch(help: str) -> Any:
 
 
 def number(default: float | None, allowed: Range | str, help: str, **options: object) -> Any:
-    """`allowed` is a range, or the name of the `Query` setting that validates the value."""
+    """Declare a numeric flag.
+
+    `allowed` is a range, or the name of the `Query` setting that validates the value.
+    """
     help += f" (default: {default:g})" if default else ""
     parse = _setting(allowed) if isinstance(allowed, str) else ranged(allowed)
     return flag(default, "N", help, type=parse, **options)
@@ -65,7 +71,7 @@ def _path(text: str) -> str:
 
 
 def _bias(text: str) -> dict[str, float]:
-    """ID=AMOUNT, or a JSON object of those, as the server takes it."""
+    """Parse ID=AMOUNT, or a JSON object of ids and amounts as the server accepts."""
     with suppress(ValueError, AttributeError, RecursionError):
         token, _, amount = text.partition("=")
         bias = json.loads(text) if text.lstrip().startswith("{") else {token: float(amount)}
@@ -75,7 +81,7 @@ def _bias(text: str) -> dict[str, float]:
 
 
 def _origins(text: str) -> list[str]:
-    """A browser sends no path, and no capitals."""
+    """Parse a list of origins into the form that browsers send: in lower case, with no path."""
     origins = [each.strip().rstrip("/").lower() for each in text.split(",")]
     if not all(re.fullmatch(r"\*|[a-z][a-z+.-]*://[^/\s*]+", each) for each in origins):
         raise ArgumentTypeError("give each as http://localhost:3000, with no path")
@@ -385,7 +391,7 @@ class UndoSettings(Settings):
     undo: str = flag(None, "PATH", "take back the last edit [of PATH]", nargs="?", const="")
 
 
-# The first mode whose flag is given is the one that runs.
+# The first mode in this list whose flag is given runs.
 MODES = (
     UndoSettings,
     ServeSettings,

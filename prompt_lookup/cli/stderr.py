@@ -1,4 +1,4 @@
-"""All that a command says besides its reply: errors, notes and progress."""
+"""Everything that a command prints on stderr: errors, notes and progress."""
 
 import logging
 import os
@@ -18,7 +18,7 @@ _backlogs: list[Queue[str]] = []
 
 
 def escape_controls(text: str) -> str:
-    """Spell out control characters, so that a terminal shows them and does not obey them."""
+    """Escape control characters, so that a terminal displays them instead of acting on them."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda m: f"\\x{ord(m[0]):02x}", text)
 
 
@@ -32,19 +32,21 @@ def to_stderr(text: str) -> None:
         sys.stderr.flush()
     except BrokenPipeError:
         raise
-    except OSError:  # a full log is no reason to lose the reply
+    except OSError:  # a full log must not cost the user the reply
         discard(sys.stderr)
 
 
 @contextmanager
 def never_waiting_for_stderr() -> Iterator[None]:
-    """For a server. A thread writes its log, and lines that nobody reads in time are dropped."""
+    """Write stderr from a thread, and drop lines that nobody reads in time, so that a server never
+    blocks.
+    """
     backlog: Queue[str] = Queue(_MOST_LINES_WAITING)
     descriptor = sys.stderr.fileno()
 
     def write_all() -> None:
         while text := backlog.get():
-            with suppress(OSError):  # not through sys.stderr, whose lock the exit would wait for
+            with suppress(OSError):  # avoid sys.stderr, whose lock would delay the exit
                 os.write(descriptor, text.encode(sys.stderr.encoding, "backslashreplace"))
 
     writer = Thread(target=write_all, name="log", daemon=True)
@@ -59,17 +61,17 @@ def never_waiting_for_stderr() -> Iterator[None]:
 
 
 def say(message: str) -> None:
-    """One line on stderr."""
+    """Print one line on stderr."""
     to_stderr(escape_controls(" ".join(message.splitlines())) + "\n")
 
 
 def note(message: str) -> None:
-    """One line on stderr, unless `--quiet`."""
+    """Print one line on stderr, unless `--quiet` is set."""
     _log.info(message)
 
 
 def note_later(message: str, still_holds: Callable[[], bool] = lambda: True) -> None:
-    """A note that waits until the reply has begun, so that a refusal stays a single line."""
+    """Print a note once the reply has begun, so that an error before then remains the only line."""
     _waiting_notes.append((message, still_holds))
 
 
@@ -97,7 +99,7 @@ class _Notes(logging.Handler):
 
 @contextmanager
 def showing_notes() -> Iterator[None]:
-    """Print the library's notes too."""
+    """Print the library's log messages as notes, within this context."""
     _log.addHandler(handler := _Notes())
     _log.setLevel(logging.INFO)
     try:

@@ -1,4 +1,4 @@
-"""Figures as Markdown."""
+"""Format figures as Markdown tables."""
 
 from collections.abc import Sequence
 from statistics import median
@@ -15,5 +15,5 @@ def print_table(table: Table) -> None:
 
 
 def spread(values: Sequence[float], digits: int = 2) -> str:
-    """The median, and the range."""
+    """Format the median and the range of the values."""
     return f"{median(values):.{digits}f} ({min(values):.{digits}f}-{max(values):.{digits}f})"

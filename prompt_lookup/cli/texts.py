@@ -1,4 +1,4 @@
-"""The user's text: from files, from stdin and from the command line."""
+"""Read the user's text from files, from stdin and from the command line."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ LIMIT = f"{MAX_BYTES // 10**6} MB"
 
 
 def read_bytes(path: str, room: int = MAX_BYTES) -> bytes:
-    """The bytes of a file, or of stdin if the path is `-`."""
+    """Return the bytes of a file, or of stdin if the path is `-`."""
     with reading(path, "name a text file that you can read"):
         if path == "-":
             return _within(stdin().read(room + 1), "stdin", room)
@@ -36,7 +36,7 @@ def _within(data: bytes, name: str, room: int) -> bytes:
 
 
 def as_text(data: bytes, name: str) -> str:
-    """Without a byte-order mark, and with every line end as a line feed."""
+    """Decode the bytes, remove any byte-order mark, and convert line endings to line feeds."""
     name = "stdin" if name == "-" else name
     with reading(name, "give plain text, saved as UTF-8"):
         text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
@@ -46,7 +46,7 @@ def as_text(data: bytes, name: str) -> str:
 
 
 class File(NamedTuple):
-    """One that the model is to read."""
+    """A file that is attached to the prompt."""
 
     path: str
     text: str
@@ -81,7 +81,9 @@ def read_utf8(path: str) -> bytes:
 
 
 def named(files: Sequence[File], among: int) -> list[str]:
-    """Their texts. If the model gets several files in all, it is told which is which."""
+    """Return the files' texts, each with its name if the prompt has several files (`among`) in
+    total.
+    """
     if among < 2:
         return [file.text for file in files]
     return [f"File: {file.name}\n{file.text}" for file in files if file.text.strip()]
@@ -106,7 +108,10 @@ def stdin() -> BinaryIO:
 
 
 def stdin_has_input() -> bool:
-    """Whether something waits there now. It is not read: shell loops rely on that."""
+    """Return True if input is waiting on stdin.
+
+    Nothing is read, because shell loops rely on that.
+    """
     with suppress(InputError, OSError):
         found = os.fstat(stdin().fileno())
         if stat.S_ISFIFO(found.st_mode):
@@ -116,19 +121,22 @@ def stdin_has_input() -> bool:
 
 
 def read_lines() -> Iterator[str]:
-    """Stdin's lines, as they arrive."""
+    """Yield the lines of stdin as they arrive."""
     while line := stdin().readline(MAX_BYTES + 1):
         yield as_text(_within(line, "stdin", MAX_BYTES), "stdin").rstrip("\n")
 
 
 def checked(text: str) -> str:
-    """Python passes undecodable arguments on as surrogates, which no tokenizer takes."""
+    """Refuse an argument that is not valid UTF-8.
+
+    Python represents its bytes as surrogates, which no tokenizer accepts.
+    """
     with reading("the text", "give it as UTF-8"):
         text.encode()
     return text
 
 
 def join(parts: Sequence[str]) -> str:
-    """One message, with a blank line between its parts."""
+    """Join the parts into one message, with a blank line between them."""
     parts = [part for part in parts if part]
     return "\n\n".join([part.rstrip("\n") for part in parts[:-1]] + parts[-1:])

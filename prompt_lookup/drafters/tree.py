@@ -36,8 +36,7 @@ class Tree:
     def __init__(
         self, predictor: Predictor, limits: Limits, advice: Mapping[Context, Probs]
     ) -> None:
-        """`advice` holds a draft model's probabilities for some paths, and overrides the predictor.
-        """
+        """`advice` holds a draft model's probabilities for some paths, and overrides the predictor."""
         self._predictor = predictor
         self._limits = limits
         self.advice = advice

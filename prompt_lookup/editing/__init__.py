@@ -1,1 +1,1 @@
-"""Changing files with a model: what it is asked, what it answered, and whether that is safe."""
+"""Edit files with a model: build the prompt, read the reply, and check that the change is safe."""

@@ -1,12 +1,12 @@
-"""The old text of every edit, so that a failed check, a kill or `--undo` can bring it back.
+"""Back up the old text of every edit, to restore it after a failed check, a kill or `--undo`.
 
-Each edit has a private folder in the user's state folder. That holds the old text of each file, and
-a list of entries in JSON: the file's `path`, the name of its `old` text, the SHA-256 of its `new`
-text, and perhaps its `mode`. The list is called `journal` while the edit may yet be taken back by
-itself, and `written` from then on. This is format version 1, and later releases will read it.
+Each edit has a private folder in the user's state folder. It holds the old text of each file, and a
+JSON list of entries: the file's `path`, the name of its `old` text, the SHA-256 of its `new` text,
+and optionally its `mode`. The list is named `journal` while the edit may still be reverted
+automatically, and `written` afterwards. This is format version 1, and later releases will read it.
 
-A file gets its old text back only while it holds exactly what we wrote there, or what a check that
-passed, such as a formatter, made of that.
+A file is restored only while it holds exactly what we wrote there, or what a passing check, such as
+a formatter, made of that.
 """
 
 import hashlib
@@ -60,7 +60,7 @@ def _is_among(path: Path, others: Collection[Path]) -> bool:
 
 @contextmanager
 def locked(paths: Collection[Path]) -> Iterator[None]:
-    """Keep other runs away from these files. The paths are real ones, with no links in them."""
+    """Lock these files against other runs. The paths must be resolved, with no symbolic links."""
     with ExitStack() as locks:
         for key, path in sorted({_key(path): path for path in paths}.items()):
             lock = _state_folder("locks") / _hash(os.fsencode(key))
@@ -71,7 +71,7 @@ def locked(paths: Collection[Path]) -> Iterator[None]:
             except BlockingIOError:
                 raise InputError(f"another run is editing {path}; wait for it to end") from None
             except OSError:
-                continue  # then no backup can be written either, and so no file will be
+                continue  # no backup can be written either, so no file will be changed
         yield
 
 
@@ -106,13 +106,15 @@ class Backup:
         self.paths = [entry.path for entry in self.entries]
 
     def keep(self) -> None:
-        """The edit stands, and from now on only `--undo` takes it back."""
+        """Commit the edit. From now on, only `--undo` reverts it."""
         os.utime(self._listing)
         self._listing = self._listing.rename(self._folder / "written")
         _remove_aged_out()
 
     def accept_changes(self) -> None:
-        """Let `--undo` take back the files as they are now, after a check has reformatted them."""
+        """Record the files as they are now, so that `--undo` works after a check has reformatted
+        them.
+        """
         records = json.loads(self._listing.read_bytes())
         for record, entry in zip(records, self.entries, strict=True):
             if (now := entry.now()) is not None:
@@ -124,7 +126,11 @@ class Backup:
         return [entry for entry in self.entries if not (entry.is_old or entry.is_ours)]
 
     def restore(self) -> list[OldFile]:
-        """Returns the files that someone else has changed. Those stay, and so does the backup."""
+        """Restore the old texts.
+
+        Return the files that someone else has changed since the edit: those are left alone, and the
+        backup is kept.
+        """
         versions = {}
         for entry in self.entries:
             if (now := entry.now()) is not None and _hash(now) == entry.new_hash:
@@ -140,9 +146,9 @@ class Backup:
         return changed
 
     def bring_back_missing_files(self) -> None:
-        """A user's check may even have removed one."""
+        """Recreate any edited file that the user's check has deleted."""
         for entry in self.entries:
-            with suppress(OSError):  # it is there, or its folder is not
+            with suppress(OSError):  # the file exists, or its folder does not
                 descriptor = os.open(entry.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, entry.mode)
                 with open(descriptor, "wb") as file:
                     file.write(entry.old_text.read_bytes())
@@ -157,7 +163,8 @@ def write(versions: Mapping[Document, bytes]) -> Backup:
     edits = _state_folder("edits")
     try:
         edits.mkdir(0o700, parents=True, exist_ok=True)
-        with files.locked(edits, wait=True):  # so that no other run takes it for a leftover
+        # so that no other run removes the folder as a leftover
+        with files.locked(edits, wait=True):
             folder = _back_up(versions, edits)
     except OSError as error:
         _remove_unlisted()
@@ -194,7 +201,10 @@ def _remove_unlisted() -> None:
 
 
 def _newest_first(*names: str) -> list[Path]:
-    """The lists of entries that have these names. Another run may remove one at any time."""
+    """Return the entry lists with these names, newest first.
+
+    Another run may remove one at any time.
+    """
     times = {}
     for listing in (x for name in names for x in _state_folder("edits").glob(f"*/{name}")):
         with suppress(FileNotFoundError):
@@ -203,7 +213,7 @@ def _newest_first(*names: str) -> list[Path]:
 
 
 def _remove_aged_out() -> None:
-    """The oldest go once they are too old or too many. The newest always stays."""
+    """Remove the oldest backups once they are too old or too large in total. The newest is kept."""
     total = 0
     for i, listing in enumerate(_newest_first("written")):
         with suppress(FileNotFoundError):
@@ -214,9 +224,9 @@ def _remove_aged_out() -> None:
 
 
 def recover(paths: Collection[Path], may_write: bool) -> None:
-    """Take back what a killed run left in these files, and in those that were edited with them.
+    """Revert what a killed run left in these files, and in the files that were edited with them.
 
-    The caller has locked `paths`. In a preview, or for other files, the user is only told.
+    The caller has locked `paths`. In a preview, or for unrelated files, the user is only warned.
     """
     _remove_unlisted()
     for path in paths:
@@ -228,7 +238,7 @@ def recover(paths: Collection[Path], may_write: bool) -> None:
                 backup = Backup(journal)
                 locks.enter_context(locked([x for x in backup.paths if _key(x) not in held]))
             except InputError:
-                continue  # that run is still at work, or has just ended
+                continue  # that run is still active, or has just ended
             if journal.exists():
                 _recover(backup, may_write and any(_is_among(x, paths) for x in backup.paths))
 
@@ -249,7 +259,7 @@ def _recover(backup: Backup, may_restore: bool) -> None:
 
 
 def undo(path: Path | None) -> list[Path]:
-    """Take back the last edit of that file, or else in the current folder. Return its files."""
+    """Revert the last edit of that file, or the last in the current folder. Return its files."""
     here = Path.cwd()
 
     def is_here(file: Path) -> bool:

@@ -1,4 +1,4 @@
-"""`--check`: run the user's command, and see that nothing of it outlives its verdict."""
+"""`--check`: run the user's command, and make sure that none of its processes outlives it."""
 
 import os
 import signal
@@ -14,8 +14,8 @@ from prompt_lookup.core.errors import InputError
 _MOST_OUTPUT = 1500  # bytes from the end of what the command printed
 _CANNOT_RUN = (126, 127)  # the shell's statuses for "not executable" and "not found"
 _NAP = 0.05  # seconds
-# Beside the command runs a watchdog, which reads a pipe from us. When that closes, it kills the
-# whole group. So the check ends with us at any instant, even if we are killed.
+# A watchdog runs beside the command, and reads a pipe from this process. When the pipe closes, the
+# watchdog kills the whole process group. So the check ends with this process, even after a kill.
 _WITH_A_WATCHDOG = 'exec 3<&0 </dev/null; ( (read _ <&3; kill -9 0) & ); exec /bin/sh -c "$0" 3<&-'
 
 
@@ -34,7 +34,10 @@ def check_syntax(command: str) -> None:
 
 
 def run_check(command: str, seconds: float, poll: Callable[[], None]) -> FailedCheck | None:
-    """The command goes to the shell as it is. `poll` is called often, and may raise to end it."""
+    """Run the command in the shell, and return its failure, or None if it passes.
+
+    `poll` is called frequently, and may raise an exception to stop the command.
+    """
     deadline = monotonic() + seconds
     with (
         TemporaryFile() as output,
@@ -53,7 +56,8 @@ def run_check(command: str, seconds: float, poll: Callable[[], None]) -> FailedC
                     status = child.wait(_NAP)
                 poll()
         finally:
-            with suppress(ProcessLookupError, PermissionError):  # nothing of it may write later
+            # no child process may write to the files later
+            with suppress(ProcessLookupError, PermissionError):
                 os.killpg(child.pid, signal.SIGKILL)
         if status == 0:
             return None

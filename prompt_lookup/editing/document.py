@@ -1,4 +1,7 @@
-"""A file under `--edit`. The model sees plain lines, and all else about the file is kept."""
+"""A file under `--edit`.
+
+The model sees plain lines, and the file's other properties are preserved.
+"""
 
 import os
 import re
@@ -27,7 +30,8 @@ class Document:
     def __init__(self, name: str, data: bytes) -> None:
         self.name = name
         self.data = data
-        self.path = Path(os.path.realpath(name))  # we write to a link's target, so it stays a link
+        # write to a link's target, so that the link survives
+        self.path = Path(os.path.realpath(name))
         self._mark = BOM_UTF8 if data.startswith(BOM_UTF8) else b""
         whole = data.removeprefix(BOM_UTF8).splitlines(keepends=True)
         self.lines = [line.rstrip(b"\r\n").decode() for line in whole]
@@ -42,7 +46,7 @@ class Document:
             self.language = (
                 "cpp" if re.search(rb"(?m)^\s*(class|namespace|template)\b", data) else "c"
             )
-        self.is_prose = self.language in _PROSE  # so a block of code may be a part of it
+        self.is_prose = self.language in _PROSE  # prose may contain blocks of code
 
     @cached_property
     def outline(self) -> Outline:
@@ -51,9 +55,12 @@ class Document:
     def rewritten(
         self, changes: Sequence[tuple[range, list[str]]], as_seen: Callable[[str], str]
     ) -> bytes:
-        """The file with each range of lines replaced. A line that was copied keeps its bytes.
+        """Return the file with each range of lines replaced.
 
-        `as_seen` gives a line as the model saw it, without what its tokenizer cannot spell.
+        A copied line keeps its original bytes.
+
+        `as_seen` returns a line as the model saw it, without the characters that its tokenizer
+        lacks.
         """
         usual = Counter(filter(None, self._ends)).most_common(1)
         usual_end = usual[0][0] if usual else b"\n"

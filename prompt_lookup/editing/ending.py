@@ -1,8 +1,9 @@
-"""Find the new text in a model's reply. If there is more than one way to read it, there is none.
+"""Extract the new text from a model's reply. An ambiguous reply yields no text.
 
-The reply should be the text and then a closing fence. But the text may have fences of its own, the
-model may add some, and it often goes on to chat. What tells them apart is the original: a fence
-that was copied from it is the text's own, and the text cannot end while the original goes on.
+The reply should be the text, followed by a closing fence. But the text may have fences of its own,
+the model may add some, and it often continues with remarks. The original text tells them apart: a
+fence that was copied from it belongs to the text, and the text cannot end while the reply is still
+copying the original.
 """
 
 import re
@@ -16,7 +17,7 @@ _THOUGHT = re.compile(r"</?think>|\[/?THINK\]")
 
 
 def new_lines(reply: str, part: Part, fence: str, ran_out: bool) -> list[str] | None:
-    """The lines to put in the part's place, or None if they are in doubt."""
+    """Return the lines that replace the part, or None if the reply is ambiguous."""
     lines = re.split(r"\r\n|\r|\n", reply)
     old = part.margin.shown
     while lines and not lines[-1].strip():
@@ -26,7 +27,8 @@ def new_lines(reply: str, part: Part, fence: str, ran_out: bool) -> list[str] | 
     end = _closing_fence(lines, added, fence)
     body = lines[:end]
     ends_alike = bool(body and old) and _filled(body)[-1:] == _filled(old)[-1:]
-    if end is None:  # some models just stop; then the reply must end as the original does
+    # some models stop without a fence; the reply must then end as the original does
+    if end is None:
         is_whole = ends_alike and body[-1].endswith(old[-1].lstrip())
         is_whole = is_whole and _filled(body).count(old[-1].strip()) >= _filled(old).count(
             old[-1].strip()
@@ -66,12 +68,12 @@ def _count_fences(lines: list[str]) -> int:
 
 
 def _is_bare(line: str) -> bool:
-    """A fence with no language after it. Only such a fence can close a block."""
+    """Return True for a fence with no language after it. Only such a fence can close a block."""
     return not line.strip().strip("`")
 
 
 def _copied(old: list[str], lines: list[str]) -> set[int]:
-    """Which of the reply's lines repeat the original's, in order."""
+    """Return the indices of the reply's lines that repeat the original's lines, in order."""
     # The reply gets one more line, so that its last fence is not paired just for being last.
     stripped = [line.strip() for line in old], [*(line.strip() for line in lines), None]
     runs = [code[3:] for code in Alignment(*stripped).get_opcodes() if code[0] == "equal"]
@@ -98,22 +100,26 @@ def _is_last(
     ends_alike: bool,
     ran_out: bool,
 ) -> bool:
-    """Whether the fence at `end` surely closes the reply, and does not open a block in the text."""
+    """Return True if the fence at `end` certainly closes the reply, and opens no block in the text."""
     if len(fence) > 3 and lines[end].strip() == fence:
         return True
     if ends_alike and not part.document.is_prose:
         return True
-    if max(copied, default=0) > end:  # the original goes on after it
+    if max(copied, default=0) > end:  # the reply copies more of the original after this fence
         return False
     later = [i for i in range(end + 1, len(lines)) if _FENCE.fullmatch(lines[i])]
-    if later:  # if the next one opens a block, this one cannot have; a parser would also notice
+    # if the next fence opens a block, this one did not; a parser would also notice an error
+    if later:
         return not _is_bare(lines[later[0]]) or part.document.language in ALWAYS_PARSED
     is_cut_short = not ends_alike and len(_filled(lines[:end])) < len(_filled(part.lines))
     return not (ran_out or (is_cut_short and part.document.is_prose and lines[end + 1 :]))
 
 
 def _without_surroundings(body: list[str], part: Part) -> list[str] | None:
-    """A model may write the lines around the part too. We cannot tell what it meant by them."""
+    """Return the body, or None if it starts or ends with a line from just outside the part.
+
+    A model may copy the surrounding lines too, and it is then unclear what it meant by them.
+    """
     lines = part.document.lines
     own = set(_filled(part.lines))
     new = _filled(body)

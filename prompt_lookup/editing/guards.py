@@ -23,8 +23,9 @@ class Findings:
     """Each finding is a clause about the file, such as "line 3 would be removed"."""
 
     faults: list[str] = field(default_factory=list)  # these need --force
-    doubts: list[str] = field(default_factory=list)  # a yes on the terminal, or --force
-    losses: list[str] = field(default_factory=list)  # a yes, --allow-deletions or --force
+    doubts: list[str] = field(default_factory=list)  # these need a confirmation or --force
+    # these need a confirmation, --allow-deletions or --force
+    losses: list[str] = field(default_factory=list)
 
 
 def findings(old: Document, new: Document, prompt: str) -> Findings:
@@ -143,7 +144,7 @@ def _may_hide_an_error(code: Comparison, unparsed: Collection[int]) -> bool:
 
 
 def _given_way(old: Document, new: Document, lost: Collection[int]) -> list[int]:
-    """Return the lost lines of code in whose place there is only a placeholder or a remark."""
+    """Return the lost lines of code that were replaced by only a placeholder or a remark."""
     if old.is_prose or not lost:
         return []
     old_lines, new_lines = ([line.strip() for line in each.lines] for each in (old, new))

@@ -1,4 +1,4 @@
-"""The names and replacements that an instruction spells out, in whatever language it is."""
+"""Find the names and replacements that an instruction states, in any natural language."""
 
 import re
 from collections import defaultdict
@@ -29,7 +29,9 @@ class Instruction:
         return token.casefold() in self._places
 
     def _replaces(self, old: Tokens, new: Tokens, ignore_case: bool = False) -> bool:
-        """Return True if the instruction has both, in either order, with some words between."""
+        """Return True if the instruction mentions both, in either order, with some words between
+        them.
+        """
         return any(
             first.stop <= second.start and {*self._tokens[first.stop : second.start]} - _LIST_WORDS
             for was in self._find(old, ignore_case)

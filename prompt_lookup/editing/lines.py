@@ -15,15 +15,15 @@ TOKEN = re.compile(rf"[^\W{_UNSPACED}]+|\S")  # a word, a number or a punctuatio
 
 
 class Alignment(SequenceMatcher[Any]):
-    """Has the interface of difflib's matcher, which takes cubic time on repetitive texts.
+    """A replacement for difflib's matcher, which takes cubic time on repetitive texts.
 
-    As in a patience diff, it pairs the items that both texts have equally often, keeps the most
-    pairs that are in order, and then aligns the stretches between those.
+    As in a patience diff, it pairs the items that occur equally often in both texts, keeps the
+    longest series of pairs that are in order, and then aligns the stretches between those.
     """
 
     def __init__(self, old: Sequence[Hashable], new: Sequence[Hashable]) -> None:
         super().__init__()
-        self._runs: list[list[int]] = []  # of equal items: old start, new start and length
+        self._runs: list[list[int]] = []  # runs of equal items: old start, new start and length
         self._old = old
         self._new = new
         self._align(0, len(old), 0, len(new), _MOST_SPLITS)
@@ -97,7 +97,7 @@ def indent_of(line: str) -> str:
 
 
 def unified_diff(name: os.PathLike[str], before: bytes, after: bytes) -> Iterator[bytes]:
-    """Its lines, as `git apply` and `patch -p1` take them."""
+    """Yield the lines of a diff that `git apply` and `patch -p1` accept."""
     if before == after:
         return
     old = BytesIO(before).readlines()
@@ -120,6 +120,8 @@ def _span(start: int, end: int) -> bytes:
 
 
 def _quoted(name: bytes) -> bytes:
-    """In git's way: octal escapes in quotes, or a tab after a name with a space."""
+    """Quote a name as git does: with octal escapes in quotes, or with a tab after a name that has a
+    space.
+    """
     escaped = re.sub(rb'[\x00-\x1f"\\\x7f]', lambda m: b"\\%03o" % m[0][0], name)
     return b'"%s"' % escaped if escaped != name else name + b"\t" * (b" " in name)

@@ -1,6 +1,7 @@
-"""Take the indentation off a part before the model sees it, and put exactly that back.
+"""Remove a part's indentation before the model sees it, and restore exactly that afterwards.
 
-Models drop it anyway. If the prompt had it, a lookup would miss at the start of every line.
+Models drop the indentation anyway. If the prompt kept it, lookup would miss at the start of every
+line.
 """
 
 import os
@@ -25,20 +26,20 @@ class Margin:
         self._spares_strings = any(
             not lines[i].startswith(self.text) for i in in_strings & {*filled}
         )
-        # A part that begins inside such a string could not be parsed, to find the reply's.
+        # A part that begins inside such a string cannot be parsed to find the strings in the reply.
         if is_whole or (self._spares_strings and 0 in in_strings):
             self.text = ""
         spared = in_strings if self._spares_strings else set()
         self.shown = [x if i in spared else x.removeprefix(self.text) for i, x in enumerate(lines)]
 
     def restored(self, body: list[str]) -> list[str] | None:
-        """A reply to `shown`, as it goes into the file; or None if its depth is in doubt."""
+        """Return the reply with its indentation restored, or None if the right depth is unclear."""
         if not (body and self._lines):
             return body
         first = self.shown[0]
         margin = self.text
         if indent_of(first) and body[0] == first.lstrip():
-            return None  # it may be meant, but a model also drops that by mistake
+            return None  # this may be intended, but models also drop indentation by mistake
         if not margin:
             return body
         spared = outline(self._language, body).in_strings if self._spares_strings else set()

@@ -1,4 +1,6 @@
-"""The guards for renames: the right new name, no use left behind, and no other change."""
+"""Guards for renames: the new name is right, no use of the old one remains, and nothing else
+changes.
+"""
 
 import re
 from collections import Counter, defaultdict
@@ -14,7 +16,7 @@ _COMMON_METHODS = {*dir(dict), *dir(list), *dir(str), *dir(set)}  # any object m
 
 
 def swapped_words(code: Comparison) -> dict[str, str]:
-    """Return each word that another has replaced, with the first word that did so."""
+    """Map each replaced word to the first word that replaced it."""
     swaps = [(*each.old, *each.new) for each in code.changes if len(each.old) == len(each.new) == 1]
     return {old: new for old, new in reversed(swaps) if old.isidentifier() and new.isidentifier()}
 
@@ -81,7 +83,7 @@ def _statements(
 
 
 def defined_twice(before: Outline, after: Outline, instruction: Instruction) -> list[str]:
-    """Return the functions that would gain a twin, beside them or inside them."""
+    """Return the functions that would get a duplicate definition, beside them or inside them."""
     was, now = (Counter(name for name, _ in qualified(x.definitions)) for x in (before, after))
     twins: dict[str, None] = {}
     for name, each in qualified(after.definitions):

@@ -10,13 +10,13 @@ class Definition:
     """A function, a class, a constant or the like; or a key of some data."""
 
     name: str
-    lines: range = range(0)  # counted from 0; not known for a key
+    lines: range = range(0)  # counted from 0; unknown for a key
     inner: list["Definition"] = field(default_factory=list)
-    has_code: bool = False  # it is a function with more in it than comments
+    has_code: bool = False  # True for a function whose body has more than comments
 
 
 class Name(NamedTuple):
-    """One place where a name stands in the code."""
+    """One occurrence of a name in the code."""
 
     text: str
     line: int
@@ -27,7 +27,7 @@ class Name(NamedTuple):
 @dataclass
 class Outline:
     code: list[str]  # each line without its comments and docstrings
-    is_parsed: bool = True  # if not, the rest is empty
+    is_parsed: bool = True  # if False, the other fields are empty
     errors: list[str] = field(default_factory=list)
     unparsed: Collection[int] = ()  # the lines in which a further error would go unnoticed
     definitions: list[Definition] = field(default_factory=list)
@@ -40,14 +40,17 @@ def declared(names: list[Name]) -> set[str]:
 
 
 def qualified(found: list[Definition], scope: str = "") -> Iterator[tuple[str, Definition]]:
-    """Every definition, under a name such as Class.method."""
+    """Yield every definition with its qualified name, such as Class.method."""
     for each in found:
         yield scope + each.name, each
         yield from qualified(each.inner, f"{scope}{each.name}.")
 
 
 def without(lines: list[str], start: tuple[int, int], end: tuple[int, int]) -> None:
-    """Blank out the text between two places. Each is a line, and a count of bytes in it."""
+    """Blank out the text between two positions.
+
+    Each is a line index and a byte offset in that line.
+    """
     for i in range(start[0], min(end[0] + 1, len(lines))):
         data = lines[i].encode()
         first = start[1] if i == start[0] else 0

@@ -40,7 +40,10 @@ def path_and_selector(name: str) -> tuple[str, str]:
 
 
 def find_parts(names: Sequence[str], read: Callable[[str], bytes]) -> list[Part]:
-    """Parts of one file share its `Document`. `read` gives the bytes at a path."""
+    """Return the parts that the names select. Parts of one file share a `Document`.
+
+    `read` returns the bytes at a path.
+    """
     documents: list[Document] = []
     parts = []
     for name in dict.fromkeys(names):
@@ -54,7 +57,7 @@ def find_parts(names: Sequence[str], read: Callable[[str], bytes]) -> list[Part]
         else:
             spans = [_numbered(document, selector[1:]) if selector else range(len(document.lines))]
         for span in spans:
-            # Models drop the blank lines at either end, so those are kept out of their hands.
+            # Models drop blank lines at either end, so those lines are excluded from the part.
             filled = [i for i in span if document.lines[i].strip()] or [span.start, span.start - 1]
             label = name if len(spans) == 1 else f"{name} at line {span.start + 1}"
             parts.append(Part(label, document, range(filled[0], filled[-1] + 1), not selector))
@@ -77,7 +80,10 @@ def _numbered(document: Document, numbers: str) -> range:
 
 
 def _named(document: Document, name: str) -> list[range]:
-    """The lines of all its overloads. Those that stand together are one part."""
+    """Return the line ranges of all definitions with this name.
+
+    Adjacent overloads form one range.
+    """
     by_lines = f"give its lines, as in {document.name}:10-20"
     outline = document.outline
     if document.language != "python" and document.language not in WHEELS:
@@ -95,7 +101,7 @@ def _named(document: Document, name: str) -> list[range]:
     known = list(qualified(outline.definitions))
     near = list(dict.fromkeys(full for full, _ in known if full.endswith(f".{name}")))
     if len(near) == 1 and document.language != "python" and name not in dict(known):
-        name = near[0]  # there, all code may be in some class or namespace
+        name = near[0]  # in these languages, all code may be inside a class or a namespace
     spans: list[range] = []
     for lines in (each.lines for full, each in known if full == name):
         if spans and not "".join(outline.code[spans[-1].stop : lines.start]).strip():

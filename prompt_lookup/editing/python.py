@@ -1,4 +1,4 @@
-"""The outline of a Python file, by Python's own parser, which finds more errors than any other."""
+"""Outline a Python file with Python's own parser, which finds more errors than any other."""
 
 import ast
 import tokenize
@@ -19,7 +19,8 @@ def outline(lines: Sequence[str]) -> Outline:
         warnings.simplefilter("ignore")
         _read_tokens(text, found)
         try:
-            compile(text, "the file", "exec", dont_inherit=True)  # it checks more than ast does
+            # compiling finds more errors than ast does
+            compile(text, "the file", "exec", dont_inherit=True)
             tree = ast.parse(text)
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
             found.errors.append(str(error))
@@ -35,7 +36,10 @@ def outline(lines: Sequence[str]) -> Outline:
 
 
 def _read_tokens(text: str, found: Outline) -> None:
-    """This works on a part of a file too, as far as that goes."""
+    """Record the comments and multi-line strings.
+
+    On a fragment of a file, stop at the first error.
+    """
     opened = []
     lines = (line.lstrip(" \t") for line in StringIO(text))  # so that no indent is an error
     with suppress(tokenize.TokenError, SyntaxError):

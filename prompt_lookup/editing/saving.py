@@ -1,4 +1,4 @@
-"""Write the new versions of some files: all of them whole, or none."""
+"""Write the new versions of some files atomically: all of them completely, or none."""
 
 import os
 import shutil
@@ -18,7 +18,7 @@ def is_writable(document: Document) -> bool:
 
 
 def save(versions: Mapping[Document, bytes]) -> None:
-    """Each version is first written beside its file. Only then do they take the files' places."""
+    """Write each version beside its file, and replace the files only when all have been written."""
     _check_unchanged(*versions)
     with ExitStack() as cleanup:
         try:
@@ -26,7 +26,7 @@ def save(versions: Mapping[Document, bytes]) -> None:
             old = {}
             for document, data in versions.items():
                 new[document] = _beside(document.path, data, cleanup)
-                if len(versions) > 1:  # to put back, should a later file fail
+                if len(versions) > 1:  # keep the old versions, in case a later file fails
                     old[document] = _beside(document.path, document.data, cleanup)
             _check_unchanged(*versions)
             try:
@@ -44,7 +44,9 @@ def save(versions: Mapping[Document, bytes]) -> None:
 
 
 def _beside(original: Path, data: bytes, cleanup: ExitStack) -> Path:
-    """A new file in the same folder, with the same owner, permissions, ACL and attributes."""
+    """Write a new file in the same folder, with the original's owner, permissions, ACL and
+    attributes.
+    """
     name = cleanup.enter_context(partial_file(original))
     if sys.platform == "darwin":  # there, Python's library cannot copy ACLs or attributes
         subprocess.run(["/bin/cp", "-p", original, name], check=True, capture_output=True)
@@ -53,13 +55,13 @@ def _beside(original: Path, data: bytes, cleanup: ExitStack) -> Path:
         sync(file)
     status = original.stat()
     for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
-        with suppress(PermissionError):  # only root may give a file away
+        with suppress(PermissionError):  # only root may change a file's owner
             os.chown(name, owner, group)
     if sys.platform == "linux":
         with suppress(OSError):  # the new file may have inherited an ACL from its folder
             os.removexattr(name, "system.posix_acl_access")
     shutil.copystat(original, name)
-    os.utime(name)  # or `make` would not see the change
+    os.utime(name)  # otherwise `make` would not see the change
     now = os.stat(name).st_mtime
     if now - 1 < int(status.st_mtime) < now + 60:  # Python's .pyc counts only whole seconds
         os.utime(name, (now, int(status.st_mtime) + 1))

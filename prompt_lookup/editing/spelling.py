@@ -11,14 +11,14 @@ _LONG_WORD = 6  # letters; a shorter word is close to too many others
 
 @cache
 def _known_words() -> frozenset[str]:
-    """The words of the corpus that ships for the prior."""
+    """Return the words of the corpus that ships for the prior."""
     corpus = lzma.decompress((files("prompt_lookup") / "data" / "corpus.txt.xz").read_bytes())
     return frozenset(re.findall(r"[^\W\d_]+", " ".join(set(corpus.decode().lower().split()))))
 
 
 @lru_cache(4096)
 def is_correction(old: str, new: str) -> bool:
-    """Return True if `old` is no known word, and differs from `new` by a slip or two."""
+    """Return True if `old` is not a known word, and differs from `new` by a typo or two."""
     old = old.lower()
     new = new.lower()
     if not (old.isalpha() and new.isalpha() and len(old) > 2 and abs(len(old) - len(new)) <= 2):

@@ -88,7 +88,8 @@ class Comparison:
             else:
                 lost.append(change)
         expected += self.old.tokens[done:]
-        # The alignment is fast but not always the best, so the rule is also tried on the whole.
+        # The alignment is fast but not always optimal, so the rule is also checked on the whole
+        # text.
         return [] if not lost or _survives(expected, self.new.tokens, matches) else lost
 
     def _is_asked(

@@ -1,6 +1,6 @@
-"""The outline of a file by tree-sitter, which comes with the extra "edit".
+"""Outline a file with tree-sitter, which the "edit" extra installs.
 
-The grammars name their nodes much alike, so one walk serves them all.
+The grammars use similar node names, so one traversal works for all of them.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ _VALUE = re.compile(  # these count only outside a function
     r"|(type|macro|field|public_field)_definition|type_?alias(_declaration)?|preproc(_function)?_def"
 )
 _FUNCTION_VALUES = ("arrow_function", "function_expression", "generator_function")
-_WRAPPER = re.compile(  # it belongs to the lines of what it holds
+_WRAPPER = re.compile(  # such a node belongs to the lines of the definition inside it
     r"export_statement|(template|lexical|variable|field|type|const|var|ambient)_declaration"
     r"|declaration|expression_statement"
 )
@@ -45,8 +45,8 @@ _DECLARING = re.compile(
 )
 _DECLARING_FIELDS = ("name", "declarator", "pattern", "bound_identifier", "parameter", "alias")
 _MEMBERS = ("property_identifier", "field_identifier")
-_NEED_ASYNC = ("javascript", "typescript", "tsx")  # their grammars let `await` stand anywhere
-_DEEPEST = 300  # nodes; no definition lies deeper, and Python's stack is small
+_NEED_ASYNC = ("javascript", "typescript", "tsx")  # their grammars allow `await` anywhere
+_DEEPEST = 300  # levels; no definition is deeper, and Python's stack is small
 
 
 def is_installed(language: str) -> bool:
@@ -87,7 +87,7 @@ def outline(language: str, lines: Sequence[str]) -> Outline:
             declares |= field == "left" and around in ("for_in_statement", "short_var")
             is_member = kind in _MEMBERS or field in ("field", "suffix")
             found.names.append(Name(_text(node), line, declares, is_member))
-        # In Go's `a, b := ...`, the names stand in a list on the left.
+        # In Go's `a, b := ...`, the names are in a list on the left.
         is_short = field == "left" and around in ("short_var_declaration", "range_clause")
         for i, child in reversed(list(enumerate(node.children))):
             if child.is_named or child.has_error:  # punctuation matters only where it is missing
@@ -98,7 +98,7 @@ def outline(language: str, lines: Sequence[str]) -> Outline:
 
 
 def _lacks_async(node: Node) -> bool:
-    """Whether the nearest function around it is not async."""
+    """Return True if the nearest enclosing function is not async."""
     while node.parent:
         node = node.parent
         if node.type in _FUNCTION_VALUES or _FUNCTION.fullmatch(node.type):
@@ -136,7 +136,10 @@ def _definitions(scope: Node, is_local: bool, depth: int) -> Iterator[Definition
 
 
 def _name_of(node: Node) -> str | None:
-    """With its type before it, if it is a method that is defined outside that."""
+    """Return a definition's name.
+
+    A method that is defined outside its type gets the type as a prefix.
+    """
     field = node.child_by_field_name
     if node.type in ("init_declaration", "deinit_declaration"):
         return node.type.partition("_")[0]

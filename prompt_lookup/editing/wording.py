@@ -1,4 +1,4 @@
-"""What the model is asked. We also begin its reply, with the fence that opens a block of code."""
+"""Build the prompt of an edit. It also begins the model's reply with an opening code fence."""
 
 import re
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from prompt_lookup.editing.lines import indent_of
 from prompt_lookup.editing.parts import Part
 
-# Small models follow the order best when it comes after the text.
+# Small models follow the instruction best when it comes after the text.
 _ORDER = "Rewrite this {} with one change: {}\nKeep everything else exactly as it is."
 _LONGEST_HEADER = 200  # characters
 
@@ -16,7 +16,7 @@ class Wording:
     message: str
     fence: str
     opening: str  # the start of the reply
-    stop: tuple[str, ...]  # once the model has written this, we need not wait for its remarks
+    stop: tuple[str, ...]  # generation stops here, without waiting for the model's remarks
 
 
 def wording_for(part: Part, instruction: str) -> Wording:
@@ -34,7 +34,7 @@ def wording_for(part: Part, instruction: str) -> Wording:
 
 
 def again(part: Part, instruction: str, cause: str) -> str:
-    """The message after a try that failed."""
+    """Return the message that asks for a retry after a failed try."""
     order = _ORDER.format(_what(part), instruction.strip()).replace("this", "the original", 1)
     return f"That is not right: {cause}\n\n{order}"
 
@@ -44,7 +44,7 @@ def _what(part: Part) -> str:
 
 
 def _whereabouts(part: Part) -> str:
-    """The file's name, and the lines that open the blocks around the part, such as its class."""
+    """Describe where the part is: the file's name, and the lines that open its enclosing blocks."""
     if part.is_whole:
         return ""
     headers: list[str] = []

@@ -1,4 +1,4 @@
-"""What a pass of 1 to 32 rows costs on this machine."""
+"""Measure the time of a pass of 1 to 32 rows on this machine."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -19,7 +19,7 @@ ROOM = 4 * MAX_GUESSES  # the context that one round needs beyond its prompt
 
 
 class _Filler(OverlappingDrafter):
-    """Drafts what it is told to: a chain, or a chain whose last guess is a fork."""
+    """Drafts `n_guesses` filler tokens, as a chain or as a chain whose last guess is a fork."""
 
     shape = "tree"
     n_guesses = 0
@@ -45,9 +45,9 @@ def warm_up(model: Target, prompt: Sequence[int]) -> None:
 def time_passes(
     model: Target, context: int, shapes: Sequence[str] = ("tree",)
 ) -> Iterator[np.ndarray]:
-    """Yield round after round of seconds, (shapes, 32), for whole passes of the real loop.
+    """Time whole passes of the real loop. Yield one (shapes, 32) array of seconds per round.
 
-    In a round, all sizes and shapes take turns in a random order. The first round warms up.
+    Each round runs all sizes and shapes in a random order. The first round is a warm-up.
     """
     if (most := model.args.max_position_embeddings - ROOM) < context:
         raise InputError(f"the model's context is too short; give --context {most} or less")
@@ -73,5 +73,5 @@ def time_passes(
 
 
 def as_curve(values: np.ndarray) -> dict[int, float]:
-    """By the number of rows, as `bench.py replay --cost-curves` reads it."""
+    """Return the costs by number of rows, in the format of `bench.py replay --cost-curves`."""
     return dict(enumerate(values.tolist(), 1))

@@ -1,4 +1,4 @@
-"""Is a pass of many rows right here? Compare it with the same rows, fed one by one."""
+"""Check that a pass of many rows gives the same logits as feeding those rows one by one."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,14 +15,15 @@ from prompt_lookup.extensions.generation import CheckedGeneration
 from prompt_lookup.extensions.last_cache import cut_back
 from prompt_lookup.measuring.ties import judge, rounding
 
-SIZES = (3, 7, 15, 31)  # guesses; MLX chooses other kernels as the rows grow
+SIZES = (3, 7, 15, 31)  # draft sizes; MLX chooses different kernels as the rows grow
 _SHAPES = {"chain": list(range(SIZES[-1])), "tree": [i // 2 for i in range(SIZES[-1])]}
-# The worst of many thousand logits is off by more than the two that decide a near-tie.
+# The worst of many thousands of logits may differ by more than the two logits of a near-tie, so the
+# tolerance is multiplied by this factor.
 _WORST_CASE = 4
 
 
 class Probe:
-    """A cache that can be moved to any text, and prefills only what it lacks of it."""
+    """A cache that can be moved to any text, and prefills only the part that it does not hold."""
 
     def __init__(self, model: Target) -> None:
         self._model = model
@@ -30,7 +31,7 @@ class Probe:
         self.tokens: list[int] = []  # what the cache holds, and the token that is fed next
 
     def before(self, text: list[int]) -> None:
-        """Have the cache hold all of the text but its last token."""
+        """Make the cache hold all of the text except its last token."""
         cache = cut_back(self.cache, self.tokens, text)
         cached = text[:-1]
         if cache.offset < len(cached):
@@ -39,7 +40,10 @@ class Probe:
         self.tokens = text
 
     def logits(self, draft: Draft, kept: Sequence[int] = (0,), then: int = -1) -> np.ndarray:
-        """Run one pass, and keep these rows of it. The token `then` is to follow them."""
+        """Run one pass, keep the rows in `kept`, and return the logits.
+
+        `then` is the token that follows the kept rows.
+        """
         generation = Generation(self._model, self.cache, self.tokens, 1, Drafter(), Sampler())
         logits = np.asarray(generation.verify(draft))
         self.cache.keep(kept)
@@ -50,7 +54,7 @@ class Probe:
 def check_rows(
     model: Target, probe: Probe, text: list[int], is_bit_exact: bool
 ) -> Iterator[dict[str, Any]]:
-    """One result for chains and one for trees, which guess the last tokens of `text`."""
+    """Yield one result for chains and one for trees. The drafts are the last tokens of `text`."""
     prompt = text[: -SIZES[-1]]
     guesses = text[-SIZES[-1] :]
     shapes = ["chain"] * model.takes_drafts + ["tree"] * (model.takes_drafts and model.takes_trees)
@@ -61,14 +65,15 @@ def check_rows(
             paths.append([*paths[parent], row])
         texts = [prompt + [guesses[row - 1] for row in path[1:]] for path in paths]
         by_row = {}
-        for row in sorted(range(len(paths)), key=paths.__getitem__):  # so each feeds one row
+        # this order feeds one row per pass
+        for row in sorted(range(len(paths)), key=paths.__getitem__):
             probe.before(texts[row])
             by_row[row] = probe.logits(Draft())[0]
         alone = np.array([by_row[row] for row in range(len(paths))])
 
         differences = []
         for n in SIZES:
-            # Keep the path to the last row's parent, and then see whether the cache is right too.
+            # Keep the path to the last row's parent, so that the next pass checks the cache too.
             probe.before(prompt)
             together = probe.logits(Draft(guesses[:n], parents[:n]), paths[n][:-1], texts[n][-1])
             after = probe.logits(Draft())
@@ -87,7 +92,10 @@ def check_rows(
 def check_reply(
     model: Target, prompt: list[int], plain: list[int], drafted: list[int]
 ) -> dict[str, Any]:
-    """The verdict on a drafted reply. Where it differs, plain decoding is run again to there."""
+    """Compare a drafted reply with the plain one, and return the verdict.
+
+    If they differ, plain decoding is run again to get the logits at the first difference.
+    """
     same = {"verdict": "same", "position": None, "logit_gap": None}
     if plain == drafted:
         return same

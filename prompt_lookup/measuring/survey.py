@@ -1,6 +1,6 @@
-"""All that `--report` measures, as one object. It holds no name or path from this machine.
+"""Run the measurements of `--report`. The result holds no name or path from this machine.
 
-Each part takes a share of about three minutes, and so does more rounds on a fast machine.
+Each part gets a share of about three minutes, so a faster machine runs more rounds.
 """
 
 import logging
@@ -28,9 +28,9 @@ from prompt_lookup.measuring.tasks import TASKS
 from prompt_lookup.measuring.timing import Contender, Run, run_ours, speed
 
 _LEAST_CONTEXT = 512
-_SHORT = 40  # tokens of context for the first check
-_USUAL = 256  # and for the cost of a pass
-_LONG = 4200  # MLX takes other attention kernels past 1,024 keys, or past 4,096
+_SHORT = 40  # context length of the first check, in tokens
+_USUAL = 256  # context length for timing passes
+_LONG = 4200  # MLX switches attention kernels past 1,024 keys and past 4,096
 _READING_SECONDS = 15
 _COSTS_SECONDS = 20
 _GAINS_SECONDS = 45
@@ -44,7 +44,10 @@ def measure(
     peers: dict[str, Contender],
     draft_model: AnyDraftModel | None = None,
 ) -> dict[str, Any]:
-    """Replies have up to `limit` tokens. `peers` are timed beside our own drafters."""
+    """Return all the measurements.
+
+    Replies have up to `limit` tokens, and the engines in `peers` are timed beside our drafters.
+    """
     if model.args.max_position_embeddings < _LEAST_CONTEXT:
         raise InputError(f"--report needs a context of {_LEAST_CONTEXT} tokens; use a longer one")
     is_bit_exact = model.traits.is_bit_exact
@@ -62,7 +65,7 @@ def measure(
 
 
 def _rounds(what: str, least: int, most: int, seconds: float) -> Iterator[int]:
-    """Count rounds, from 0, for as long as the time allows."""
+    """Yield round numbers, from 0, for as long as the time allows."""
     end = monotonic() + seconds
     for number in count():
         if number >= most or (number >= least and monotonic() > end):
@@ -95,7 +98,8 @@ def _costs(model: Target) -> dict[str, Any]:
     timings = costs.time_passes(model, _USUAL, shapes)
     rounds = [next(timings) for _ in _rounds("Timing passes", 2, 6, _COSTS_SECONDS)][1:]
     seconds = np.median(rounds, axis=0)
-    seconds[:, :2] = np.median(np.array(rounds)[:, :, :2], axis=(0, 1))  # too small to have a shape
+    # one or two rows are always a chain
+    seconds[:, :2] = np.median(np.array(rounds)[:, :, :2], axis=(0, 1))
     relative = (seconds / seconds[0, 0]).round(2)
     curves = {shape: costs.as_curve(curve) for shape, curve in zip(shapes, relative, strict=True)}
     return {"pass_ms": 1000 * float(seconds[0, 0]), "cost_curves": curves}
@@ -104,7 +108,10 @@ def _costs(model: Target) -> dict[str, Any]:
 def _engines(
     model: Runner, tokenizer: Tokenizer, draft_model: AnyDraftModel | None
 ) -> dict[str, Contender]:
-    """Each reply gets a new drafter, so that none can copy from an earlier round."""
+    """Return the engines to time, by name.
+
+    Each reply gets a new drafter, so that it cannot copy from an earlier round.
+    """
 
     def run(drafters: DrafterFactory, prompt: list[int], limit: int) -> Run:
         return run_ours(model, drafters.new(), Sampler(), prompt, limit)
@@ -140,7 +147,7 @@ def _check_replies(
     drafters: list[str],
     is_bit_exact: bool,
 ) -> Iterator[dict[str, Any]]:
-    """The worst verdict of any round, for each task and drafter."""
+    """Yield the worst verdict of any round, for each task and drafter."""
     best_first = ["same", "near-tie", "bug"]
     for task, prompt in prompts.items():
         plain = runs[task, "plain"][0].tokens
@@ -153,7 +160,10 @@ def _check_replies(
 
 
 def _gains(runs: _Runs) -> list[dict[str, Any]]:
-    """Replies that end at their first token have no speed, and are left out."""
+    """Return the speed of each engine on each task.
+
+    Replies that end at their first token have no decoding speed, and are left out.
+    """
     gains = []
     for (task, name), each in runs.items():
         pairs = list(zip(each, runs[task, "plain"], strict=True))

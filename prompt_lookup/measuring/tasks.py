@@ -1,4 +1,7 @@
-"""The three prompts of `--report`. They are model-written, and the place in them is made up."""
+"""The three prompts of `--report`.
+
+A model wrote them, and the place that they describe is fictional.
+"""
 
 _CODE = '''\
 class Shelf:

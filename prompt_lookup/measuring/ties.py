@@ -1,4 +1,4 @@
-"""When two replies differ: did rounding flip a near-tie, or is it a bug?"""
+"""Decide whether two replies differ because rounding flipped a near-tie, or because of a bug."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,12 +8,17 @@ import numpy as np
 from prompt_lookup.decoder import Step
 from prompt_lookup.engine.request import Request
 
-# How far rounding may move a logit, as a share of the row's largest. Each is a few last places.
+# How far rounding may move a logit, as a fraction of the row's largest logit. Each value is a few
+# units in the last place of its type.
 _ROUNDING = {"bfloat16": 2**-6, "float16": 2**-8, "float32": 2**-14}
 
 
 def rounding(logits: np.ndarray) -> float:
-    """For the type that the logits were widened from, told by the low bits that none uses."""
+    """Return the rounding tolerance for a row of logits.
+
+    The logits were widened to float32. Their original type is inferred from the low bits, which are
+    zero in every value of a narrower type.
+    """
     bits = logits.view("uint32")
     if not (bits & 0xFFFF).any():
         return _ROUNDING["bfloat16"]
@@ -21,9 +26,10 @@ def rounding(logits: np.ndarray) -> float:
 
 
 def judge(request: Request, step: Step, picks: Sequence[int], i: int) -> dict[str, Any]:
-    """Plain decoding's `step` did not give `picks[i]`, which a decoder with drafts picked.
+    """Judge the first difference: plain decoding's `step` disagrees with the drafted `picks[i]`.
 
-    It is a near-tie if an error the size of rounding makes the sampler pick the other token.
+    The difference is a near-tie if an error as small as rounding makes the sampler pick the other
+    token.
     """
     if i >= len(picks):
         return {"verdict": "bug", "position": i + 1}
@@ -33,7 +39,7 @@ def judge(request: Request, step: Step, picks: Sequence[int], i: int) -> dict[st
     other = picks[i]
     nudged = logits.copy()
     nudge = rounding(logits) * abs(logits).max() / 2
-    if request.grammar:  # it may have forbidden any token but these two
+    if request.grammar:  # the grammar may have forbidden every other token
         nudged[:] = -float("inf")
     nudged[right] = logits[right] - nudge
     nudged[other] = logits[other] + nudge

@@ -1,4 +1,4 @@
-"""One greedy or sampled reply, timed: ours, and mlx-lm's on the same weights."""
+"""Time one greedy or sampled reply, with our decoder or with mlx-lm on the same weights."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -19,18 +19,18 @@ from prompt_lookup.loading.checkpoint import eos_ids
 
 @dataclass(frozen=True)
 class Run:
-    tokens: list[int]  # with the final EOS
-    prefill_seconds: float  # to the first token
+    tokens: list[int]  # including the final EOS
+    prefill_seconds: float  # the time to the first token
     decode_seconds: float
-    passes: int | None = None  # after the prompt's
-    host_seconds: float = 0.0  # of `decode_seconds`, between the end of a pass and the next
+    passes: int | None = None  # not counting the prefill
+    host_seconds: float = 0.0  # the part of `decode_seconds` that is spent between passes
 
 
-Contender = Callable[[list[int], int], Run]  # prompt ids, token limit
+Contender = Callable[[list[int], int], Run]  # takes the prompt's ids and a token limit
 
 
 def speed(runs: Iterable[Run]) -> float:
-    """Tokens in a second, after each run's first."""
+    """Return tokens per second, not counting the first token of each run."""
     runs = list(runs)
     return sum(len(run.tokens) - 1 for run in runs) / sum(run.decode_seconds for run in runs)
 
@@ -47,18 +47,18 @@ def timed(tokens: Iterable[int], limit: int, stops: frozenset[int]) -> Run:
 
 
 class _Clocked(Runner):
-    """Adds up the time from a pass's logits until the device has its next work."""
+    """A runner that totals the time from each pass's logits until the device gets more work."""
 
     host_seconds = 0.0
-    arrived_at: float | None = None  # when the last logits did
+    arrived_at: float | None = None  # when the last logits arrived
 
     def __call__(self, tokens: Sequence[int], cache: Cache, *rest: Any, **named: Any) -> Any:
         began = perf_counter()
         building = thread_time()
         values = self.target(tokens, cache, *rest, **named)
-        if self.arrived_at and not isinstance(tokens[0], mx.array):  # or it is queued ahead
+        if self.arrived_at and not isinstance(tokens[0], mx.array):  # a lazy token was queued ahead
             self.host_seconds += began - self.arrived_at
-            if self.traits.works_ahead:  # it starts once the first layer has been built
+            if self.traits.works_ahead:  # the device starts once the first layer has been built
                 self.host_seconds += (thread_time() - building) / self.traits.n_layers
         self.arrived_at = None
         return values
@@ -72,13 +72,13 @@ def run_ours(
     limit: int,
     watch: Callable[[Step], None] = lambda _: None,
 ) -> Run:
-    """With a decoder of its own, so that it reuses nothing of an earlier reply."""
+    """Time one reply with a new decoder, which reuses nothing from an earlier reply."""
     clocked = _Clocked(model, model.traits)
     tokens: list[int] = []
     times = [perf_counter()]
     for step in ExtendedDecoder(clocked, drafter, sampler).steps(prompt, limit):
         times.append(perf_counter())
-        if tokens and step.output:  # what follows the prompt's pass counts as the prompt's time
+        if tokens and step.output:  # the work that follows the prefill counts as prefill time
             clocked.arrived_at = step.output.arrived_at
         tokens += step.tokens
         watch(step)
@@ -87,7 +87,7 @@ def run_ours(
 
 
 def load_mlx_lm(folder: Path, dtype: str | None) -> Contender:
-    """It has no prompt lookup, so this is plain decoding."""
+    """Return a contender that runs mlx-lm's plain decoding, since mlx-lm has no prompt lookup."""
     from mlx_lm.generate import generate_step
     from mlx_lm.utils import load_model
 

@@ -1,1 +1,3 @@
-"""A loaded model, on any back end. runner.py is the interface, and load.py chooses the back end."""
+"""A loaded model, on any back end. load.py chooses the back end, and core/runner.py defines the
+interface.
+"""

@@ -1,4 +1,4 @@
-"""model.py's cache, with the optional methods of core/caches.py."""
+"""The KV cache of model.py, extended with the optional methods of core/caches.py."""
 
 import mlx.core as mx
 
@@ -14,7 +14,7 @@ class PortableKVCache(KVCache):
         return copy
 
     def export(self, start: int, end: int) -> list[mx.array]:
-        """For each layer, its keys and then its values, in the form that `update` takes."""
+        """Return each layer's keys and then its values, in the form that `update` takes."""
         for layer in range(len(self.stored)):
             self.close_gaps(layer)
         return [x[0, :, start:end].swapaxes(0, 1) for layer in self.stored for x in layer]

@@ -33,10 +33,13 @@ def load(
     pure_mlx: bool = False,
     adapter_path: str | Path | None = None,
 ) -> tuple[Runner, Tokenizer]:
-    """Load a folder or a Hugging Face repo. The arguments are main.py's flags of those names."""
+    """Load a model and its tokenizer from a folder or a Hugging Face repo.
+
+    The arguments match main.py's flags of the same names.
+    """
     adapter = [] if adapter_path is None else adapter_files(adapter_path)
     folder = locate_any(name)
-    files = stamps_of(files_in_use(folder) + adapter)  # before any of the weights are read
+    files = stamps_of(files_in_use(folder) + adapter)  # taken before any weights are read
     lora = None if adapter_path is None else read_lora(adapter_path)
     if lora and not lora.is_plain:
         require_mlx_lm("this kind of adapter")
@@ -59,7 +62,7 @@ def load(
     uses_kernels = wants_kernels and not changed
     if not uses_kernels:
         with reading(f"the weights in {folder}"):
-            mx.async_eval(model.parameters())  # MLX reads them while we build the tokenizer
+            mx.async_eval(model.parameters())  # MLX reads the weights while we build the tokenizer
     tokenizer = Tokenizer(folder)
     model.eos_ids = eos_ids(folder, tokenizer)
     sizes = model.args, model_code.digests()
@@ -71,7 +74,8 @@ def load(
         traits = describe(model, sizes, back_end, files=files, is_bit_exact=True)
         accelerate(model, kept=path_for(list(files.values()), traits.identity))
     else:
-        is_ours = "model.py" not in changed  # a changed model gets its own cache, and plain ids
+        # an edited model gets its own cache, and no lazy tokens
+        is_ours = "model.py" not in changed
         traits = describe(
             model, sizes, mlx_device(), files=files, works_ahead=True, runs_ahead=is_ours
         )
@@ -86,7 +90,7 @@ def load(
 
 
 def from_mlx_lm(model: Any, tokenizer: Any) -> tuple[Runner, Tokenizer]:
-    """Wrap what `mlx_lm.load` returned, as what our `load` returns."""
+    """Wrap the model and tokenizer from `mlx_lm.load`, so that they work like those from `load`."""
     check_are_theirs(model, tokenizer, "from_mlx_lm")
     require_mlx_lm("from_mlx_lm")
     from prompt_lookup.runners.mlx_lm.loading import wrap_pair
@@ -102,7 +106,7 @@ def check_are_theirs(model: object, tokenizer: object, function: str) -> None:
         )
 
 
-@cache  # so that it is said once, though a draft model is loaded too
+@cache  # warn only once, even if a draft model is loaded too
 def _note_slowness(*files: str) -> None:
     names = " and ".join(files)
     has_source = all(map(model_code.has_source, files))
@@ -114,12 +118,12 @@ def _note_slowness(*files: str) -> None:
 
 
 def locate_any(name: str | Path | None) -> Path:
-    """The folder of a model that any back end can run."""
+    """Return the folder of a model that one of the back ends can run."""
     return locate(name, fallback=_leave_to_mlx_lm)
 
 
 def _leave_to_mlx_lm(folder: Path, error: UnknownArchitectureError) -> None:
-    """Refuse, unless mlx-lm is installed and knows the architecture."""
+    """Raise the error, unless mlx-lm is installed and supports the architecture."""
     if not find_spec("mlx_lm"):
         raise error
     require_mlx_lm(f"the {error.what}")
@@ -131,7 +135,7 @@ def _leave_to_mlx_lm(folder: Path, error: UnknownArchitectureError) -> None:
 def load_draft_model(
     name: str | Path, tokenizer: Any, dtype: str | None = None, pure_mlx: bool = False
 ) -> Runner | TranslatedModel:
-    """Load a model to draft for the target whose tokenizer, ours or mlx-lm's, is given."""
+    """Load a draft model. `tokenizer` is the target model's tokenizer, from us or from mlx-lm."""
     if not isinstance(tokenizer, Tokenizer) and hasattr(tokenizer, "save_pretrained"):
         require_mlx_lm("a tokenizer of mlx-lm's")
         from prompt_lookup.runners.mlx_lm.loading import our_tokenizer

@@ -1,7 +1,8 @@
-"""Is model.py still the code that our stand-ins for its parts were tested against?
+"""Detect whether model.py still is the code that the CPU kernels were tested against.
 
-The CPU kernels replace its layers and its cache, and would hide any change that a reader makes
-there. So they are used only while the code is the same. Comments, docstrings and layout may differ.
+The CPU kernels replace its layers and its cache, so they would hide any change that a reader makes
+there. They are therefore used only while the code is unchanged. Comments, docstrings and layout may
+differ.
 """
 
 import ast
@@ -12,14 +13,14 @@ from pathlib import Path
 from prompt_lookup import model
 from prompt_lookup.core import rope
 
-# After a change on purpose, tests/core/test_changing_the_core.py says what to put here.
+# After an intended change, tests/core/test_changing_the_core.py prints the new digests.
 TESTED = {"model.py": "f34aa2ddba9d5aa2", "rope.py": "ddef6d375328cb4a"}
 _FILES = {"model.py": Path(model.__file__), "rope.py": Path(rope.__file__)}
 
 
 @cache
 def digests() -> dict[str, str]:
-    """A compiled file with no source cannot be compared, so it counts as changed."""
+    """Return the digest of each file. A compiled file without its source counts as changed."""
     return {
         name: digest_of(file.read_bytes()) if has_source(name) else _hash(file.read_bytes())
         for name, file in _FILES.items()
@@ -43,7 +44,10 @@ def _hash(content: bytes) -> str:
 
 
 def _plain(tree: object) -> object:
-    """A syntax tree as lists, the same in every version of Python, which `ast.dump` is not."""
+    """Return a syntax tree as nested lists.
+
+    Unlike `ast.dump`, this is the same in every Python version.
+    """
     if isinstance(tree, list):
         return [_plain(node) for node in tree if not _is_docstring(node)]
     if not isinstance(tree, ast.AST):

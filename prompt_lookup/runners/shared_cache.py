@@ -1,7 +1,7 @@
-"""One forward pass for the rows of several replies, laid end to end.
+"""Run one forward pass for the concatenated rows of several replies.
 
-Only attention needs to know whose a row is, and the model leaves attention to its cache. So a
-batch is just one more cache, which hands each reply's rows to that reply's own cache.
+Only attention needs to know which reply a row belongs to, and the model delegates attention to its
+cache. So a batch is just another cache, which passes each reply's rows to that reply's own cache.
 """
 
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from prompt_lookup.core.target import Cache, Target
 
 
 class Rows(NamedTuple):
-    """One reply's part of a pass. These are the arguments of a `Target`."""
+    """One reply's part of a pass. The fields are the arguments of a `Target` call."""
 
     tokens: list[int]
     cache: Cache
@@ -24,7 +24,7 @@ class Rows(NamedTuple):
 
 
 def run_together(model: Target, parts: Sequence[Rows]) -> list[Any]:
-    """Start one pass for all of these, and return the logits of each."""
+    """Start one pass for all the parts, and return the logits of each."""
     if len(parts) == 1:
         return [model(*parts[0])]
     shared = SharedCache([part.cache for part in parts], [len(part.tokens) for part in parts])
@@ -37,7 +37,7 @@ def run_together(model: Target, parts: Sequence[Rows]) -> list[Any]:
 
 
 class SharedCache:
-    offset = 0  # it is never used, because every row comes with its position
+    offset = 0  # unused, because every row comes with its position
 
     def __init__(self, caches: Sequence[Any], sizes: Sequence[int]) -> None:
         """The first `sizes[0]` rows of the pass belong to the first cache, and so on."""
@@ -60,7 +60,7 @@ class SharedCache:
 
 
 def parts_of(cache: Any) -> list[tuple[Any, slice]]:
-    """Each reply's cache in a pass, with its rows. A reply that runs alone has all the rows."""
+    """Return each reply's cache with its rows in the pass. A reply that runs alone has all rows."""
     if isinstance(cache, SharedCache):
         return list(zip(cache.caches, cache.rows, strict=True))
     return [(cache, slice(None))]

@@ -1,4 +1,4 @@
-"""What every back end does with a model's weights."""
+"""Operations on a model's weights that all back ends share."""
 
 from typing import Any
 
@@ -21,16 +21,16 @@ def tensor_types(weights: nn.Module) -> list[tuple[Any, str]]:
 
 
 def describe(weights: nn.Module, sizes: object, back_end: str, **more: Any) -> Traits:
-    """Call it before a back end changes the weights."""
+    """Return the model's traits. Call this before a back end changes the weights."""
     tensors = tensor_types(weights)
     formats = {dtype.rpartition(".")[2] for _, dtype in tensors if "float" in dtype}
     formats |= {f"{module.bits} bits" for module in weights.modules() if hasattr(module, "bits")}
     identity = repr((sizes, tensors, back_end))
-    n_layers = len(getattr(weights, "layers", ())) or 1  # a model of mlx-lm's may lack them
+    n_layers = len(getattr(weights, "layers", ())) or 1  # an mlx-lm model may have no `layers`
     return Traits(back_end, identity, " and ".join(sorted(formats)), n_layers=n_layers, **more)
 
 
 def keep_in_memory() -> None:
-    """Otherwise macOS may page the weights out between passes."""
+    """Wire the weights into memory, so that macOS does not page them out between passes."""
     if has_gpu() and (limit := mx.device_info().get("max_recommended_working_set_size")):
         mx.set_wired_limit(int(limit))

@@ -1,1 +1,4 @@
-"""OpenAI's and Anthropic's protocols. All share one request and one stream of events."""
+"""OpenAI's and Anthropic's protocols.
+
+All routes share one request type and one stream of events.
+"""

@@ -1,4 +1,7 @@
-"""Who may ask. A web page can reach loopback too, so that alone does not keep strangers out."""
+"""Access control.
+
+Listening on loopback is not enough, because a web page can reach loopback too.
+"""
 
 import re
 from collections.abc import Collection
@@ -11,12 +14,15 @@ from starlette.types import ASGIApp
 from prompt_lookup.server.bodies import Refusal
 
 _LOOPBACK = {"localhost", "127.0.0.1", "::1"}
-# What Docker, Podman, Lima and OrbStack call the machine that runs them.
+# The names that Docker, Podman, Lima and OrbStack give to their host machine.
 _FROM_A_CONTAINER = re.compile(r"(host|gateway)\.(docker|containers|lima|orb)\.internal")
 
 
 def check_host(request: Request, hosts: Collection[str] | None, key: str | None) -> None:
-    """A page could give loopback a name of its own. With no `hosts`, only the key guards."""
+    """Refuse an unknown Host header, since a web page could point its own domain at loopback.
+
+    If `hosts` is None, only the API key protects the server.
+    """
     host = re.sub(r":\d+$", "", request.headers.get("host", "")).strip("[]").lower()
     if hosts is None or host in {*_LOOPBACK, *hosts}:
         return
@@ -40,7 +46,7 @@ def _has_key(request: Request, key: str) -> bool:
 
 
 def open_to(app: ASGIApp, origins: Collection[str]) -> ASGIApp:
-    """With no origins there are no CORS headers, so a browser lets no page send JSON."""
+    """Allow these origins through CORS. With no origins, a browser lets no page send JSON."""
     if not origins:
         return app
     return CORSMiddleware(app, list(origins), ["GET", "POST"], ["*"], allow_private_network=True)

@@ -1,4 +1,4 @@
-"""The events of a request's replies, and what they used. The routes' own shapes are elsewhere."""
+"""The events and token usage of a request's replies, independent of any protocol's format."""
 
 import asyncio
 import json
@@ -18,7 +18,7 @@ from prompt_lookup.engine.text import Piece
 from prompt_lookup.server.bodies import Refusal
 from prompt_lookup.server.planner import Plan
 
-HEARTBEAT = 2.0  # seconds of silence after which a stream shows that it is alive
+HEARTBEAT = 2.0  # seconds of silence after which a stream sends a keep-alive
 _log = logging.getLogger(__name__)
 
 
@@ -28,20 +28,20 @@ class Logprobs:
 
 
 class Answer:
-    """The replies to one HTTP request, on their way from the engine's thread to the event loop."""
+    """Carries the replies to one HTTP request from the engine's thread to the event loop."""
 
     def __init__(self, plan: Plan, loop: asyncio.AbstractEventLoop | None) -> None:
-        """With no `loop`, its events may be read only once all the replies are over."""
+        """If `loop` is None, the events may be read only after all the replies have finished."""
         self.plan = plan
-        self.replies = [  # each of several has the next seed
+        self.replies = [  # each reply uses the next seed
             Reply(plan.request.reseeded(i), partial(self._receive, i)) for i in range(plan.n)
         ]
-        self.thought_tokens = 0  # in the passes that ended inside a thought
+        self.thought_tokens = 0  # counted over the passes that ended inside a thought
         self._loop = loop
         self._received: asyncio.Queue[tuple[int, Piece] | Refusal] = asyncio.Queue()
 
     def _receive(self, i: int, event: Piece | Exception) -> None:
-        """The engine calls this, and never waits for the client."""
+        """Receive an event on the engine's thread, without ever waiting for the client."""
         received: tuple[int, Piece] | Refusal
         if isinstance(event, Piece):  # its step is dropped, because that holds the pass's logits
             received = i, replace(event, step=None)
@@ -59,7 +59,9 @@ class Answer:
             self._loop.call_soon_threadsafe(self._received.put_nowait, received)
 
     async def events(self) -> AsyncIterator[tuple[int, Event | Logprobs]]:
-        """Each with the number of its reply, since a request may ask for several."""
+        """Yield each event with the index of its reply, since a request may ask for several
+        replies.
+        """
         request = self.plan.request
         splitters = [
             Splitter(request.reply_format, (request.prompt_ids, i)) for i in range(self.plan.n)
@@ -108,7 +110,7 @@ class Block:
 
 @dataclass
 class Choice:
-    """One reply, put together from its events."""
+    """One reply, assembled from its events."""
 
     blocks: list[Block] = field(default_factory=list)
     logprobs: list[Scored] = field(default_factory=list)
@@ -130,7 +132,10 @@ class Choice:
 
 
 async def whole_choices(answer: Answer) -> list[Choice]:
-    """A call that was cut short comes back as text, so that no client tries to run it."""
+    """Collect the complete replies.
+
+    A call that was cut short is returned as text, so that no client tries to run it.
+    """
     messages = [Choice() for _ in range(answer.plan.n)]
     async for i, event in answer.events():
         if isinstance(event, End) and event.unfinished:
@@ -146,7 +151,9 @@ def server_sent(data: dict[str, Any], named: bool = False) -> str:
 
 
 async def never_silent(lines: AsyncIterator[str], beat: Callable[[], str]) -> AsyncIterator[str]:
-    """Clients give up on a quiet stream, so send `beat()` whenever the next line is late."""
+    """Yield the lines, and `beat()` whenever the next is late, because clients drop a silent
+    stream.
+    """
     while True:
         coming = asyncio.ensure_future(anext(lines, None))
         try:
@@ -162,14 +169,18 @@ async def never_silent(lines: AsyncIterator[str], beat: Callable[[], str]) -> As
 
 
 def _in_common(prediction: list[int], reply: list[int]) -> int:
-    """The prediction's tokens that appear in the reply, in order. One alone is a coincidence."""
-    # The runs are traced from the end, and it is the starts that are likeliest to agree.
+    """Count the prediction's tokens that appear in the reply, in order.
+
+    An isolated match is treated as a coincidence.
+    """
+    # Both are reversed, because runs are traced from the end and the starts are the likeliest to
+    # agree.
     runs = _common_runs(prediction[::-1], reply[::-1]) if prediction else []
     return sum(size for size in runs if size >= min(2, len(prediction)))
 
 
 def _common_runs(a: list[int], b: list[int]) -> list[int]:
-    """The unbroken runs of a longest common subsequence, by the bit-parallel method of Crochemore.
+    """Return the run lengths of a longest common subsequence, by Crochemore's bit-parallel method.
 
     Bit i of rows[j] is 0 if a[i] lengthens the best subsequence in common with b[:j].
     """

@@ -1,6 +1,6 @@
-"""HTTP: the routes, and the server's life.
+"""The HTTP routes, and starting and stopping the server.
 
-The calling thread runs the model, so Ctrl-C reaches it. uvicorn has a thread of its own.
+The calling thread runs the model, so that Ctrl-C reaches it. uvicorn runs on its own thread.
 """
 
 import asyncio
@@ -44,11 +44,11 @@ _NAP = 0.2  # seconds; the main thread must wake to notice a signal that another
 
 @dataclass(frozen=True)
 class Options:
-    name: str  # of the model
+    name: str  # the model's name
     defaults: Query  # the settings for a request that leaves them out
     api_key: str | None
-    hosts: Collection[str] | None  # names besides loopback's own; None leaves it to the key
-    origins: Collection[str] = ()  # the web pages that may ask
+    hosts: Collection[str] | None  # allowed names besides loopback; None relies on the API key
+    origins: Collection[str] = ()  # the web origins that may send requests
     control_tokens: bool = False
 
 
@@ -62,7 +62,8 @@ class _Api:
         self._model = _described(settings.name, engine.model.args.max_position_embeddings)
         self._planning = asyncio.Semaphore(2)  # a long prompt takes much memory to encode
         self._compiling = asyncio.Semaphore(2)  # so that a slow schema delays no plain request
-        self._open: dict[Answer, asyncio.Task[None]] = {}  # each with what watches its client
+        # each with the task that watches its client
+        self._open: dict[Answer, asyncio.Task[None]] = {}
 
     def app(self) -> ASGIApp:
         def route(path: str, method: str, handler: Callable[..., Awaitable[Response]]) -> Route:
@@ -135,14 +136,16 @@ class _Api:
 
     @asynccontextmanager
     async def _turn(self, queue: asyncio.Semaphore, request: HttpRequest) -> AsyncIterator[None]:
-        """Wait for a turn at some slow work, which is not begun for a client that has left."""
+        """Wait for a turn at some slow work, and skip the work if the client has disconnected."""
         async with queue:
             if await request.is_disconnected():
                 raise Refusal("the client has gone", status=499)
             yield
 
     async def _watch(self, request: HttpRequest, answer: Answer) -> None:
-        """ASGI reports a disconnection when the client goes, and also once the response is sent."""
+        """Cancel the answer when ASGI reports a disconnection, which it also does after the
+        response.
+        """
         while (await request.receive())["type"] != "http.disconnect":
             pass
         del self._open[answer]
@@ -158,17 +161,20 @@ class _Api:
 
 
 def _described(name: str, context: int) -> dict[str, Any]:
-    """The model, as /v1/models lists it for the clients of both protocols."""
+    """Describe the model for /v1/models, with the fields that clients of both protocols read."""
     now = int(time.time())
     date = datetime.fromtimestamp(now, timezone.utc).isoformat()
     openai = {"id": name, "object": "model", "owned_by": "local", "created": now}
     anthropic = {"type": "model", "display_name": name, "created_at": date, "lifecycle": "active"}
-    names = "context_length", "max_model_len", "max_input_tokens"  # each client has its own
+    # each client reads a different one
+    names = "context_length", "max_model_len", "max_input_tokens"
     return {**openai, **anthropic, **dict.fromkeys(names, context)}
 
 
 def _json(content: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    """In ASCII, since a model may spell half a character, which UTF-8 cannot carry."""
+    """Return a JSON response in ASCII, since a model may emit a lone surrogate, which UTF-8 cannot
+    encode.
+    """
     return Response(json.dumps(content), status, headers, "application/json")
 
 
@@ -198,7 +204,7 @@ async def _failed(request: HttpRequest, error: Exception) -> Response:
         error = Refusal(f"{error.detail}; use {routes}", status=error.status_code)
     if not isinstance(error, Refusal):
         error = Refusal(f"the request failed ({type(error).__name__})", status=500)
-    if "answer" not in request.scope:  # one that has begun is logged when it ends
+    if "answer" not in request.scope:  # a request that has started is logged when it ends
         log.refused(request, error)
     headers = {"Retry-After": str(_RETRY_SECONDS)} if error.status == 429 else None
     protocol = Messages if request.url.path.startswith("/v1/messages") else Chat
@@ -212,11 +218,12 @@ def serve(
     on_ready: Callable[[], None],
     between_passes: Callable[[], None] = lambda: None,
 ) -> None:
-    """Until Ctrl-C."""
+    """Serve requests until Ctrl-C."""
     app = _Api(engine, settings).app()
     quiet: dict[str, Any] = {"log_config": None, "log_level": "critical", "access_log": False}
     server = uvicorn.Server(uvicorn.Config(app, ws="none", lifespan="off", **quiet))
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or small chunks would wait
+    # otherwise small chunks would be delayed
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     thread = Thread(target=server.run, args=([listener],), daemon=True)
     thread.start()
     try:

@@ -1,4 +1,4 @@
-"""What a request may say. A field that we would have to ignore to its sender's cost is refused."""
+"""The fields of a request body. An unsupported field that would change the answer is refused."""
 
 import json
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from prompt_lookup.engine.query import DECODING_KEYS
 Json = dict[str, Any]  # as a client sent it, or as it is sent back
 SETTING_FIELDS = {*DECODING_KEYS, *SCHEMA_FIELDS}  # these are passed on to `Query`
 
-# Fields of OpenAI's and other servers that would change the answer, with their neutral values.
+# Fields of OpenAI's API and other servers that would change the answer, with their neutral values.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "adapters": ("",),
     "add_generation_prompt": (True,),
@@ -71,9 +71,10 @@ _ELSEWHERE = (
 
 
 class Refusal(Exception):
-    """An error for the client. `body` is OpenAI's shape of it."""
+    """An error to send to the client. `body` holds it in OpenAI's format."""
 
-    overflow: tuple[int, int] | None = None  # the tokens of a prompt that is too long, and the most
+    # the length of a prompt that is too long, and the limit
+    overflow: tuple[int, int] | None = None
 
     def __init__(
         self, message: str, param: str | None = None, code: str | None = None, status: int = 400
@@ -87,7 +88,7 @@ class Refusal(Exception):
 
 
 _Item = TypeVar("_Item")
-# Without fail_fast, a long list of wrong items would make as many errors, and take gigabytes.
+# Without fail_fast, a long list of invalid items would create one error each, and take gigabytes.
 _List = Annotated[list[_Item], Field(fail_fast=True)]
 MOST_CHOICES = 16
 
@@ -170,7 +171,7 @@ class ChatBody(Body):
     parallel_tool_calls: bool | None = None
     continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
-    # Clients have all these ways to say how much the model should think.
+    # Clients use all of these fields to say how much the model should think.
     reasoning_effort: str | None = None
     reasoning: dict[str, Any] | None = None
     thinking: dict[str, Any] | bool | None = None
@@ -181,7 +182,7 @@ class ChatBody(Body):
 class TextBody(Body):
     prompt: str | _List[int] | _List[str] | _List[_List[int]]
     suffix: str | None = None
-    fills_in: bool = False  # our own: use the model's marks for that, even with no suffix
+    fills_in: bool = False  # our own field: use fill-in-the-middle tokens, even with no suffix
 
 
 class Snippet(_Object):
@@ -190,7 +191,7 @@ class Snippet(_Object):
 
 
 class InfillBody(Body):
-    """llama.cpp's names. `prompt` is the cursor's line, up to the cursor."""
+    """The body of llama.cpp's /infill. `prompt` is the cursor's line, up to the cursor."""
 
     input_prefix: str = ""
     input_suffix: str = ""
@@ -208,9 +209,9 @@ _Kind = TypeVar("_Kind", bound=Body)
 
 def read_body(kind: type[_Kind], body: bytes) -> _Kind:
     try:
-        request = kind.model_validate_json(body)  # it also refuses deep nesting
+        request = kind.model_validate_json(body)  # this also refuses deep nesting
     except ValidationError as error:
-        # Of a union's complaints, the one that got furthest is the most telling.
+        # Among a union's errors, the one with the deepest location is the most informative.
         first = max(error.errors(), key=lambda problem: len(problem["loc"]))
         path = [str(x) for x in first["loc"] if str(x).isdigit() or _is_field(str(x))]
         place = ".".join(path) or "the body"
@@ -225,14 +226,14 @@ def read_body(kind: type[_Kind], body: bytes) -> _Kind:
 
 
 def shared_fields(body: dict[str, Any]) -> dict[str, Any]:
-    """Whatever a chat takes or refuses means the same on another protocol's route."""
+    """Return the fields that mean the same on another protocol's route as in a chat request."""
     own = {"messages", "tools", "tool_choice", "stream_options", "model", "only_reads"}
     names = {*ChatBody.model_fields, *SETTING_FIELDS, *_UNSUPPORTED} - own
     return {name: value for name, value in body.items() if name in names}
 
 
 def translated(body: bytes, as_chat: Callable[[Any], dict[str, Any]]) -> ChatBody:
-    """Read another protocol's request, by way of a function that restates it as a chat's."""
+    """Parse another protocol's request. `as_chat` converts its JSON to a chat request."""
     try:
         chat = json.dumps(as_chat(from_json(body, allow_inf_nan=False)))
     except KeyError as error:
@@ -246,5 +247,5 @@ def translated(body: bytes, as_chat: Callable[[Any], dict[str, Any]]) -> ChatBod
 
 
 def _is_field(step: str) -> bool:
-    """Pydantic's paths also name the member of a union that it tried."""
+    """Return True for a field name. Pydantic's paths also name the union member that it tried."""
     return step.isidentifier() and step.islower() and step not in ("str", "int", "bool")

@@ -1,4 +1,4 @@
-"""OpenAI's /v1/chat/completions and /v1/completions: the shapes of their answers."""
+"""The response formats of OpenAI's /v1/chat/completions and /v1/completions."""
 
 import time
 from collections.abc import AsyncIterator

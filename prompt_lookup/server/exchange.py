@@ -1,4 +1,4 @@
-"""What each route's class does: read a request, and give its answer the shape of that protocol."""
+"""The base class of a route: parse a request, and format the answer for that protocol."""
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
@@ -12,7 +12,7 @@ class Exchange(ABC):
 
     @abstractmethod
     def __init__(self, body: bytes, model: str) -> None:
-        """Read the body, or raise a `Refusal`. `model` is the name that answers give."""
+        """Parse the body, or raise a `Refusal`. `model` is the name to report in responses."""
 
     @abstractmethod
     async def whole(self, answer: Answer) -> Json | list[Json]: ...
@@ -21,7 +21,7 @@ class Exchange(ABC):
     def stream(self, answer: Answer) -> AsyncIterator[str]: ...
 
     def beat(self) -> str:
-        """What a stream sends while it has nothing to say."""
+        """Return the keep-alive message of a stream."""
         return ": waiting\n\n"
 
     @staticmethod

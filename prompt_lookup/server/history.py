@@ -1,4 +1,4 @@
-"""A chat request's messages and tools, as `Tokenizer.encode_chat` takes them."""
+"""Convert a chat request's messages and tools to the form that `Tokenizer.encode_chat` takes."""
 
 import re
 from collections.abc import Iterator
@@ -12,12 +12,14 @@ _KEPT = {"name", "reasoning_content", "tool_call_id"}
 _WORDY = {"text", "refusal", "content", "title", "source", "context", "tool_name", "name", "uri"}
 _WORDY |= {"stdout", "stderr", "output"}
 _MEDIA = re.compile("image|audio|video|file|document")
-# Claude Code's first line differs in each request, which would spoil the cache.
+# Claude Code's first line differs in each request, which would defeat the prompt cache.
 _BILLING = re.compile(r"^x-anthropic-billing-header:.*(?:\r?\n)*", re.MULTILINE)
 
 
 def tools_of(request: ChatBody) -> list[Json]:
-    """With only the fields that all three protocols have, so that they give the same prompt."""
+    """Return the tools with only the fields that all three protocols share, so that the prompt is
+    the same.
+    """
     tools = [] if request.tool_choice == "none" else request.tools or []
     fields = {"name", "description", "parameters"}
     functions = [tool.function.model_dump(include=fields, exclude_none=True) for tool in tools]
@@ -25,7 +27,7 @@ def tools_of(request: ChatBody) -> list[Json]:
 
 
 def messages_of(request: ChatBody) -> tuple[list[Json], str]:
-    """The history, and the beginning of the reply if the last message is one to go on from."""
+    """Return the history, and the start of the reply if the last message is to be continued."""
     _refuse_a_lone_picture(request)
     messages: list[Json] = []
     called: dict[str, str] = {}
@@ -51,12 +53,13 @@ def messages_of(request: ChatBody) -> tuple[list[Json], str]:
             plain["tool_calls"].append({"id": call_id, "type": "function", "function": function})
             called[call_id] = call.function.name
             unanswered.append(call_id)
-        if message.role == "tool":  # a result with no id answers the first call that waits
+        if message.role == "tool":  # a result with no id answers the first unanswered call
             call_id = plain["tool_call_id"] = message.tool_call_id or next(iter(unanswered), "")
             unanswered = [other for other in unanswered if other != call_id]
-            if call_id in called:  # some templates repeat it
+            if call_id in called:  # some templates repeat the tool's name
                 plain.setdefault("name", called[call_id])
-        # A thought, a text and calls are one turn. Apart, they teach a model to stop too early.
+        # Merge a thought, a text and calls into one turn. As separate turns, they teach a model to
+        # stop too early.
         if messages and messages[-1]["role"] == message.role == "assistant":
             for key in ("content", "reasoning_content"):
                 plain[key] = "\n\n".join(filter(None, (messages[-1].get(key), plain.get(key))))
@@ -71,7 +74,7 @@ def messages_of(request: ChatBody) -> tuple[list[Json], str]:
 
 
 def _refuse_a_lone_picture(request: ChatBody) -> None:
-    """A single question about a picture deserves an error. In a conversation, one would end it."""
+    """Refuse a single question about a picture. In a longer conversation, an error would end it."""
     if request.tools or any(message.role in ("assistant", "tool") for message in request.messages):
         return
     for message in request.messages:
@@ -87,7 +90,7 @@ def n_left_out(request: ChatBody) -> int:
 
 
 def _text_of(content: Any) -> str:
-    """Parts are joined by a blank line, as Mistral's own library joins them."""
+    """Return a message's text. Parts are joined by a blank line, as in Mistral's own library."""
     if not isinstance(content, list):
         return content or ""
     texts = []
@@ -98,7 +101,7 @@ def _text_of(content: Any) -> str:
 
 
 def _texts(block: Any) -> Iterator[str]:
-    """The words in a block of any kind, such as a search result, a document or a resource."""
+    """Yield the texts in a block of any kind, such as a search result, a document or a resource."""
     if isinstance(block, str):
         yield block
     elif isinstance(block, list):

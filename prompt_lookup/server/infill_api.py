@@ -1,4 +1,4 @@
-"""Completion in an editor: llama.cpp's /infill, and the /v1/fim/completions that Continue asks."""
+"""Code completion for editors: llama.cpp's /infill, and the /v1/fim/completions that Continue uses."""
 
 from collections.abc import AsyncIterator
 from time import monotonic
@@ -12,7 +12,7 @@ from prompt_lookup.server.exchange import Exchange
 
 
 class Fim(Completions):
-    """It is asked as a completion is. Some clients read the reply as one, and some as a chat's."""
+    """A completion request whose response has both formats, since some clients expect a chat's."""
 
     def __init__(self, body: bytes, model: str) -> None:
         super().__init__(body, model)
@@ -56,10 +56,14 @@ class Infill(Exchange):
             yield server_sent(refusal.body)
 
     async def _texts(self, answer: Answer) -> AsyncIterator[tuple[int, str]]:
-        """A suggestion ends before a line that leaves the block, or that begins too late."""
+        """Yield the suggestions.
+
+        Each ends before a line that leaves the block or begins after the time limit.
+        """
         asked = self.request
         began = 0.0
-        indents: dict[int, str | None] = dict.fromkeys(range(answer.plan.n))  # of a line just begun
+        # the indentation of a line that has just begun
+        indents: dict[int, str | None] = dict.fromkeys(range(answer.plan.n))
         async for i, event in answer.events():
             began = began or monotonic()
             is_late = 0 < (asked.t_max_predict_ms or 0) < 1000 * (monotonic() - began)

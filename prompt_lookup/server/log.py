@@ -1,4 +1,4 @@
-"""One line for each request. It never has the text of a prompt or a reply."""
+"""Log one line for each request. The log never contains the text of a prompt or a reply."""
 
 import logging
 import re
@@ -20,7 +20,7 @@ def served(request: Request) -> None:
 
 
 def refused(request: Request, refusal: Refusal) -> None:
-    cause = re.sub(r"(?s) \(.*\)", "", refusal.message)  # what is in brackets may quote the request
+    cause = re.sub(r"(?s) \(.*\)", "", refusal.message)  # text in parentheses may quote the request
     _log.info(f"{_route(request)} {refusal.status}: {cause[:300]}")
 
 

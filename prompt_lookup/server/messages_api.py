@@ -1,4 +1,4 @@
-"""Anthropic's /v1/messages: its request as a chat request, and our events in its shapes."""
+"""Anthropic's /v1/messages: convert its request to a chat request, and our events to its format."""
 
 import hashlib
 import json
@@ -36,7 +36,7 @@ def _as_chat(body: Json) -> Json:
     chat["messages"] = []
     for message in body["messages"]:
         chat["messages"] += _turns(message["role"], _blocks(message["content"]))
-    chat["tools"] = [  # a tool with no schema is one that Anthropic would run for us
+    chat["tools"] = [  # a tool with no schema is one that Anthropic's servers would run
         {"type": "function", "function": {**tool, "parameters": tool["input_schema"]}}
         for tool in body.get("tools") or ()
         if "input_schema" in tool
@@ -57,7 +57,10 @@ def _blocks(content: Any) -> list[Json]:
 
 
 def _turns(role: str, blocks: list[Json]) -> Iterator[Json]:
-    """One message of Anthropic's may hold tools' results, which are messages of their own here."""
+    """Yield the chat messages for one Anthropic message.
+
+    Each tool result becomes its own message.
+    """
     turn: Json = {"role": role, "content": [], "tool_calls": []}
     has_results = False
     for block in blocks:
@@ -72,7 +75,8 @@ def _turns(role: str, blocks: list[Json]) -> Iterator[Json]:
         elif block["type"] == "thinking":
             earlier = turn.get("reasoning_content", "")
             turn["reasoning_content"] = earlier + (block.get("thinking") or "")
-        elif block["type"] == "text" or role != "assistant":  # else it is a hosted tool's doing
+        # otherwise the block comes from a hosted tool
+        elif block["type"] == "text" or role != "assistant":
             turn["content"].append(block)
     if turn["content"] or not has_results:
         yield turn
@@ -89,7 +93,7 @@ class Messages(Exchange):
     @staticmethod
     def error(refusal: Refusal) -> Json:
         message = refusal.message
-        if refusal.overflow:  # clients shorten their history when they read just these words
+        if refusal.overflow:  # clients shorten their history when they see exactly these words
             message = "prompt is too long: {} tokens > {} maximum".format(*refusal.overflow)
         kind = _ERRORS.get(refusal.status, "invalid_request_error")
         return {"type": "error", "error": {"type": kind, "message": message}}

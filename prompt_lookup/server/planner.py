@@ -1,4 +1,4 @@
-"""From the body of an HTTP request to a `Request`. Whatever can be refused is refused here."""
+"""Turn the body of an HTTP request into a `Request`. All validation happens here."""
 
 import re
 from collections.abc import Iterator
@@ -41,7 +41,7 @@ class Plan:
     query: Query
     request: Request
     context: int
-    n: int = 1  # how many replies
+    n: int = 1  # the number of replies
     only_reads: bool = False  # the client wants the prompt in the cache, and no reply
     is_truncated: bool = False  # some of an editor's extra context did not fit
     remarks: list[str] = field(default_factory=list)  # for the log
@@ -85,7 +85,7 @@ class Planner:
         self.context = model.args.max_position_embeddings
 
     def readable(self, body: bytes) -> bytes:
-        """The bytes to parse. A body that would take long to parse is refused."""
+        """Return the bytes to parse. A body that would take too long to parse is refused."""
         with _blaming("messages"):
             raw_body.check_size(body, self.context)
         return raw_body.with_whole_characters(body)
@@ -114,7 +114,7 @@ class Planner:
 
     def _chat_query(self, body: ChatBody) -> Query:
         query = self._query(body)
-        if query.instruction:  # it will be the last turn
+        if query.instruction:  # the instruction will be the last turn
             body.continue_final_message = False
         with _blaming("messages"):
             messages, prefix = history.messages_of(body)
@@ -160,13 +160,16 @@ class Planner:
             one_call = bool(named) or body.parallel_tool_calls is False
             assert plan.request.reply_format
             reply_format = replace(plan.request.reply_format, tools=tools, one_call=one_call)
-            # Where a grammar holds the whole answer, a stop string could only cut a call short.
+            # When a grammar constrains the whole answer, a stop string could only cut a call short.
             stop = () if plan.query.is_constrained else plan.request.stop
             plan.request = replace(plan.request, reply_format=reply_format, stop=stop)
         return plan
 
     def add_grammar(self, plan: Plan) -> None:
-        """This may take long, so it is a step of its own, and leaves none of that to the engine."""
+        """Compile the plan's grammar.
+
+        This can be slow, so it is a separate step, off the engine's thread.
+        """
         with _blaming("tools" if plan.has_tools else "response_format"):
             plan.request = plan.request.with_grammar(plan.query, self._tokenizer)
             if plan.request.grammar:
@@ -204,7 +207,10 @@ class Planner:
         return plan
 
     def _infill(self, body: InfillBody) -> Plan:
-        """The oldest of the extra snippets are left out, until the rest fit the context."""
+        """Plan an infill.
+
+        The oldest extra snippets are dropped until the rest fit in the context.
+        """
         prefix = body.input_prefix + body.prompt
         tokenizer = self._tokenizer
         limit = body.max_tokens and self._query(body).max_tokens
@@ -245,7 +251,9 @@ class Planner:
 
 
 def _template_options(request: ChatBody) -> dict[str, Any]:
-    """What a chat template may read, with each way of asking for thought under the usual names."""
+    """Return the chat template's options, with every thinking setting under the names that
+    templates use.
+    """
     options = dict(request.chat_template_kwargs or {})
     reasoning = request.reasoning or {}
     thinking = request.thinking

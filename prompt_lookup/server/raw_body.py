@@ -1,4 +1,4 @@
-"""What is done to a request's bytes before they are parsed, in time that is linear in them."""
+"""Checks and repairs of a request's bytes before parsing. All of them take linear time."""
 
 import re
 
@@ -7,7 +7,7 @@ import numpy as np
 from prompt_lookup.core.errors import ContextFullError
 from prompt_lookup.server.bodies import Refusal
 
-# Parsed, each object takes about a kilobyte, so 32 MB of small ones would take gigabytes.
+# Each parsed object takes about a kilobyte, so 32 MB of small objects would take gigabytes.
 _MOST_CONTAINERS = 50_000
 _MOST_VALUES = 1_000_000
 _HIGH = rb"\\u[dD][89abAB][0-9a-fA-F]{2}"
@@ -30,7 +30,10 @@ def check_size(body: bytes, context: int) -> None:
 
 
 def with_whole_characters(body: bytes) -> bytes:
-    """Half of a surrogate pair becomes U+FFFD. JavaScript leaves one where it cuts an emoji."""
+    """Replace each lone surrogate with U+FFFD.
+
+    JavaScript leaves one when it cuts an emoji in half.
+    """
     if b"\0" in body or not (b"\\ud" in body or b"\\uD" in body):
         return body
     mended = _HALF_A_PAIR.sub(rb"\\ufffd", body.replace(b"\\\\", _ASIDE))

@@ -1,4 +1,4 @@
-"""OpenAI's /v1/responses: its request as a chat request, and our events in its shapes."""
+"""OpenAI's /v1/responses: convert its request to a chat request, and our events to its format."""
 
 import json
 import time
@@ -23,12 +23,12 @@ _ONE_TEXT = {  # a custom tool takes raw text, which the model writes as this on
 
 
 def _flat_name(item: Json) -> str:
-    """A model knows no namespaces, so it sees a longer name."""
+    """Return a tool's name with its namespace as a prefix, since models have no namespaces."""
     return f"{item['namespace']}__{item['name']}" if item.get("namespace") else item["name"]
 
 
 def _tools(listed: list[Json], namespace: str | None = None) -> Iterator[Json]:
-    """Those that the client runs. Hosted ones, such as a web search, are left out."""
+    """Yield the tools that the client runs. Hosted tools, such as a web search, are left out."""
     for tool in listed:
         if tool["type"] == "namespace":
             yield from _tools(tool["tools"], tool["name"])
@@ -74,7 +74,7 @@ def _turn(item: Json) -> Json | None:
         return {"role": "assistant", "reasoning_content": thought} if thought else None
     if kind == "item_reference":
         raise Refusal("input: an item_reference needs a stored item; send the item itself", "input")
-    return None  # what a hosted tool did
+    return None  # the item records a hosted tool's work
 
 
 class Responses(Exchange):
@@ -99,7 +99,7 @@ class Responses(Exchange):
         chat["logprobs"] = "message.output_text.logprobs" in (body.get("include") or ())
         chat["logprobs"] |= bool(body.get("top_logprobs") or body.get("logprobs"))
         listed = list(body.get("tools") or ())
-        for item in items:  # Codex may send all its tools so, and a tool search adds some
+        for item in items:  # Codex may send all its tools as items, and a tool search adds more
             if item.get("type") in ("additional_tools", "tool_search_output"):
                 listed += item.get("tools") or ()
         self._tools = {_flat_name(tool): tool for tool in _tools(listed)}
@@ -121,7 +121,7 @@ class Responses(Exchange):
         return chat
 
     def beat(self) -> str:
-        """A comment would not do: Codex waits for events."""
+        """Return an event as the keep-alive, because Codex ignores comments when it times out."""
         return self._event("in_progress", response=self._begun())
 
     async def whole(self, answer: Answer) -> Json:
@@ -129,7 +129,9 @@ class Responses(Exchange):
         return self._ended(message, answer)
 
     async def failing(self, refusal: Refusal) -> AsyncIterator[str]:
-        """Clients that stream expect to hear of a full context in the stream."""
+        """Report an error as events, because streaming clients expect a full context to be reported
+        that way.
+        """
         yield self._event("created", response=self._begun())
         yield self._failure(refusal)
 
@@ -150,7 +152,8 @@ class Responses(Exchange):
                     yield line
                 if isinstance(event, Thought | Text | Arguments):
                     name, place = self._place(message)
-                    if name != "custom_tool_call_input":  # that is known only once it is whole
+                    # a custom tool's input is known only when it is complete
+                    if name != "custom_tool_call_input":
                         yield self._event(f"{name}.delta", **place, delta=event.text)
             response = self._ended(message, answer)
             yield self._event(response["status"], response=response)
@@ -214,7 +217,7 @@ class Responses(Exchange):
         return item | {"type": "custom_tool_call", "input": text}
 
     def _place(self, message: Choice) -> tuple[str, Json]:
-        """What events call the last block's text, and the fields that say where that is."""
+        """Return the event name for the last block's text, and the fields that locate that block."""
         i = len(message.blocks) - 1
         start = message.blocks[-1].start
         place: Json = {"item_id": f"item_{self._head['id'][5:]}_{i}", "output_index": i}

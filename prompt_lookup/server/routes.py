@@ -1,4 +1,7 @@
-"""The routes that make replies, and the first step of each. A batch takes it too, with no HTTP."""
+"""The routes that generate replies, and how each parses its request.
+
+A batch uses them without HTTP.
+"""
 
 from prompt_lookup.server.chat_api import Chat, Completions
 from prompt_lookup.server.exchange import Exchange
@@ -18,7 +21,7 @@ ROUTES: dict[str, type[Exchange]] = {
 
 
 def read_request(protocol: type[Exchange], body: bytes, planner: Planner, name: str) -> Exchange:
-    """`name` is the model's name, for the response."""
+    """Parse a request for the protocol. `name` is the model's name, for the response."""
     exchange = protocol(planner.readable(body), name)
     if protocol is Responses and exchange.request.max_tokens is None:
         # This protocol's clients send no limit, and retry a reply that was cut.

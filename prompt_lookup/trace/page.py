@@ -1,4 +1,4 @@
-"""Put a reply's record and the files of web/ together, as one page that needs nothing else."""
+"""Combine a reply's record and the files in web/ into one self-contained page."""
 
 import json
 import re
@@ -9,13 +9,13 @@ from typing import Any
 
 from prompt_lookup.core.errors import InputError, reading
 
-# Every release's page has this near its start.
+# The page of every release has this text near its start.
 _MARK = b"default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; img-src data:"
 _SCRIPTS = "trace.js", "words.js", "text.js", "tree.js", "steps.js", "overview.js", "controls.js"
 
 
 def refuse_another_kind(path: Path) -> None:
-    """A page may take the place of an earlier page, and of no other file."""
+    """Refuse to overwrite any file except an earlier trace page."""
     start = b""
     with (
         reading(path, "give --trace another path"),
@@ -34,7 +34,7 @@ def page(record: dict[str, Any]) -> str:
     parts = {
         "style": source("page.css"),
         "script": "\n".join(map(source, _SCRIPTS)),
-        # With no "<" in it, no text of the user's or the model's can end the element.
+        # "<" is escaped, so that no text from the user or the model can close the element.
         "trace": json.dumps(record, separators=(",", ":")).replace("<", "\\u003c"),
     }
     return re.sub(r"\{\{(\w+)\}\}", lambda found: parts[found[1]], source("page.html"))

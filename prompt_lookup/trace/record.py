@@ -1,4 +1,4 @@
-"""One reply as plain data. Every fact on the page is found here, and the page only draws it."""
+"""Record one reply as plain data. All facts are computed here, and the page only draws them."""
 
 import codecs
 from numbers import Integral
@@ -14,11 +14,11 @@ Json = dict[str, Any]
 
 
 def pass_record(piece: Piece) -> Json:
-    """What the page needs of a piece's pass. It keeps none of the logits."""
+    """Return the data that the page shows for one pass. The logits are not stored."""
     step = piece.step
     assert step and step.output
     draft = step.draft
-    picks = list(step.output.best)  # only the rows that were kept have a real pick
+    picks = list(step.output.best)  # the sampler picked only for the kept rows
     for row, token in zip(step.rows, step.tokens, strict=True):
         picks[row] = token
     n_used = len(piece.tokens) + piece.ends_in_eos  # a stop string may have cut the pass short
@@ -44,7 +44,10 @@ def pass_record(piece: Piece) -> Json:
 
 
 def _verdicts(piece: Piece, n_used: int) -> list[str]:
-    """Of each guess. Only one that follows the accepted path is ever compared with a pick."""
+    """Return the verdict on each guess.
+
+    Only a guess that follows the accepted path is compared with the model's pick.
+    """
     step = piece.step
     assert step
     path = step.rows[:n_used]
@@ -65,7 +68,11 @@ def _verdicts(piece: Piece, n_used: int) -> list[str]:
 
 
 def reply_record(reply: Reply, passes: list[Json], tokenizer: Tokenizer, **about: object) -> Json:
-    """`about` names the model and the drafter, and may give `plain_seconds` for a token."""
+    """Return the record of a whole reply.
+
+    `about` names the model and the drafter, and may give `plain_seconds`, the time per token of
+    plain decoding.
+    """
     ids = reply.prompt_ids
     for each in passes:
         each["origins"] = _origins(each, ids)
@@ -75,7 +82,7 @@ def reply_record(reply: Reply, passes: list[Json], tokenizer: Tokenizer, **about
         *(x for each in passes for x in each["guesses"] + each["likeliest"] + each["picks"]),
     }
     spellings = {token: tokenizer.spelling(token) or b"<%d>" % token for token in sorted(used)}
-    # A character may be spread over several tokens. In the running text, it goes with the last.
+    # A character may be split over several tokens. The running text assigns it to the last.
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
     sampler = reply.request.sampler
     return about | {
@@ -119,7 +126,10 @@ def _ending(reply: Reply) -> str:
 
 
 def _origins(record: Json, text: list[int]) -> list[Json]:
-    """Where the drafter says that each guess came from. What the text belies is left out."""
+    """Return the origin of each guess, as the drafter reports it.
+
+    An origin that contradicts the text is left out.
+    """
     paths: list[list[int]] = [[]]  # for each row, the guesses that lead to it
     found: list[Json] = [{}]
     for token, parent, origin in zip(
@@ -127,7 +137,7 @@ def _origins(record: Json, text: list[int]) -> list[Json]:
     ):
         paths.append([*paths[parent], token])
         before = found[parent]
-        if isinstance(origin, Integral):  # then the draft's one match is that of its first guess
+        if isinstance(origin, Integral):  # a plain index is the match of the draft's first guess
             goes_on = before.get("place") == int(origin) - 1
             first = 0 if parent else record["matched"]
             origin = Found(int(origin), before["matched"] + 1 if goes_on else first)
@@ -136,7 +146,7 @@ def _origins(record: Json, text: list[int]) -> list[Json]:
         else:
             found.append({"kind": origin if isinstance(origin, str) else "not stated"})
 
-    for row in range(len(found) - 1, 0, -1):  # how many guesses each copy goes on for
+    for row in range(len(found) - 1, 0, -1):  # count how many guesses each copy continues for
         own = found[row]
         before = found[record["parents"][row - 1]]
         if own["kind"] == before.get("kind") == "copy" and own["place"] == before["place"] + 1:
@@ -145,7 +155,10 @@ def _origins(record: Json, text: list[int]) -> list[Json]:
 
 
 def _copy(found: Found, text: list[int], path: list[int]) -> Json:
-    """`path` is the guesses that follow the text, up to and with this one."""
+    """Describe a copied guess.
+
+    `path` holds the guesses after the text, up to and including this one.
+    """
 
     def at(place: int) -> int:
         return text[place] if place < len(text) else path[place - len(text)]

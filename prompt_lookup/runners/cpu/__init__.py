@@ -1,1 +1,1 @@
-"""Fast leaves for model.py where MLX has no GPU. A Mac never imports this folder."""
+"""Fast replacements for model.py's layers when MLX has no GPU. A Mac never imports this folder."""

@@ -1,4 +1,4 @@
-"""model.py's transformer block, recorded once on a tape and then played for each small pass."""
+"""Record model.py's transformer block once on a tape, and play it back for each small pass."""
 
 from typing import Any, NamedTuple
 
@@ -9,11 +9,12 @@ from prompt_lookup.model import TransformerBlock
 from prompt_lookup.runners.cpu.pool import Pool
 from prompt_lookup.runners.cpu.tape import Tape, launch, row_kernel
 
-_MOST_ROWS = 32  # with more, Python's time is negligible, and one arena would outgrow the caches
+# larger passes have negligible Python overhead, and their arena would outgrow the CPU's caches
+_MOST_ROWS = 32
 
 
 class Rotation(NamedTuple):
-    """RoPE at one pass's positions. Each table has a row's cosines, and then its sines."""
+    """RoPE tables for one pass's positions. Each row holds its cosines and then its sines."""
 
     pool: Pool
     for_queries: Any
@@ -27,14 +28,15 @@ class Rotation(NamedTuple):
 
 
 class _Recording:
-    """A block's launches before attention and after it. It stands in for the cache as it records.
+    """The kernel launches of one block, before attention and after it.
 
-    Attention itself is left to each pass's real cache, which may hold several replies.
+    While recording, this object takes the place of the cache. Attention itself is left to each
+    pass's real cache, which may hold several replies.
     """
 
     def __init__(self, block: TransformerBlock, pool: Pool) -> None:
         args = block.self_attn.args
-        self.parts: list[dict[str, Any]] = []  # what the block held when it was recorded
+        self.parts: list[dict[str, Any]] = []  # the block's sublayers at the time of recording
         self._tape = tape = Tape(pool)
         x = tape.input(0, (args.hidden_size,))
         rotate = Rotation(pool, tape.input(1, (args.head_dim,)), tape.input(2, (args.head_dim,)))
@@ -62,7 +64,7 @@ class _Recording:
 
 
 def record(block: TransformerBlock, pool: Pool) -> None:
-    """Make a block whose leaves are CPU kernels play a recording of itself."""
+    """Record a block whose layers are CPU kernels, and make its calls play that recording."""
     recording = _Recording(block, pool)
     block.__class__ = _RecordedBlock
     block.recording = recording
@@ -70,7 +72,7 @@ def record(block: TransformerBlock, pool: Pool) -> None:
 
 
 def _parts(block: TransformerBlock) -> list[dict[str, Any]]:
-    """Return the dictionaries that hold all that a block calls. An MLX module is one itself."""
+    """Return the dictionaries that hold the block's sublayers. An MLX module is a dictionary."""
     attention = block.get("self_attn")
     mlp = block.get("mlp")
     if attention is None or mlp is None:

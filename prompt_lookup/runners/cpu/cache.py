@@ -1,4 +1,4 @@
-"""A cache whose keys and values are matrices in panels. kernels/attention.py works on it."""
+"""A KV cache that stores keys and values in panels, for kernels/attention.py."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,9 +18,9 @@ _ATTEND = task("attention", "attend")
 
 
 class PanelCache:
-    """The CPU path's keys and values. A slot holds one token's, and a panel is PANEL wide.
+    """The KV cache of the CPU kernels. A slot holds the keys and values of one token.
 
-    Keys are (H, slots / PANEL, D, PANEL), and values (H, D / PANEL, slots, PANEL).
+    Keys have the shape (H, slots / PANEL, D, PANEL), and values (H, D / PANEL, slots, PANEL).
     """
 
     def __init__(self, pool: Pool, n_layers: int) -> None:
@@ -33,7 +33,7 @@ class PanelCache:
         return sum(x.nbytes for buffers in self._buffers for x in buffers or ())
 
     def __deepcopy__(self, memo: object) -> "PanelCache":
-        """NumPy's own copies would not begin on a cache line."""
+        """Copy into aligned buffers, because NumPy's copies would not start on a cache line."""
         return self.prefix(self.offset, self.offset)
 
     def prefix(self, length: int, room: int) -> "PanelCache":
@@ -58,7 +58,7 @@ class PanelCache:
         return buffers
 
     def export(self, start: int, end: int) -> list[mx.array]:
-        """For each layer, its keys and then its values, in the form that `update` takes."""
+        """Return each layer's keys and then its values, in the form that `update` takes."""
         arrays = []
         for keys, values in self._buffers:
             H, _, D, _ = keys.shape
@@ -75,7 +75,7 @@ class PanelCache:
         self.offset += n_tokens
 
     def mask(self, positions: np.ndarray, visible: np.ndarray, window: int | None) -> np.ndarray:
-        """In place of a mask, a table that says where each row finds its keys."""
+        """Return a table of where each row finds its keys, which `attend` uses as its mask."""
         S = self.offset
         L = len(positions)
         table = np.empty((L, SLOTS + L), np.int64)
@@ -86,12 +86,12 @@ class PanelCache:
         return table
 
     def attend(self, layer: int, queries: Any, keys: Any, values: Any, mask: Any) -> np.ndarray:
-        """The queries are scaled already."""
+        """Store the new keys and values, and return the attention of the already scaled queries."""
         L, H, D = queries.shape
         G = H // keys.shape[1]
         keys, values = self.update(layer, keys, values)
         tiles = -(-L * G // _MOST)
-        # Room for one query's work, in an odd number of cache lines.
+        # Scratch memory for one query, rounded to an odd number of cache lines.
         stride = 4 * (D + self.offset + L + 2 * PANEL) // 128 * 128 + 320
         scratch = np.empty(self._pool.size * _MOST * stride + 64, np.uint8)
         output = np.empty((L, H * D), np.float32)

@@ -1,6 +1,6 @@
-"""Run the tasks of kernels/. Each is compiled once, and kept in the user's cache folder.
+"""Compile the tasks in kernels/ once, store them in the user's cache folder, and run them.
 
-Numba is slow to import, so it only compiles. What is kept is object code, which LLVM loads.
+Numba is slow to import, so it is used only to compile. The stored object code is loaded by LLVM.
 """
 
 import ctypes
@@ -20,7 +20,8 @@ from prompt_lookup.system.cache_folder import cache_path, code_in, fetch, store
 KERNELS = cache_path("kernels", llvmlite.__version__, CPU, *code_in(Path(__file__).parent))
 _SYMBOL = "task"
 _FAST_CALL = 0x80  # METH_FASTCALL
-_engines: list[binding.ExecutionEngine] = []  # they own the code
+# the engines own the loaded code, so they must stay alive
+_engines: list[binding.ExecutionEngine] = []
 
 
 def _machine() -> binding.TargetMachine:
@@ -37,7 +38,10 @@ def _announce() -> None:
 
 @cache
 def task(file: str, name: str, *variant: object) -> int:
-    """The address of the function `name` in that file of kernels/, or of `name(*variant)`."""
+    """Return the address of the task `name` in a file of kernels/, compiling it if needed.
+
+    If there is a `variant`, the task is the function that `name(*variant)` returns.
+    """
     path = KERNELS / "-".join([file, name, *map(str, variant)])
     if not (code := fetch(path)):
         _announce()
@@ -54,7 +58,7 @@ def task(file: str, name: str, *variant: object) -> int:
 
 
 class _Method(ctypes.Structure):
-    """A PyMethodDef, of Python's stable ABI."""
+    """The PyMethodDef structure of Python's stable ABI."""
 
     _fields_ = (
         ("name", ctypes.c_char_p),
@@ -64,8 +68,8 @@ class _Method(ctypes.Structure):
     )
 
 
-# run(arrays, (pool, task, items, *numbers)) does a job, without the interpreter's lock. The task
-# finds in it the address of each array, from job[1] on, and then the numbers.
+# `run(arrays, (pool, task, items, *numbers))` runs a job with the GIL released. The task finds the
+# address of each array in the job, starting at job[1], followed by the numbers.
 _run = _Method(b"run", task("calling", "run"), _FAST_CALL, None)
 _built_in = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
 run: Callable[[tuple[np.ndarray, ...], tuple[int, ...]], None]
@@ -73,6 +77,6 @@ run = _built_in(("PyCFunction_NewEx", ctypes.pythonapi))(ctypes.addressof(_run),
 
 
 def aligned(size: int) -> np.ndarray:
-    """Zeroed bytes that begin a cache line, so that no load straddles two."""
+    """Return zeroed bytes that start on a cache line, so that no vector load spans two lines."""
     block = np.zeros(size + 64, np.uint8)
     return block[-block.ctypes.data % 64 :][:size]

@@ -1,8 +1,9 @@
-"""Swap a Mistral's leaves for our own kernels, as nn.quantize swaps layers.
+"""Replace a Mistral's leaf modules with our CPU kernels, as nn.quantize replaces layers.
 
-MLX's CPU kernels make N rows cost N times one, so no draft could pay. The forward pass stays in
-model.py, and carries float32 NumPy arrays from end to end. A row's logits depend on nothing but
-the text before it: tiles.py and attention.py in kernels/ say how they keep to that.
+On MLX's CPU kernels, N rows cost N times as much as one, so drafting could never save time. The
+forward pass stays in model.py, and carries float32 NumPy arrays from end to end. A row's logits
+depend only on the text before it. tiles.py and attention.py in kernels/ explain how they ensure
+that.
 """
 
 from functools import partial
@@ -39,21 +40,23 @@ class _Rotator:
         rope = self._rope
         angles = positions[:, None] * rope.frequencies
         table = np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
-        scale = rope.query_scale(positions)[:, 0] * rope.head_dim**-0.5  # attention's scale too
+        # includes attention's scale
+        scale = rope.query_scale(positions)[:, 0] * rope.head_dim**-0.5
         return Rotation(self._pool, (table * scale).astype(np.float32), table.astype(np.float32))
 
 
 def accelerate(model: Mistral, threads: int | None = None, kept: Path | None = None) -> None:
-    """Change the model in place. Weights leave MLX a few at a time, so none is held twice.
+    """Switch the model to the CPU kernels, in place.
 
-    `kept` is where these very weights are kept between runs, from `panel_files.path_for`.
+    Weights are moved out of MLX a few at a time, so that the model is never in memory twice. `kept`
+    is the file that stores the converted weights between runs, from `panel_files.path_for`.
     """
     pool = start_pool(threads)
     for name in ("rms_norm", "rotate", "swiglu"):  # compile now, and not during the first pass
         task("rows", name)
     dtype = model.norm.weight.dtype
     matrices = [x for x in model.modules() if "weight" in x and x.weight.ndim == 2]
-    # One block for all, because NumPy asks the system for huge pages when a block is large.
+    # Allocate one block for all the weights, because NumPy requests huge pages for large blocks.
     total = sum(panel_bytes(leaf, dtype) for leaf in matrices)
     found = panel_files.mapped(kept, total) if kept else None
     whole = memory = aligned(total) if found is None else found
@@ -80,7 +83,8 @@ def accelerate(model: Mistral, threads: int | None = None, kept: Path | None = N
     args = model.args
     widths = [args.hidden_size, args.intermediate_size]
     widths += [n * args.head_dim for n in (args.num_attention_heads, args.num_key_value_heads)]
-    if all(width % PANEL == 0 for width in widths):  # or NumPy has to trim each product's output
+    # otherwise NumPy has to trim each product's output
+    if all(width % PANEL == 0 for width in widths):
         for block in model.layers:
             record(block, pool)
     if kept and found is None:

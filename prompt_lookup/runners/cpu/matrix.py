@@ -15,7 +15,7 @@ from prompt_lookup.runners.cpu.tape import Kernel, empty_rows, launch
 
 
 def _plan(layer: nn.Module, dtype: mx.Dtype) -> tuple[Format, int, int]:
-    """Its format, its outputs, and the steps of a panel."""
+    """Return the layer's format, its number of outputs, and the number of steps in a panel."""
     outputs, depth = layer.weight.shape
     if "scales" not in layer:
         if HAS_FAST_PAIRS and layer.weight.dtype == mx.bfloat16 and depth % 2 == 0:
@@ -24,7 +24,7 @@ def _plan(layer: nn.Module, dtype: mx.Dtype) -> tuple[Format, int, int]:
     if layer.mode == "affine" and layer.bits in (4, 8):
         form = Format(_name(layer.scales.dtype), layer.bits, layer.group_size)
         return form, outputs, layer.scales.shape[1]
-    return Format(_name(dtype)), outputs, depth * 32 // layer.bits  # rarer formats expand
+    return Format(_name(dtype)), outputs, depth * 32 // layer.bits  # rare formats are dequantized
 
 
 def _name(dtype: mx.Dtype) -> str:
@@ -45,7 +45,10 @@ def _raw(x: mx.array) -> np.ndarray:
 
 class Matrix:
     def __init__(self, layer: nn.Module, dtype: mx.Dtype, memory: np.ndarray, pool: Pool) -> None:
-        """It takes the layer's weights away. Read-only `memory` has them; any other gets them."""
+        """Take the weights from the layer.
+
+        Read-only `memory` already holds them, and writable `memory` is filled with them.
+        """
         form, outputs, steps = _plan(layer, dtype)
         self._form = form
         kind = mx.bfloat16 if form.dtype == PAIRS else getattr(mx, form.dtype)
@@ -80,14 +83,15 @@ class Matrix:
         self._bias = to_numpy(layer.bias) if "bias" in layer else None
         depth = steps * (form.group or (2 if form.dtype == PAIRS else 1))
         group_bytes = form.input_bytes(depth)
-        # Inputs are always copied to rows of an odd length. Rows whose addresses differ by a power
-        # of two would push each other out of the CPU's cache.
+        # Inputs are always copied to rows that are an odd number of cache lines long. Rows whose
+        # addresses differ by a power of two would evict each other from the CPU's cache.
         self._stride = -(-(steps if form.group else 1) * group_bytes // 128) * 128 + 64
         self._width = len(rest) * PANEL
         multiply = task("products", "multiply_panel", form)
         sizes = len(rest), steps, depth, group_bytes, self._stride
         rest_of_job = pool.address, multiply, memory.ctypes.data, *sizes
-        # The product is one item, whatever the rows, because it shares out the panels by itself.
+        # The product is a single item for any number of rows, because it distributes the panels
+        # itself.
         self._kernel = Kernel(pool.address, task("products", "product", form), 2**31, rest_of_job)
 
     def __deepcopy__(self, memo: object) -> "Matrix":
@@ -106,7 +110,7 @@ class Matrix:
         return y if self._bias is None else y + self._bias
 
     def __call__(self, tokens: mx.array) -> np.ndarray:
-        """Rows of the matrix, as an embedding gives them."""
+        """Return the matrix rows for these tokens, as an embedding layer does."""
         panels, lanes = np.divmod(np.array(tokens), PANEL)
         x, *grouping = (view[panels, lanes] for view in self._views)
         if bits := self._form.bits:

@@ -30,7 +30,7 @@ def start_pool(size: int | None = None) -> Pool:
         worker.start()
 
     @atexit.register
-    def end() -> None:  # before the code that they run is freed
+    def end() -> None:  # the threads must stop before their code is freed
         do(stop)
         for worker in workers:
             worker.join()

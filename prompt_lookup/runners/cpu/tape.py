@@ -15,12 +15,12 @@ from prompt_lookup.runners.cpu.compiled import run, task
 from prompt_lookup.runners.cpu.formats import ARENA, CONSTANT, LAUNCH_WORDS
 from prompt_lookup.runners.cpu.pool import Pool
 
-_ROWS_IN_AN_ITEM = 16  # fewer are not worth another thread
+_ROWS_IN_AN_ITEM = 16  # fewer rows are not worth another thread
 _PLAY = task("playback", "play")
 
 
 class Kernel(NamedTuple):
-    """A task whose job is x, an operand, the output, the number of rows, and then `numbers`."""
+    """A task whose job holds x, an operand, the output, the number of rows, and `numbers`."""
 
     pool: int
     task: int
@@ -29,14 +29,14 @@ class Kernel(NamedTuple):
 
 
 def row_kernel(pool: Pool, name: str, shape: tuple[int, ...]) -> Kernel:
-    """A task of kernels/rows.py, for an input of this shape: (L, D) or (L, H, D)."""
+    """Return a kernel from kernels/rows.py, for an input of the shape (L, D) or (L, H, D)."""
     numbers = prod(shape[1:-1]), shape[-1], _ROWS_IN_AN_ITEM
     return Kernel(pool.address, task("rows", name), _ROWS_IN_AN_ITEM, numbers)
 
 
 @dataclass(frozen=True)
 class Placeholder:
-    """Stands for a float32 array while a tape is recorded. Its shape is that of one row."""
+    """Represents a float32 array while a tape is recorded. Its shape is that of one row."""
 
     tape: "Tape"
     source: int  # ARENA, or the position of an input of the tape
@@ -45,7 +45,10 @@ class Placeholder:
     dtype = np.dtype(np.float32)
 
     def astype(self, dtype: np.dtype) -> "Placeholder":
-        """An adapter casts its output to its input's type, and here all rows are float32."""
+        """Do nothing.
+
+        A LoRA layer casts its output to its input's type, and all rows are float32.
+        """
         return self
 
     def __len__(self) -> int:
@@ -59,12 +62,12 @@ class Placeholder:
         return launch(row_kernel(self.tape.pool, name, self.shape), self, other, self.shape[1:])
 
     def within(self, arena: np.ndarray, L: int) -> np.ndarray:
-        """Return the array that this stood for, once the tape has been played on `L` rows."""
+        """Return this placeholder's real array, after the tape has been played on `L` rows."""
         return np.ndarray((L, *self.shape[1:]), np.float32, arena, 4 * L * self.offset)
 
 
 def empty_rows(like: Any, shape: tuple[int, ...]) -> Any:
-    """Return room for as many rows of this shape as the array or placeholder `like` has."""
+    """Allocate rows of this shape, one for each row of the array or placeholder `like`."""
     if isinstance(like, Placeholder):
         return like.tape.allocate(shape)
     return np.empty((len(like), *shape), np.float32)
@@ -82,13 +85,14 @@ def launch(kernel: Kernel, x: Any, operand: Any, shape: tuple[int, ...]) -> Any:
 
 
 class Tape:
-    """Recorded launches. Their outputs all lie in one arena, which the caller provides."""
+    """Recorded kernel launches. Their outputs all lie in one arena, which the caller provides."""
 
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
-        self.width = 0  # of the arena, in values for each row
+        self.width = 0  # the arena's size, in values for each row
         self._launches: list[list[int]] = []
-        self._constants: list[np.ndarray] = []  # the launches hold only their addresses
+        # kept alive, since launches hold only their addresses
+        self._constants: list[np.ndarray] = []
 
     def input(self, position: int, shape: tuple[int, ...]) -> Placeholder:
         """Return a placeholder for one of the arrays that `play` is given, counted from 0."""
@@ -117,6 +121,9 @@ class Tape:
         return launches
 
     def play(self, launches: np.ndarray, arena: np.ndarray, inputs: tuple[Any, ...]) -> None:
-        """There must be `N_INPUTS` arrays of inputs, and the first must have all the rows."""
+        """Play the launches.
+
+        `inputs` must hold `N_INPUTS` arrays, and the length of the first gives the number of rows.
+        """
         pool = self.pool.address
         run((launches, arena, *inputs), (pool, _PLAY, 1, pool, len(launches), len(inputs[0])))

@@ -1,1 +1,1 @@
-"""The models of mlx-lm. This is the only folder that may touch the insides of that library."""
+"""Support for mlx-lm's models. Only this folder may use that library's internals."""

@@ -1,4 +1,4 @@
-"""A model of mlx-lm's as a target, with caches of ours and the hooks of hooks.py."""
+"""Adapt an mlx-lm model to the `Target` interface, with our caches and the hooks of hooks.py."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +15,7 @@ from prompt_lookup.runners.mlx_lm.rows import KeysStandIn, PassOfOurs, ReplyRows
 from prompt_lookup.runners.mlx_lm.swapping import Swaps
 from prompt_lookup.runners.shared_cache import parts_of
 
-_FEW_ROWS = 8  # the head takes this many in about the time of one
+_FEW_ROWS = 8  # the output head takes about as long for this many rows as for one
 
 
 def _our_layer(cache: Any) -> KeyLayer | StateLayer:
@@ -29,20 +29,25 @@ def _our_layer(cache: Any) -> KeyLayer | StateLayer:
 
 
 class Adapter:
-    """It claims all that its kind of model may get. check.py takes back what is not right."""
+    """An mlx-lm model with our caches and hooks.
+
+    It starts with every capability that its kind of model can have. check.py turns off those that
+    give wrong results.
+    """
 
     def __init__(self, model: Any, eos_ids: frozenset[int], args: ModelSizes) -> None:
         self.inner = model
         self.eos_ids = eos_ids
         self.args = args
-        self._theirs = caches.make_prompt_cache(model)  # empty; it only shows their arrangement
+        # empty, and used only for its layer structure
+        self._theirs = caches.make_prompt_cache(model)
         layers = [_our_layer(cache) for cache in leaves(self._theirs)]
         self.is_recurrent = any(isinstance(layer, StateLayer) for layer in layers)
         self.needs_checkpoints = any(isinstance(x, StateLayer) or x.window for x in layers)
         self.prefill_step = PREFILL_STEP
         self.takes_drafts = self.shares_passes = True
-        self.takes_trees = not self.is_recurrent  # each path would need a state of its own
-        self.false_offset: int | None = None  # for check.py
+        self.takes_trees = not self.is_recurrent  # each path would need its own recurrent state
+        self.false_offset: int | None = None  # check.py sets this to give the model a wrong offset
         self.swaps = Swaps(model)
         hooks.install(self.swaps, model, self._recurrent_layers() if self.is_recurrent else [])
 
@@ -71,8 +76,8 @@ class Adapter:
         last_only: bool = False,
     ) -> mx.array:
         if last_only and len(tokens) > _FEW_ROWS and cache.offset + len(tokens) == cache.reserved:
-            # A prompt's last token goes in alone, as in mlx-lm. Nothing reads the logits of the
-            # others, so MLX computes only what the cache needs of them.
+            # The prompt's last token is fed alone, as in mlx-lm. Nothing reads the logits of the
+            # other tokens, so MLX computes only their cache entries.
             self._run(tokens[:-1], cache, None, None)
             cache.keep_early(len(tokens) - 1)
             tokens = tokens[-1:]

@@ -1,4 +1,4 @@
-"""One reply's cache: a layer of layers.py for each of the caches that mlx-lm would make."""
+"""The cache of one reply. It holds a layer from layers.py for each cache that mlx-lm would make."""
 
 from collections.abc import Iterable, Sequence
 from copy import copy
@@ -9,14 +9,17 @@ import mlx.core as mx
 from prompt_lookup.runners.mlx_lm.layers import KeyLayer, StateLayer
 
 _MOST_CHECKPOINTS = 4
-# A checkpoint is saved this many tokens before the end of each prompt. That is before whatever a
-# chat template adds to open the reply, which the next turn's prompt may not have.
+# A checkpoint is saved this many tokens before the end of each prompt. That position precedes the
+# text that a chat template adds to open the reply, which the next turn's prompt may not contain.
 BEFORE_THE_END = 32
 _Self = TypeVar("_Self", bound="LayerCaches")
 
 
 class LayerCaches:
-    """It can go back to any length, if all of its layers keep every token."""
+    """The caches of all layers.
+
+    It can be truncated to any length if every layer keeps all tokens.
+    """
 
     def __init__(self, layers: Sequence[KeyLayer | StateLayer]) -> None:
         self.layers: list[Any] = list(layers)
@@ -38,7 +41,7 @@ class LayerCaches:
             layer.reserved = length
 
     def splits(self, n_rows: int) -> list[int]:
-        """After how many of the next pass's rows a recurrent state is to be saved."""
+        """Return the row counts after which the next pass must save a recurrent state."""
         return []
 
     def keep(self, rows: Sequence[int]) -> None:
@@ -48,7 +51,10 @@ class LayerCaches:
             mx.eval([layer.arrays for layer in self.layers])
 
     def keep_early(self, n: int) -> None:
-        """Commit the first `n` rows of a chunk of a prompt. `keep` will be told of them again."""
+        """Commit the first `n` rows of a prompt chunk.
+
+        The later call of `keep` includes them too.
+        """
         self._commit(range(n))
         self._kept_early = n
         mx.async_eval([layer.arrays for layer in self.layers])
@@ -61,7 +67,7 @@ class LayerCaches:
         if self.is_in_prefill:
             self._after_a_chunk(start)
         if start // 256 != self.offset // 256:
-            mx.clear_cache()  # MLX pools freed buffers, and as the text grows they no longer fit
+            mx.clear_cache()  # MLX pools freed buffers, which become too small as the text grows
 
     def _after_a_chunk(self, start: int) -> None:
         for layer in self.layers:
@@ -100,15 +106,18 @@ class LayerCaches:
 
 
 class CheckpointedCaches(LayerCaches):
-    """For a model with recurrent or sliding layers. core/caches.py describes the methods."""
+    """The cache of a model with recurrent or sliding-window layers. core/caches.py describes the
+    methods.
+    """
 
     def __init__(self, layers: Sequence[KeyLayer | StateLayer]) -> None:
         super().__init__(layers)
-        # These are replaced and never changed, so a copy may share them.
+        # These values are immutable, so a copy of the cache may share them.
         self.checkpoints: tuple[int, ...] = ()
         self._planned: frozenset[int] = frozenset()
         self._held = 0
-        self._asked_for: tuple[int, ...] = ()  # the latest ones, which are evicted last
+        # the latest requested checkpoints, which are evicted last
+        self._asked_for: tuple[int, ...] = ()
 
     @property
     def _forgetful(self) -> list[Any]:
@@ -116,7 +125,8 @@ class CheckpointedCaches(LayerCaches):
 
     def plan_checkpoints(self, places: Iterable[int]) -> None:
         for place in places:
-            if place < self.offset:  # it is too late, but an earlier prompt may have left one near
+            # too late to save one, but an earlier prompt may have left one nearby
+            if place < self.offset:
                 near = [p for p in self.checkpoints if place - 2 * BEFORE_THE_END <= p <= place]
                 place = max(near, default=place)
             others = [other for other in self._asked_for if other != place]
@@ -173,7 +183,8 @@ class CheckpointedCaches(LayerCaches):
         super().truncate(self.nearest(length) if 0 <= length <= self.offset else length)
         for place in [place for place in self.checkpoints if place > self.offset]:
             self._forget(place)
-        # If we could not get there, the next prompt that parts from us here should be able to.
+        # If no checkpoint was close to `length`, plan one there for the next prompt that diverges
+        # at this position.
         self._planned = frozenset([length] if length > self.offset + 2 * BEFORE_THE_END else [])
 
     def export_checkpoint(self, length: int) -> list[mx.array]:

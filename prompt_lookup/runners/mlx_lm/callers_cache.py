@@ -1,7 +1,8 @@
-"""Decode on a caller's `prompt_cache` itself, and show it as mlx-lm would have left it.
+"""Decode directly on a caller's `prompt_cache`, and leave it as mlx-lm would.
 
-A pass writes its guesses there too, so they must form a chain. Before the caller's code runs,
-`show` hides every row that has not come out yet. Nothing is copied, and nothing is owed at the end.
+A pass writes its guesses into that cache too, so they must form a chain. Before the caller's code
+runs, `show` hides every row whose token has not been yielded yet. Nothing is copied, and no
+clean-up is needed at the end.
 """
 
 # ruff: noqa: SLF001  (a ring buffer's order is among mlx-lm's insides)
@@ -24,9 +25,12 @@ from prompt_lookup.runners.mlx_lm.rows import PassOfOurs, ReplyRows, StateStandI
 
 @dataclass
 class _KnownText:
-    """What we know of the text in a cache, which does not say. It only serves to guess from."""
+    """The tokens that we know to be in a cache. mlx-lm's caches do not record their tokens.
 
-    start: int  # how many tokens came before these
+    The tokens are used only for drafting.
+    """
+
+    start: int  # the number of unknown tokens before `tokens`
     tokens: list[int]
 
 
@@ -34,7 +38,7 @@ _texts: WeakKeyDictionary[Any, _KnownText] = WeakKeyDictionary()  # by the cache
 
 
 def is_usual(model: Any, theirs: list[Any]) -> bool:
-    """Whether it is as the model makes its own, and so not quantized, batched or cut to a size."""
+    """Return True if the cache is like the model's default: not quantized, batched or size-limited."""
 
     def kind(cache: Any) -> tuple[object, ...]:
         if type(cache) is caches.RotatingKVCache:
@@ -48,7 +52,7 @@ def is_usual(model: Any, theirs: list[Any]) -> bool:
 
 
 class CallersCache:
-    """A `Cache`. Its offset counts only the end of the text, which we know."""
+    """A caller's cache as a `Cache`. Its offset counts only the known tokens at the end."""
 
     def __init__(self, layers: list[Any]) -> None:
         self.layers = layers
@@ -59,7 +63,8 @@ class CallersCache:
         self.offset = len(tokens)
         self.text = _KnownText(length - self.offset, tokens)
         self._left_at: list[int] = []
-        # Until a pass with guesses is kept: for each leaf, a way to show its first few rows.
+        # For each leaf cache, a function that exposes only the first few rows of the last pass. The
+        # list is emptied when the pass is kept.
         self._views: list[Callable[[int], None]] = []
 
     def _offsets(self) -> list[int]:
@@ -67,7 +72,9 @@ class CallersCache:
 
     @property
     def was_touched(self) -> bool:
-        """Whether the caller has used it since our last token. Then the hidden rows are lost."""
+        """Whether the caller has used the cache since our last token, which discards the hidden
+        rows.
+        """
         return _texts[self._leaves[0]] is not self.text or self._offsets() != self._left_at
 
     @property
@@ -75,7 +82,7 @@ class CallersCache:
         return sum(cache.nbytes for cache in self.layers)
 
     def reserve(self, length: int) -> None:
-        """mlx-lm's caches grow as they need."""
+        """Do nothing, because mlx-lm's caches grow by themselves."""
 
     def truncate(self, length: int) -> None:
         raise TypeError("only its owner may shorten a prompt_cache")
@@ -107,14 +114,14 @@ class CallersCache:
         return logits
 
     def show(self, n: int) -> None:
-        """Make it hold the first `n` rows of the last pass, and no more."""
+        """Make the cache hold only the first `n` rows of the last pass."""
         for view in self._views:
             view(n)
         self._left_at = self._offsets()
         _texts[self._leaves[0]] = self.text
 
     def keep(self, rows: Sequence[int]) -> None:
-        """Those are the rows that are shown."""
+        """Finish the pass. `show` has already left exactly these rows in the cache."""
         self._views = []
         if self.offset // 256 != (self.offset + len(rows)) // 256:
             mx.clear_cache()
@@ -122,19 +129,20 @@ class CallersCache:
 
 
 def _view(cache: Any, n_rows: int, state: StateLayer | None) -> Callable[[int], None]:
-    """For a leaf that has just been fed `n_rows`, a function that shows only the first few."""
+    """Return a function that exposes only the first few of the `n_rows` just fed to a leaf cache."""
     if state:
         return lambda n: setattr(cache, "cache", list(state.after(n)))
     start = cache.offset - n_rows
     if type(cache) is caches.KVCache:
         return lambda n: setattr(cache, "offset", start + n)
-    whole = cache.keys, cache.values  # after a pass of several rows, a ring is in the text's order
+    whole = cache.keys, cache.values  # a pass of several rows puts a ring buffer in text order
 
     def show_ring(n: int) -> None:
         shown = [x[:, :, : x.shape[2] - n_rows + n] for x in whole]
-        if n == 0 and start >= cache.max_size:  # it has dropped the row that the next overwrites
+        # the ring has dropped the row that the next token overwrites
+        if n == 0 and start >= cache.max_size:
             shown = [mx.pad(x, [(0, 0), (0, 0), (1, 0), (0, 0)]) for x in shown]
-        mx.async_eval(shown)  # or no other thread could use them
+        mx.async_eval(shown)  # otherwise no other thread could use these arrays
         cache.keys, cache.values = shown
         cache.offset = start + n
         cache._idx = cache.keys.shape[2]
@@ -143,7 +151,7 @@ def _view(cache: Any, n_rows: int, state: StateLayer | None) -> Callable[[int], 
 
 
 class OnCallersCache:
-    """A `Target` whose one cache is the caller's."""
+    """A `Target` that always uses the caller's cache."""
 
     takes_drafts = True
     takes_trees = False

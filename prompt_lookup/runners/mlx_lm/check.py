@@ -1,8 +1,8 @@
-"""Choose what a model gets, and check at load that this gives the model's own logits.
+"""Choose which features a model gets, and check at load time that they preserve its logits.
 
-known.py says which models get our caches and hooks. As a second guard, each thing that we add is
-tried on a few rows, beside mlx-lm's plain decoding. What is wrong, or raises, is turned off, with
-one note.
+known.py lists the models that get our caches and hooks. As a second guard, each feature is tried on
+a few rows and compared with mlx-lm's plain decoding. A feature that gives wrong logits or raises an
+error is turned off, and the user sees one note.
 """
 
 import logging
@@ -21,13 +21,14 @@ from prompt_lookup.runners.mlx_lm.adapter import Adapter
 from prompt_lookup.runners.mlx_lm.plain import ChainAdapter, ModelSizes, PlainAdapter, can_trim
 from prompt_lookup.runners.shared_cache import Rows, run_together
 
-_LENGTH = 8  # tokens in the text that is used
-_PROMPT = 4  # this many of them are prefilled
-_CHECKPOINT = 2  # and the state after this many is kept
-# How far rounding may move a row of logits, as a share of their spread. A model may show more.
+_LENGTH = 8  # tokens in the test text
+_PROMPT = 4  # tokens that are prefilled
+_CHECKPOINT = 2  # a checkpoint is saved after this many tokens
+# How far rounding may move a row of logits, as a fraction of their spread. The tolerance is raised
+# for a model whose own rounding error is larger.
 _ROUNDING = {mx.bfloat16: 0.06, mx.float16: 0.015, mx.float32: 0.002}
-_ONE_ROW = 8  # how many times further a single row may be off
-_FAR = 100_000  # a position at which any scaling by position has set in
+_ONE_ROW = 8  # a single row may exceed the tolerance by this factor
+_FAR = 100_000  # a position large enough to trigger any position-dependent scaling
 _Tried = TypeVar("_Tried")
 _log = logging.getLogger(__name__)
 
@@ -80,7 +81,8 @@ def _failure(attempt: Callable[[_Tried], None], adapter: _Tried) -> str:
 
 
 def _cause(error: Exception) -> str:
-    if isinstance(error, MemoryError):  # that says nothing of the model
+    # running out of memory does not mean that the feature is wrong
+    if isinstance(error, MemoryError):
         raise error
     cause = str(error).partition("\n")[0][:120].rstrip(".")
     return cause if cause.startswith("its ") else f"a check raised {type(error).__name__}: {cause}"
@@ -97,19 +99,22 @@ class _Check:
         for token in self._text:
             rows.append(plain([token], cache)[0])
             cache.keep([0])
-        self._expected = to_numpy(mx.stack(rows))  # after each token of the text
-        # mlx-lm's own pass of several rows shows how much this model's rounding does.
+        self._expected = to_numpy(mx.stack(rows))  # the logits after each token of the text
+        # Measure the model's own rounding error with mlx-lm's pass of several rows.
         noise = np.median(self._errors(plain(self._text, plain.make_cache()), range(_LENGTH)))
         types = {x.dtype for part in plain.inner.modules() for x in part.values() if _is_array(x)}
         self._limit = max(3 * float(noise), *(_ROUNDING.get(kind, 0) for kind in types))
 
     def _errors(self, logits: mx.array | np.ndarray, places: Iterable[int]) -> np.ndarray:
-        allowed = ~np.isneginf(self._expected[0])  # some models forbid their spare tokens so
+        allowed = ~np.isneginf(self._expected[0])  # some models mask their unused tokens with -inf
         expected = self._expected[list(places)][:, allowed]
         return (to_numpy(logits)[:, allowed] - expected).std(axis=1) / (expected.std(axis=1) + 1e-9)
 
     def _compare(self, logits: mx.array | np.ndarray, places: Iterable[int]) -> None:
-        """One row may be further off than the rest, since rounding may change its experts."""
+        """Raise an error if the logits differ from the expected ones by more than rounding.
+
+        One row may differ more than the rest, because rounding can change which experts it uses.
+        """
         errors = self._errors(logits, places)
         if not (
             np.quantile(errors, 0.5, method="lower") <= self._limit
@@ -130,13 +135,13 @@ class _Check:
         return Rows(tokens, cache, cache.offset + tree_depths(mask), mask)
 
     def _goes_on_rightly(self, adapter: Target, cache: Cache) -> None:
-        """Feed the next three tokens of the text."""
+        """Check the cache by feeding the next three tokens of the text."""
         start = cache.offset
         logits = to_numpy(adapter(*self._fed(cache, Draft(self._text[start + 1 : start + 3]))))
         self._compare(logits, range(start, start + 3))
 
     def chains(self, adapter: Target) -> None:
-        """Prefill, a rejection, and a stored checkpoint."""
+        """Check chain drafts: a prefill, a rejection, and resuming from a stored checkpoint."""
         cache, last_row = self._after_the_prompt(adapter)
         logits = to_numpy(adapter(*self._fed(cache, Draft([self._wrong] * 2))))
         cache.keep([0])
@@ -170,10 +175,11 @@ class _Check:
         self._goes_on_rightly(adapter, first)
 
     def _whatever_the_offset(self, adapter: Adapter, passes: list[Rows]) -> list[np.ndarray]:
-        """Only the rotary embeddings get each row's position. So tell the model a false offset.
+        """Run the passes with a false cache offset and with the true one, and require the same
+        logits.
 
-        If that changes anything, it also takes positions from there, which might show only late in
-        a long text.
+        Only the rotary embeddings receive each row's position. A model that also derives positions
+        from the offset would go wrong, perhaps only late in a long text.
         """
         results = []
         for adapter.false_offset in (self._far, None):

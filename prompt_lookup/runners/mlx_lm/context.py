@@ -1,4 +1,4 @@
-"""How many tokens a model of mlx-lm's can take. mlx-lm itself never asks."""
+"""Find the context length of an mlx-lm model. mlx-lm itself does not enforce one."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -18,7 +18,10 @@ _CONTEXT_KEYS = (
 
 
 def context_of(model: Any, config: Mapping[str, Any]) -> int:
-    """A config that does not state it relies on transformers' default, and not on mlx-lm's."""
+    """Return the context length.
+
+    If the config omits it, use transformers' default for the family, on which such configs rely.
+    """
     if stated := _context_in(config):
         return stated
     with suppress(Exception):  # transformers may not know the family
@@ -33,7 +36,10 @@ def context_of(model: Any, config: Mapping[str, Any]) -> int:
 
 
 def _context_in(config: Any) -> int | None:
-    """Families have their own names for it, and some keep it among the text model's settings."""
+    """Return the context length in a config.
+
+    Its key differs among families, and some nest it in the text model's settings.
+    """
     if not isinstance(config, Mapping):
         return None
     for inner in ("text_config", "llm_config", "language_config"):

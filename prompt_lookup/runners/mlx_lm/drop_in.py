@@ -1,4 +1,4 @@
-"""For compat.py: which calls can make guesses, and what they keep from one to the next."""
+"""Support for compat.py: decide which calls can use drafts, and keep state between calls."""
 
 import logging
 import weakref
@@ -26,15 +26,16 @@ _OURS |= {"prompt_progress_callback"}
 _IDLE = {"kv_group_size", "quantized_kv_start", "num_draft_tokens"}  # `auto` sizes its own drafts
 _NONE_BY_DEFAULT = {"kv_bits", "max_kv_size", "input_embeddings"}
 _NO_LIMIT = 2**31  # mlx-lm lets a text run past the model's context
-_PADDING = 0.01  # models with one tokenizer may differ by this share in their number of ids
+_PADDING = 0.01  # vocabulary sizes may differ by this fraction, even with the same tokenizer
 _log = logging.getLogger(__name__)
 
 
 @dataclass
 class _Prepared:
-    """What lasts from one call to the next, for as long as the caller's model does."""
+    """The state that is kept between calls, for as long as the caller's model exists."""
 
-    modules: list[tuple[int, type]]  # if the caller swaps layers, as for LoRA, we check again
+    # if the caller swaps layers, as for LoRA, the model is checked again
+    modules: list[tuple[int, type]]
     runner: Runner
     tokenizer: Tokenizer | None = None
     memory: Memory = field(default_factory=Memory)
@@ -49,7 +50,7 @@ def _prepare(model: Any, tokenizer: Any) -> _Prepared:
     if id(model) not in _prepared or _prepared[id(model)].modules != modules:
         runner: Any = wrap(model, stop_ids(tokenizer), {})
         if isinstance(runner.target, Adapter):
-            runner.target.needs_checkpoints = False  # no later call goes back into its cache
+            runner.target.needs_checkpoints = False  # no later call rewinds this cache
         runner.target.inner = weakref.proxy(model)  # so that `del model` frees its memory
         _prepared[id(model)] = _Prepared(modules, runner)
         weakref.finalize(model, _prepared.pop, id(model), None)
@@ -59,14 +60,14 @@ def _prepare(model: Any, tokenizer: Any) -> _Prepared:
 def obstacle(
     model: Any, tokenizer: Any, draft_model: Any, options: Mapping[str, Any]
 ) -> str | None:
-    """What keeps this call from making guesses, if anything does."""
+    """Return the reason why this call cannot use drafts, or None if it can."""
     for name, value in options.items():
         if name not in _OURS | _IDLE and not (name in _NONE_BY_DEFAULT and value is None):
             return name
     models = [model, draft_model] if isinstance(draft_model, nn.Module) else [model]
     if any(map(known.is_sharded, models)):  # each rank would size its own drafts
         return "A sharded model"
-    if any(map(known.drops_out, models)):  # a guess would draw from the caller's random numbers
+    if any(map(known.drops_out, models)):  # a guess would consume the caller's random numbers
         return "Dropout in training mode"
     if not _prepare(model, tokenizer).runner.takes_drafts:
         return "This model"
@@ -97,7 +98,10 @@ def _drafting(model: Any, tokenizer: Any, draft_model: Any) -> DrafterFactory:
 
 
 def _check_vocabulary(draft_size: int, size: int) -> None:
-    """A model of mlx-lm's comes without its tokenizer, so only the sizes can be compared."""
+    """Warn if the vocabulary sizes differ.
+
+    An mlx-lm model comes without its tokenizer, so only the sizes can be compared.
+    """
     if abs(draft_size - size) > _PADDING * size:
         _log.warning(
             f"The draft model has {draft_size:,} tokens and the model {size:,}. If their "
@@ -124,7 +128,7 @@ def token_steps(
     limit = max_tokens if max_tokens > 0 else _NO_LIMIT
     outputs = InTheirOrder(runner, runner.make_cache(), prompt, limit, drafter, options).outputs()
     while True:
-        with mx.stream(stream):  # but not while the caller's code runs
+        with mx.stream(stream):  # the stream is not active while the caller's code runs
             output = next(outputs, None)
         if output is None:
             return

@@ -1,12 +1,12 @@
-"""What we put into a model of mlx-lm's. swapping.py takes it out again after each pass.
+"""The hooks that we put into an mlx-lm model. swapping.py removes them after each pass.
 
-- A rotary embedding gets a position for each row, which is what a tree needs.
-- Attention is done for each reply apart, and for a long chunk only along its window.
-- A recurrent layer runs on each reply's own state, and notes what its linear layers gave. After a
-  rejection it runs again on the kept rows with those, so no weight matrix is read a second time.
-- A layer starts the device on what has been built so far.
+- A rotary embedding gets a separate position for each row, which a tree needs.
+- Attention is computed separately for each reply, and for a long chunk only within its window.
+- A recurrent layer runs on each reply's own state, and records the outputs of its linear layers.
+  After a rejection it runs again on the kept rows with those outputs, so no weights are read twice.
+- A layer starts the device on the graph that has been built so far.
 
-None of this is written for any one family. known.py lists those that it is tested with.
+No hook is specific to one family. known.py lists the families that the hooks are tested with.
 """
 
 import inspect
@@ -31,7 +31,7 @@ from prompt_lookup.runners.mlx_lm.swapping import Swaps
 
 class _ThisThread(threading.local):
     now: PassOfOurs | None = None
-    on_linear: Callable[..., Any] | None = None  # while a recurrent layer runs
+    on_linear: Callable[..., Any] | None = None  # set while a recurrent layer runs
 
 
 _thread = _ThisThread()
@@ -116,18 +116,19 @@ def _linear(call: Callable[..., Any], *args: Any, **named: Any) -> Any:
     on_linear = _thread.on_linear
     if not on_linear or len(args) != 1 or named:
         return call(*args, **named)
-    with _with_linears(None):  # an adapter's layer holds another
+    with _with_linears(None):  # a LoRA layer wraps another linear layer
         return on_linear(call, *args)
 
 
 @dataclass
 class _Stretch:
-    """A recurrent layer's work on some rows of the pass."""
+    """The input, output and intermediate products of a recurrent layer, for some rows of a pass."""
 
     x: mx.array
     output: Any = None
     state: State = field(default_factory=list)
-    products: list[tuple[Any, mx.array, mx.array]] = field(default_factory=list)  # each linear's
+    # (layer, input, output)
+    products: list[tuple[Any, mx.array, mx.array]] = field(default_factory=list)
 
 
 def _recurrent(call: Callable[..., Any], *args: Any, **named: Any) -> Any:
@@ -137,11 +138,12 @@ def _recurrent(call: Callable[..., Any], *args: Any, **named: Any) -> Any:
         return call(*args, **named)
     swaps = _thread.now.swaps  # a replay may come after the pass
     whole = given[0]
-    of_whole: dict[int, mx.array] = {}  # by linear layer, for those that take the layer's input
+    of_whole: dict[int, mx.array] = {}  # outputs for the whole pass, by linear layer
 
     def run(x: mx.array, before: State, on_linear: Callable[..., Any]) -> tuple[Any, State]:
         state: Any = caches.ArraysCache(len(before))
-        state.cache = [x if x is None else x[...] for x in before]  # it may assign into those
+        # the layer may assign into these arrays
+        state.cache = [x if x is None else x[...] for x in before]
         mine = [x if arg is whole else state if arg is stand_in else arg for arg in given]
         with swaps.in_place(), _with_linears(on_linear):
             output = call(*mine[: len(args)], **dict(zip(named, mine[len(args) :], strict=True)))
@@ -152,7 +154,7 @@ def _recurrent(call: Callable[..., Any], *args: Any, **named: Any) -> Any:
         done = _Stretch(whole if is_all else whole[:, rows])
 
         def on_linear(linear: Any, x: mx.array) -> mx.array:
-            if x is done.x and not is_all:  # read its weights once, for all the rows of the pass
+            if x is done.x and not is_all:  # read the weights once for all rows of the pass
                 if (key := id(linear.args[0])) not in of_whole:
                     of_whole[key] = linear(whole)
                 y = of_whole[key][:, rows]
@@ -165,12 +167,16 @@ def _recurrent(call: Callable[..., Any], *args: Any, **named: Any) -> Any:
         return done
 
     def replay(done: _Stretch, before: State, n: int) -> State:
-        """Nothing reads the output of this run, so MLX computes only the state."""
+        """Return the state after `n` rows.
+
+        Nothing reads the output, so MLX computes only the state.
+        """
         known = {id(linear.args[0]): y for linear, _, y in done.products}
 
         def on_linear(linear: Any, x: mx.array) -> mx.array:
             y = known[id(linear.args[0])]
-            has_all_rows = x.ndim == 3 and y.shape[1] == done.x.shape[1]  # some work row by row
+            # some layers work row by row
+            has_all_rows = x.ndim == 3 and y.shape[1] == done.x.shape[1]
             return y[:, :n] if has_all_rows else linear(x)
 
         return run(done.x[:, :n], before, on_linear)[1]
@@ -187,7 +193,7 @@ def _recurrent(call: Callable[..., Any], *args: Any, **named: Any) -> Any:
 
 
 def _joined(runs: list[_Stretch]) -> mx.array:
-    """Their outputs, end to end. If those come from a linear layer, that runs once for all."""
+    """Concatenate the outputs. If they come from a linear layer, run it once for all of them."""
     if all(run.products and run.products[-1][2] is run.output for run in runs):
         return runs[0].products[-1][0](
             mx.concatenate([run.products[-1][1] for run in runs], axis=1)

@@ -1,9 +1,10 @@
-"""Which of mlx-lm's layers we know well enough to put hooks into.
+"""The mlx-lm layers that are tested with our hooks.
 
 A check on a few rows cannot see what a model does only in a long text, on Metal or on another
-thread. So trees, shared passes and replays are for the files below. For each, a test runs a small
-model past its window, with the Metal branch faked. To add one, read it for compiled steps, sparse
-attention and writes to its cache, and then give it a model in tests/support/families.py.
+thread. Trees, shared passes and replays are therefore limited to the files below. For each file, a
+test runs a small model past its window, with the Metal branch simulated. To add a file, check it
+for compiled steps, sparse attention and writes to its cache, and then add a model to
+tests/support/families.py.
 """
 
 import mlx.nn as nn
@@ -23,7 +24,7 @@ _GENERAL = ("mlx.nn.layers.", "mlx_lm.tuner.")  # MLX's own layers, and adapters
 
 
 def untested_layer(model: nn.Module) -> str | None:
-    """The class of one that is not from a tested file, if there is any."""
+    """Return the class name of a layer that is not from a tested file, or None."""
     for kind in map(type, model.modules()):
         file = kind.__module__
         if not (file.startswith(_GENERAL) or file.removeprefix("mlx_lm.models.") in TESTED):
@@ -32,12 +33,12 @@ def untested_layer(model: nn.Module) -> str | None:
 
 
 def depends_on_the_pass_s_length(model: nn.Module) -> bool:
-    """Such a rotary embedding turns a row differently if guesses follow it."""
+    """Return True if the model's RoPE rotates a row differently when guesses follow it."""
     return any("DynamicNTK" in type(module).__name__ for module in model.modules())
 
 
 def is_sharded(model: nn.Module) -> bool:
-    """Whether it is one rank's part of a model, as from mlx-lm's `sharded_load`."""
+    """Return True if this is one rank's part of a model, as mlx-lm's `sharded_load` returns."""
     return any(
         type(module).__module__ == "mlx.nn.layers.distributed"
         or getattr(module, "sharding_group", None) is not None
@@ -47,6 +48,6 @@ def is_sharded(model: nn.Module) -> bool:
 
 
 def drops_out(model: nn.Module) -> bool:
-    """Whether mlx-lm's passes would draw random numbers."""
+    """Return True if dropout is active, so that a pass would draw random numbers."""
     dropouts = (x for x in model.modules() if isinstance(x, nn.Dropout))
     return any(x.training and x._p_1 != 1 for x in dropouts)  # noqa: SLF001

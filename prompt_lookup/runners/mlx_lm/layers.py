@@ -1,6 +1,6 @@
-"""What one layer remembers of one reply: keys and values, or a recurrent state.
+"""One layer's cache for one reply: keys and values, or a recurrent state.
 
-As in model.py, a pass counts for nothing until `keep` commits some of its rows.
+As in model.py, a pass has no lasting effect until `keep` commits some of its rows.
 """
 
 from collections.abc import Callable, Sequence
@@ -8,22 +8,23 @@ from copy import copy
 
 import mlx.core as mx
 
-_GROWTH = 256  # a buffer of all keys grows by this many rows
-_MOST_SPARE = 48  # a sliding layer can go back this far without a checkpoint, if its window is wide
+_GROWTH = 256  # a full-attention buffer grows by this many rows
+_MOST_SPARE = 48  # a layer with a wide sliding window can rewind this far without a checkpoint
 State = list[mx.array | None]
 
 
 class KeyLayer:
-    """Keys and values, (1, H, rows, D). With a `window`, the oldest rows are dropped.
+    """Keys and values, of the shape (1, H, rows, D). With a `window`, the oldest rows are dropped.
 
-    They lie in the order of their positions, from `_first` on. A ring could not be rewound.
+    The rows are stored in position order, starting at `_first`, because a ring buffer could not be
+    rewound.
     """
 
     def __init__(self, window: int | None) -> None:
         self.window = window
-        self.length = 0  # of the committed text
+        self.length = 0  # the number of committed tokens
         self.reserved = 0
-        self.held: int | None = None  # we may have to go back as far as this length
+        self.held: int | None = None  # the cache must stay able to rewind to this length
         self._first = 0
         self._buffers: list[mx.array] = []
         self._fresh: list[mx.array] = []  # the last pass's rows
@@ -32,11 +33,13 @@ class KeyLayer:
         self._saved: dict[int, list[mx.array] | None] = {}
 
     def oldest_seen(self, length: int) -> int:
-        """The first position that the token after `length` others attends to."""
+        """Return the first position that the token at position `length` attends to."""
         return max(length - self.window + 1, 0) if self.window else 0
 
     def update(self, keys: mx.array, values: mx.array) -> list[mx.array]:
-        """Write a pass's rows. Returns them, after the earlier ones that they may attend to."""
+        """Write a pass's rows, and return them together with the earlier rows that they may attend
+        to.
+        """
         self._close_gaps()
         end = self.length + keys.shape[2]
         self._fresh = [keys, values]
@@ -51,7 +54,7 @@ class KeyLayer:
         return [x[:, :, start - self._first : end - self._first] for x in self._buffers]
 
     def _move_to_new_buffers(self, end: int, like: list[mx.array]) -> None:
-        """Make room up to position `end`, and leave behind the rows that have left the window."""
+        """Make room up to position `end`, and drop the rows that have left the window."""
         first = self._first
         if self.window:
             spare = max(self.window // 8, 8)
@@ -77,7 +80,10 @@ class KeyLayer:
         self.length += len(rows)
 
     def _close_gaps(self) -> None:
-        """This is put off until the buffers are used, so that the next pass can start sooner."""
+        """Move the kept rows of a tree together.
+
+        This is deferred until the buffers are used, so that the next pass can start sooner.
+        """
         if self._move:
             (start, rows, fresh) = self._move
             self._move = None
@@ -85,7 +91,7 @@ class KeyLayer:
                 buffer[:, :, start : start + len(rows)] = mx.take(written, mx.array(rows), axis=2)
 
     def shrink(self) -> None:
-        """After a chunk of a prompt, a sliding layer gives back the room that the chunk took."""
+        """Release the extra memory that a sliding-window layer used for a chunk of a prompt."""
         if self.window and self._buffers:
             self._move_to_new_buffers(self.length, like=self._buffers)
 
@@ -109,12 +115,13 @@ class KeyLayer:
 
     def resume(self, length: int, checkpoint: list[mx.array]) -> None:
         self._move = None
-        self._buffers = [x[...] for x in checkpoint]  # new handles, since we assign into ours
+        # new handles, since the buffers are assigned into
+        self._buffers = [x[...] for x in checkpoint]
         self._first = self.oldest_seen(length)
         self.length = length
 
     def copy(self) -> "KeyLayer":
-        """It shares our memory until `compact` or a pass gives it its own."""
+        """Return a copy that shares this layer's memory until `compact` or a pass gives it its own."""
         twin = copy(self)
         vars(twin).update(_buffers=[x[...] for x in self._buffers], _saved=dict(self._saved))
         return twin
@@ -129,9 +136,9 @@ class KeyLayer:
 
 
 class StateLayer:
-    """A recurrent state. It cannot be trimmed, so after a rejection it is computed again.
+    """A recurrent state. It cannot be trimmed, so it is recomputed after a rejection.
 
-    That starts from the state before the pass, and reads no weight matrix: see hooks.py.
+    The replay starts from the state before the pass, and reads no weight matrix. See hooks.py.
     """
 
     def __init__(self, size: int, state: State | None = None) -> None:
@@ -139,16 +146,20 @@ class StateLayer:
         self.length = 0
         self.held: int | None = None
         self._state: State = state or [None] * size
-        self._owed: Callable[[], State] | None = None  # gives the state, if that is out of date
+        self._owed: Callable[[], State] | None = None  # computes the state, if it is out of date
         self._saved: dict[int, State] = {}
         self._trail: dict[int, State] = {}  # the state after each pass, back to `held`
-        # The last pass: the state after some numbers of its rows, and a way to get it after others.
+        # For the last pass: the saved states by number of rows, and a function that computes the
+        # state after any other number of rows.
         self._after: dict[int, State] = {}
         self._replay: Callable[[int], State] | None = None
 
     @property
     def state(self) -> State:
-        """The replay is put off until now, so that Python does it while the device is busy."""
+        """The current state.
+
+        A replay is deferred until here, so that it overlaps the device's work.
+        """
         if self._owed:
             self._state = self._owed()
             self._owed = None
@@ -159,7 +170,7 @@ class StateLayer:
         self._replay = replay
 
     def after(self, n: int) -> State:
-        """The state after the first `n` rows of a pass that is not yet kept."""
+        """Return the state after the first `n` rows of a pass that has not been kept yet."""
         if n in self._after:
             return self._after[n]
         return self._replay(n) if n and self._replay else self.state
@@ -182,7 +193,7 @@ class StateLayer:
         self.length += n
 
     def shrink(self) -> None:
-        """A state may be a slice of a whole chunk's activations, and would keep those alive."""
+        """Copy the state, which may be a slice that keeps a whole chunk's activations in memory."""
         self._after = {}
         self._state = _compact(self.state)
 
@@ -200,14 +211,17 @@ class StateLayer:
         self.length = length
 
     def save(self, length: int) -> None:
-        """`length` is the present one, or a place at which the last pass was split."""
+        """Save a checkpoint at the current length, or at a position where the last pass was split."""
         self._saved[length] = _compact(self.state if length == self.length else self._after[length])
 
     def forget(self, length: int) -> None:
         self._saved.pop(length, None)
 
     def checkpoint(self, length: int) -> list[mx.array]:
-        """A part that the layer does not use is stored as one boolean."""
+        """Return a saved state as arrays.
+
+        A part that the layer does not use becomes one boolean.
+        """
         return [mx.array(False) if x is None else x for x in self._saved[length]]
 
     def resume(self, length: int, checkpoint: list[mx.array]) -> None:
@@ -221,7 +235,7 @@ class StateLayer:
         return twin
 
     def compact(self) -> None:
-        """No state is ever changed in place, so a copy may go on sharing it."""
+        """Do nothing. A state is never changed in place, so a copy may keep sharing it."""
 
     @property
     def arrays(self) -> list[mx.array]:

@@ -1,4 +1,4 @@
-"""From a folder, or from what `mlx_lm.load` returned, to a runner."""
+"""Make a runner from a model folder, or from what `mlx_lm.load` returned."""
 
 import json
 import logging
@@ -38,7 +38,8 @@ def wrap_pair(model: Any, tokenizer: Any) -> tuple[Runner, Tokenizer]:
             "generate with mlx-lm, or use --distributed"
         )
     keep_in_memory()
-    source = getattr(tokenizer, "name_or_path", "")  # the folder, whose config has the context
+    # the folder, whose config gives the context length
+    source = getattr(tokenizer, "name_or_path", "")
     config = read_json(Path(source, "config.json")) if source else {}
     ours = our_tokenizer(model, tokenizer)
     return wrap(model, stop_ids(tokenizer) | ours.stop_ids, config), ours
@@ -47,7 +48,7 @@ def wrap_pair(model: Any, tokenizer: Any) -> tuple[Runner, Tokenizer]:
 def wrap(
     model: Any, stops: frozenset[int], config: Mapping[str, Any], files: Stamps | None = None
 ) -> Runner:
-    """The model may be a caller's, so this changes nothing in it."""
+    """Return a runner for the model. The model may belong to a caller, so it is not modified."""
     mx.eval(model.parameters())
     # Only the thread that made a lazy array can evaluate it. Some, such as RoPE's tables, are not
     # among the parameters.
@@ -76,7 +77,8 @@ def stop_ids(tokenizer: Any) -> frozenset[int]:
 def our_tokenizer(model: Any, tokenizer: Any) -> Tokenizer:
     with TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
-        family = {"model_type": getattr(model, "model_type", "")}  # or it is taken for Mistral
+        # otherwise the model would be treated as Mistral
+        family = {"model_type": getattr(model, "model_type", "")}
         Path(folder, "config.json").write_text(json.dumps(family))
         return Tokenizer(Path(folder))
 
@@ -94,7 +96,8 @@ def check_architecture(folder: Path, error: UnknownArchitectureError) -> None:
             f"unsupported architecture {family!r}, here and in mlx-lm; update mlx-lm, or use "
             "another model"
         )
-    if error.setting:  # a variant of one of our own families; mlx-lm would just ignore some
+    # an unsupported variant of one of our families, whose setting mlx-lm might silently ignore
+    if error.setting:
         with reading(f"the architecture {family!r} in mlx-lm", "update mlx-lm"):
             known = fields(import_module(f"mlx_lm.models.{name}").ModelArgs)
         names = {field.name.replace("rope_parameters", "rope_scaling") for field in known}
@@ -103,7 +106,9 @@ def check_architecture(folder: Path, error: UnknownArchitectureError) -> None:
 
 
 def _older_rope(folder: Path) -> dict[str, Any]:
-    """transformers 5 writes `rope_parameters`, which mlx-lm's Llama and Qwen ignore in silence."""
+    """Return the RoPE settings under their older names. transformers 5 writes `rope_parameters`,
+    which mlx-lm's Llama and Qwen silently ignore.
+    """
     config = read_json(folder / "config.json")
     rope = config.get("rope_parameters")
     if not rope or config.get("model_type") not in (
@@ -130,7 +135,7 @@ def load_with_mlx_lm(
         stops: frozenset[int] = frozenset()
         if matching(folder, "tokenizer.json", "tokenizer.model", "tekken.json"):
             tokenizer = Tokenizer(folder)
-        else:  # transformers can build one from older files
+        else:  # transformers can build a tokenizer from older files
             theirs = utils.load_tokenizer(folder, {"trust_remote_code": False})
             tokenizer = our_tokenizer(model, theirs)
             stops = stop_ids(theirs)

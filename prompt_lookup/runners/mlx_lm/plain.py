@@ -1,4 +1,4 @@
-"""A model on mlx-lm's own caches, with no hooks in its layers. That is right for any model."""
+"""Run a model on mlx-lm's own caches, with no hooks in its layers. This works for any model."""
 
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy, deepcopy
@@ -11,7 +11,7 @@ from mlx_lm.models import cache as caches
 
 from prompt_lookup.runners.mlx_lm.swapping import Swaps
 
-PREFILL_STEP = 2048  # as mlx-lm's
+PREFILL_STEP = 2048  # the same as mlx-lm's
 
 
 @dataclass(frozen=True)
@@ -23,24 +23,27 @@ class ModelSizes:
 def vocab_size_of(model: Any) -> int:
     with Swaps(model).in_place():
         logits = model(mx.array([[0]]), cache=caches.make_prompt_cache(model))
-    return logits.shape[-1]  # they are lazy, so nothing is computed
+    return logits.shape[-1]  # the logits are lazy, so nothing is computed
 
 
 def leaves(layers: Sequence[Any]) -> Iterator[Any]:
-    """mlx-lm's caches, of which one layer may have several."""
+    """Yield mlx-lm's individual caches. One layer may have several in a `CacheList`."""
     for cache in layers:
         yield from leaves(cache.caches) if type(cache) is caches.CacheList else [cache]
 
 
 def rebuilt(cache: Any, leaf: Callable[[Any], Any]) -> Any:
-    """One layer's cache, with `leaf(x)` in the place of each of its leaves."""
+    """Return one layer's cache, with each leaf cache `x` replaced by `leaf(x)`."""
     if type(cache) is caches.CacheList:
         return caches.CacheList(*(rebuilt(inner, leaf) for inner in cache.caches))
     return leaf(cache)
 
 
 def can_trim(layers: Sequence[Any]) -> bool:
-    """At any length. Other kinds say that they can, but only until their window is full."""
+    """Return True if the caches can be trimmed at any length.
+
+    Other kinds of cache claim to be trimmable, but only until their window is full.
+    """
     return all(type(cache) is caches.KVCache for cache in leaves(layers))
 
 
@@ -55,7 +58,7 @@ class TheirCaches:
         self.reserved = length
 
     def keep(self, rows: Sequence[int]) -> None:
-        """The rows form a chain. Those that are not kept are trimmed before the next pass."""
+        """Keep a chain of rows. The rejected rows are trimmed before the next pass."""
         start = self.offset
         self.offset += len(rows)
         if self.offset <= self.reserved:
@@ -84,7 +87,7 @@ class TheirCaches:
 
 
 class TheirKeys(TheirCaches):
-    """Caches that all hold every token's keys and values, and so can be stored in pieces."""
+    """mlx-lm caches that all hold every token's keys and values, and so can be stored in pieces."""
 
     def export(self, start: int, end: int) -> list[mx.array]:
         pairs = ((cache.keys, cache.values) for cache in leaves(self.layers))
@@ -97,7 +100,7 @@ class TheirKeys(TheirCaches):
 
 
 class PlainAdapter:
-    """One token in each pass."""
+    """Runs an mlx-lm model with no drafts, one token in each pass."""
 
     takes_drafts = takes_trees = shares_passes = needs_checkpoints = False
     prefill_step = PREFILL_STEP
@@ -123,7 +126,8 @@ class PlainAdapter:
             cache.truncate(cache.offset)
         cache.fed += len(tokens)
         with self.swaps.in_place():
-            # A prompt's last token goes in alone, or the head would run on all of its chunk.
+            # The prompt's last token is fed alone, so that the output head does not run on the
+            # whole chunk.
             if last_only and len(tokens) > 1 and cache.offset + len(tokens) >= cache.reserved:
                 self.inner(mx.array([list(tokens[:-1])]), cache=cache.layers)
                 tokens = tokens[-1:]
@@ -132,7 +136,7 @@ class PlainAdapter:
 
 
 class ChainAdapter(PlainAdapter):
-    """For caches that can be trimmed. It checks a chain of guesses, as mlx-lm does a draft's."""
+    """Verifies a chain of guesses on trimmable caches, as mlx-lm does with a draft model."""
 
     takes_drafts = True
 

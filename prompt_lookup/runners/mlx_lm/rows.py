@@ -1,6 +1,6 @@
-"""One pass of ours through a model of mlx-lm's: whose each row is, and what stands for its caches.
+"""One pass through an mlx-lm model: which reply each row belongs to, and stand-ins for its caches.
 
-The model asks its caches for a mask and for the keys, so that is where we say what each row sees.
+The model asks its caches for a mask and for the keys, so the stand-ins control what each row sees.
 """
 
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ from mlx_lm.models import cache as caches
 from prompt_lookup.runners.mlx_lm.layers import KeyLayer, StateLayer
 from prompt_lookup.runners.mlx_lm.swapping import Swaps
 
-_QUERY_BLOCK = 512  # a sliding layer attends for this many rows of a long chunk at a time
+_QUERY_BLOCK = 512  # a sliding-window layer processes a long chunk in blocks of this many rows
 
 
 @dataclass
@@ -22,16 +22,16 @@ class ReplyRows:
 
     rows: slice
     positions: np.ndarray
-    visible: np.ndarray | None  # which of its rows each sees; None for a chain
-    splits: list[int]  # after how many of its rows a recurrent state is to be saved
+    visible: np.ndarray | None  # which of these rows each row sees; None for a chain
+    splits: list[int]  # the row counts after which a recurrent state is saved
 
 
 class Patch(NamedTuple):
-    """A rectangle of a mask. Outside all of a mask's patches, nothing is attended to."""
+    """A rectangle of an attention mask. Nothing outside a mask's patches is attended to."""
 
     part: int
-    queries: slice  # among all rows of the pass
-    keys: slice  # among those of that part
+    queries: slice  # indices into all rows of the pass
+    keys: slice  # indices into the keys of that part
     mask: Any
 
 
@@ -40,9 +40,10 @@ class PassOfOurs:
     swaps: Swaps
     parts: list[ReplyRows]
     is_prefill: bool
-    offset: int  # what the model is told; in a tree or a shared pass it must not matter
-    positions: mx.array | None = None  # of all rows, unless they form one chain from `offset`
-    # For hooks.py, by the id of the array that the model was given, which the entry keeps alive.
+    offset: int  # given to the model; it must have no effect in a tree or a shared pass
+    positions: mx.array | None = None  # None if the rows form one chain that starts at `offset`
+    # hooks.py looks these up by the id of the array that the model was given. Each entry keeps its
+    # array alive.
     patches: dict[int, tuple[mx.array, list[Patch]]] = field(default_factory=dict)
     pairs: dict[int, tuple[mx.array, mx.array, list[Any]]] = field(default_factory=dict)
 
@@ -68,7 +69,7 @@ class KeysStandIn(caches.KVCache):
                 layer.update(keys[:, :, part.rows], values[:, :, part.rows])
                 for layer, part in zip(self._layers, self._now.parts, strict=True)
             ]
-            # MLX computes these only if the model does its attention in a way of its own.
+            # MLX computes these arrays only if the model implements attention itself.
             self.keys, self.values = (mx.concatenate([x[i] for x in pairs], 2) for i in (0, 1))
         self._now.pairs[id(self.keys)] = self.keys, self.values, pairs
         return self.keys, self.values
@@ -103,7 +104,7 @@ class KeysStandIn(caches.KVCache):
 
 
 def _mask(layer: KeyLayer, part: ReplyRows, window: int | None, as_array: bool) -> Any:
-    """Where one reply's rows may look, among the keys that `layer.update` will return."""
+    """Return the mask for one reply's rows, over the keys that `layer.update` will return."""
     L = len(part.positions)
     first = layer.oldest_seen(layer.length)
     slides = window is not None and part.positions.max() - first >= window
@@ -130,7 +131,7 @@ def _along_the_window(mask: mx.array, window: int) -> list[Patch]:
 
 
 class StateStandIn(caches.ArraysCache):
-    """The states of one recurrent layer. hooks.py runs the layer on each reply's own."""
+    """The states of one recurrent layer. hooks.py runs the layer separately on each reply's state."""
 
     def __init__(self, layers: list[StateLayer]) -> None:
         super().__init__(layers[0].size)

@@ -1,6 +1,6 @@
-"""Hooks that are in a model only while a pass of ours is built, and act only on that thread.
+"""Install hooks in a model only while one of our passes is built, and only for that thread.
 
-So between passes the model is just as its owner left it: it can be trained, pickled or compiled.
+Between passes the model is as its owner left it, so it can be trained, pickled or compiled.
 """
 
 import sys
@@ -14,7 +14,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-Hook = Callable[..., Any]  # it gets the original, and then the original's arguments
+Hook = Callable[..., Any]  # receives the original function, followed by its arguments
 
 _one_at_a_time = threading.RLock()  # two models of a family share the functions of its file
 _this_thread = threading.local()
@@ -39,7 +39,7 @@ def _no_dropout(call: Callable[..., Any], x: mx.array) -> mx.array:
 
 
 class Swaps:
-    """The hooks of one model. They do not keep it alive."""
+    """The hooks of one model. They hold only weak references to it."""
 
     def __init__(self, model: nn.Module) -> None:
         self._modules: list[tuple[weakref.ref[nn.Module], Hook]] = []
@@ -54,7 +54,7 @@ class Swaps:
             self._modules.append((weakref.ref(module), hook))
 
     def intercept_function(self, home: str, function: Callable[..., Any], hook: Hook) -> None:
-        """`home` names a Python module, which may have imported that function."""
+        """Hook a function wherever the Python module named `home` has imported it."""
         self._functions[home, function] = hook
 
     @contextmanager

@@ -1,7 +1,8 @@
-"""decoder.py's loop, with each effect that a caller can see in the order that mlx-lm has it.
+"""decoder.py's loop, with every effect that a caller can observe in the same order as in mlx-lm.
 
-Before mlx-lm yields a token, it has fed that token to the cache, and has called the processors and
-the sampler for the next one. So here a token comes out during the pass that feeds it.
+Before mlx-lm yields a token, it has fed that token to the cache, and has called the logits
+processors and the sampler for the next one. So here a token is yielded during the pass that feeds
+it.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -23,11 +24,11 @@ Output = tuple[int, mx.array, bool]
 
 
 class _Draw(NamedTuple):
-    """All of this is on the device, and may not be computed yet."""
+    """One sampled token. The arrays are on the device, and may not have been computed yet."""
 
     token: mx.array
     logprobs: mx.array
-    text: mx.array  # the caller's prompt and the reply up to this token, if processors want that
+    text: mx.array  # the caller's prompt and the reply up to this token, for logits processors
 
     def wait(self) -> int:
         return cast(int, self.token.item())
@@ -47,14 +48,14 @@ class InTheirOrder(AheadGeneration):
         earlier = self._callers.text.tokens if self._callers else []
         super().__init__(model, cache, earlier + prompt, max_tokens, drafter, Sampler())
         if self._callers:
-            self._callers.text.tokens = self.tokens  # the next call guesses from them
+            self._callers.text.tokens = self.tokens  # the next call drafts from these tokens
         self._their_sampler = options.get("sampler") or (lambda x: mx.argmax(x, axis=-1))
         self._processors = options.get("logits_processors") or ()
         self._on_progress: Callable[[int, int], None] | None
         self._on_progress = options.get("prompt_progress_callback")
         # The token of row 0, and then the picks of the pass so far.
         self._draws = [_Draw(mx.array(prompt[-1:]), mx.array([]), mx.array(prompt))]
-        self._away = 0.0  # the caller's time among the tokens of this pass
+        self._away = 0.0  # the time spent in the caller's code during this pass
 
     def outputs(self) -> Iterator[Output]:
         for step in self.run():
@@ -86,7 +87,7 @@ class InTheirOrder(AheadGeneration):
             self._on_progress(self.cache.offset - start, self.prompt_length - start)
 
     def _along_the_pass(self, draft: Draft, logits: Logits) -> Iterator[Output]:
-        """Give out the token of row 0, and then each guess that turns out right."""
+        """Yield the token of row 0, and then each accepted guess."""
         row: int | None = 0
         while row is not None:
             fed = self._draws[-1]
@@ -97,7 +98,7 @@ class InTheirOrder(AheadGeneration):
                 self._report_progress()
             left = perf_counter()
             yield fed.wait(), fed.logprobs, row > 0
-            if row:  # during the first token, the device is at work anyway
+            if row:  # the device is busy during the first token anyway
                 self._away += perf_counter() - left
             if not (draft.tokens and logits.finite) or (
                 self._callers and self._callers.was_touched
@@ -120,7 +121,7 @@ class InTheirOrder(AheadGeneration):
         return draw
 
     def pick(self, logits: Logits, row: int, kept: list[int]) -> int:
-        if len(self._draws) == 1:  # the prompt's pass, or one that was run again
+        if len(self._draws) == 1:  # the prefill, or a pass that was run again
             self._draw(logits, row)
         logits.require_finite()
         return self._draws[1 + len(kept)].wait()
@@ -129,7 +130,8 @@ class InTheirOrder(AheadGeneration):
         if draft.tokens and not logits.finite:  # the pass will be run again, with no guesses
             del self._draws[1:]
             step = super().accept(draft, logits)
-        elif self._callers and self._callers.was_touched:  # only what has come out still counts
+        # only the tokens already yielded remain valid
+        elif self._callers and self._callers.was_touched:
             step = super().accept(Draft(draft.tokens[: len(self._draws) - 2]), logits)
             step = replace(step, draft=draft)
         else:

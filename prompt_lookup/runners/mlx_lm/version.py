@@ -1,13 +1,13 @@
-"""Which releases of mlx-lm we support. Ask before importing any other file of this folder."""
+"""The supported releases of mlx-lm. Check the version before importing any other file here."""
 
 from prompt_lookup.core.errors import InputError, require
 
-SUPPORTED = ">=0.32.2,<0.34"  # as in pyproject.toml
+SUPPORTED = ">=0.32.2,<0.34"  # must match pyproject.toml
 REMEDY = f'pip install "mlx-lm{SUPPORTED}", which needs Python 3.11 or later'
 
 
 def unsupported_version() -> str | None:
-    """The name of the release that is installed, if it is not one of those."""
+    """Return the name of the installed release if it is unsupported, and otherwise None."""
     import mlx_lm
     from packaging.specifiers import SpecifierSet
 

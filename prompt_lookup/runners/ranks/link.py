@@ -1,4 +1,4 @@
-"""Messages from rank 0 to the other ranks, over MLX's own `all_sum`: the others add zeros."""
+"""Broadcast messages from rank 0 with MLX's `all_sum`, to which the other ranks add zeros."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -13,15 +13,18 @@ import numpy as np
 
 from prompt_lookup.core.errors import InputError
 
-PATIENCE = 20.0  # seconds of silence after which a rank counts as gone
+PATIENCE = 20.0  # seconds of silence after which a rank is considered lost
 _START = 120.0  # seconds to wait for the other ranks to start
-_BLOCK = 2048  # bytes; most messages fit, and then take one exchange
-_IDLE = 0.5  # after this many seconds with no message, rank 0 tells the others to nap
+_BLOCK = 2048  # bytes; a message of up to this size takes one exchange
+_IDLE = 0.5  # after this many seconds with no message, rank 0 tells the others to sleep
 _NAP = 0.05
 
 
 class Link:
-    """`on_lost(why)` is called, on any thread, when the ranks cannot go on. It must not return."""
+    """The connection between the ranks.
+
+    `on_lost(reason)` is called, on any thread, when the ranks cannot continue. It must not return.
+    """
 
     def __init__(self, on_lost: Callable[[str], NoReturn]) -> None:
         self._on_lost = on_lost
@@ -44,12 +47,15 @@ class Link:
             Thread(target=self._keep_in_touch, daemon=True).start()
 
     def held(self) -> AbstractContextManager[Any]:
-        """Within this, no other thread sends anything."""
+        """Return a context in which no other thread can send."""
         return self._lock
 
     @contextmanager
     def in_step(self, extra_seconds: float = 0.0) -> Iterator[None]:
-        """Work that all ranks do together. If one breaks it off, they can never agree again."""
+        """Enclose work that all ranks do together.
+
+        If one rank abandons it, the link is unusable.
+        """
         with self._lock:
             if not self._is_in_step:
                 self._on_lost("a pass was broken off")
@@ -86,7 +92,7 @@ class Link:
             sleep(_NAP)
 
     def gather(self, text: str) -> list[str]:
-        """Each rank's text. It waits as long as it must, since a rank may be downloading."""
+        """Return the text of every rank. There is no timeout, since a rank may be downloading."""
         with self.in_step(inf):
             own = np.frombuffer(text.encode(errors="replace")[:_BLOCK].ljust(_BLOCK), np.uint8)
             every = mx.distributed.all_gather(mx.array(own)[None], group=self.group, stream=mx.cpu)
@@ -94,7 +100,7 @@ class Link:
         return [row.tobytes().decode(errors="replace").rstrip() for row in np.array(every)]
 
     def close(self, status: int) -> None:
-        """Have the other ranks exit with this status."""
+        """Tell the other ranks to exit with this status."""
         with self._lock:
             if self._is_open and self._is_in_step:
                 self.send({"exit": status})
@@ -106,8 +112,11 @@ class Link:
         return np.array(total).tobytes()
 
     def _keep_in_touch(self) -> None:
-        """Send empty messages while there is no work. MLX waits by spinning, so without them the
-        others would each keep a core busy; and we would not notice if one of them died."""
+        """Send empty messages while there is no work.
+
+        MLX waits by spinning, so each idle rank would otherwise keep a core busy. The messages also
+        reveal a rank that has died.
+        """
         while True:
             sleep(_NAP)
             with self._lock:
@@ -118,7 +127,7 @@ class Link:
                     self._last_used = since
 
     def _watch(self) -> None:
-        """A process that dies closes its sockets, but a pulled cable closes nothing."""
+        """Enforce the deadline, because a lost connection, unlike a dead process, closes no socket."""
         while monotonic() < self._deadline:
             sleep(0.5)
         self._on_lost("it did not answer in time")

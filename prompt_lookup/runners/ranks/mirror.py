@@ -1,7 +1,7 @@
-"""Rank 0 decodes as usual, with a model that has the other ranks do whatever it does itself.
+"""Rank 0 decodes as usual, and its model makes the other ranks repeat each of its operations.
 
-A message holds a pass's inputs, and all that has been done to the caches since the last pass. So
-`keep`, `truncate` and a fork cost no exchange of their own.
+A message holds a pass's inputs and all changes to the caches since the last pass. So `keep`,
+`truncate` and a fork need no separate exchange.
 """
 
 import weakref
@@ -21,16 +21,16 @@ from prompt_lookup.runners.caches import PortableKVCache
 from prompt_lookup.runners.ranks.link import Link
 from prompt_lookup.runners.shared_cache import SharedCache, parts_of
 
-_Change = tuple[str, int, object]  # what was done, to the cache of which number, and with what
+_Change = tuple[str, int, object]  # the operation, the number of the cache, and the argument
 
 
 class _TimedShare:
-    """Runs passes on this rank's share, and knows how long one may take."""
+    """Runs passes on this rank's shard, with a timeout that is based on earlier passes."""
 
     def __init__(self, share: Mistral, link: Link) -> None:
         self._share = share
         self._link = link
-        self._row_seconds = 0.0  # the slowest so far
+        self._row_seconds = 0.0  # the slowest time per row so far
 
     def run(self, tokens: Sequence[int], *inputs: Any) -> mx.array:
         began = monotonic()
@@ -42,7 +42,7 @@ class _TimedShare:
 
 
 class MirroredCache:
-    """Rank 0's part of a cache. Each change is noted, for the others to make to their parts."""
+    """Rank 0's shard of a cache. It records each change, so that the other ranks can repeat it."""
 
     _numbers = count()
 
@@ -128,7 +128,7 @@ class Leader:
 
 
 def follow(share: Mistral, link: Link) -> int:
-    """Do as rank 0 says, until it gives the status to exit with."""
+    """Follow rank 0's messages until it sends an exit status, and return that status."""
     runner = _TimedShare(share, link)
     caches: dict[int, Any] = {}
     while "exit" not in (message := link.receive()):

@@ -1,7 +1,7 @@
-"""Give each rank its share of every layer: some of the heads, and a slice of the MLP.
+"""Give each rank its shard of every layer: some of the heads, and a slice of the MLP.
 
-The embeddings, the norms and the head stay whole. After attention and after the MLP, the ranks add
-up their partial results, so a pass waits for the link twice in each layer.
+The embeddings, the norms and the output head are not split. After attention and after the MLP, the
+ranks add up their partial results, so a pass waits for the link twice in each layer.
 """
 
 import zlib
@@ -34,7 +34,10 @@ _Result = TypeVar("_Result")
 
 
 def load_share(link: Link, name: str | None, dtype: str | None) -> Share:
-    """This rank's part of the model. If any rank fails or differs, all raise the same error."""
+    """Load this rank's part of the model.
+
+    If any rank fails or differs, all raise the same error.
+    """
 
     def read() -> tuple[Share, str]:
         folder = locate(name)
@@ -65,7 +68,10 @@ def load_share(link: Link, name: str | None, dtype: str | None) -> Share:
 
 
 def _on_all_ranks(link: Link, work: Callable[[], tuple[_Result, str]], unlike: str) -> _Result:
-    """`work` returns its result, and a checksum that must be the same on every rank."""
+    """Run `work` on every rank.
+
+    It returns a result, and a checksum on which the ranks must agree.
+    """
     try:
         result, checksum = work()
     except (InputError, OSError, MemoryError) as error:
@@ -99,8 +105,11 @@ def _check_divides(model: Mistral, ranks: int) -> None:
 
 
 def _split(model: Mistral, group: Any) -> int:
-    """Read one matrix at a time, and keep only our slice. Returns a checksum of the whole."""
-    # List only the modules that hold others. A list of the matrices would keep each one whole.
+    """Read one matrix at a time and keep only this rank's slice.
+
+    Return a checksum of the whole model.
+    """
+    # List only the parent modules. A list of the matrices would keep each whole one in memory.
     parents = [module for module in model.modules() if _parts(module)]
     checksum = 0
     for parent in parents:
@@ -116,7 +125,7 @@ def _split(model: Mistral, group: Any) -> int:
 
 
 def _parts(module: Any) -> list[str]:
-    """The names of its matrices and norms."""
+    """Return the names of the module's matrices and norms."""
     return [name for name, part in module.items() if isinstance(part, Module) and "weight" in part]
 
 

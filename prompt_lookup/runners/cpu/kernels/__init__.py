@@ -1,1 +1,1 @@
-"""The kernels' source, for Numba. It is imported only to compile what the cache folder lacks."""
+"""The Numba source of the kernels. It is imported only when a kernel has to be compiled."""

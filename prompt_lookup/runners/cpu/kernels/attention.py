@@ -1,8 +1,8 @@
-"""Attention over keys and values in panels, whose shapes ../cache.py gives.
+"""Attention over keys and values in panels. ../cache.py describes their shapes.
 
-In a tree, a row's ancestors lie scattered among other guesses. Each row still visits its keys in
-the order of their positions: the cache, and then its own ancestors. So its sums are those of plain
-decoding to the bit, and nothing of a rejected row enters them.
+In a tree, a row's ancestors are scattered among other guesses. Each row still visits its keys in
+the order of their positions: first the cache, and then its own ancestors. Its sums are therefore
+bit-identical to plain decoding's, and no rejected row affects them.
 """
 
 from typing import Any
@@ -22,7 +22,7 @@ _STEP = 4 * PANEL  # bytes of a panel for one depth
 
 @inner
 def _places(head: int, slot: int, d: int, D: int, slots: int) -> tuple[int, int]:
-    """The index of one number among the keys, and among the values."""
+    """Return the index of one element in the key buffer and in the value buffer."""
     key = ((head * slots + slot) // PANEL * D + d) * PANEL + slot % PANEL
     value = ((head * -(-D // PANEL) + d // PANEL) * slots + slot) * PANEL + d % PANEL
     return key, value
@@ -48,7 +48,7 @@ def write(job: Any, item: int, thread: int) -> None:
 
 
 def close_gaps(job: Any, item: int, thread: int) -> None:
-    """Move the slots that are kept, so that they follow the first of them."""
+    """Move the kept slots together, directly after the first kept slot."""
     keys = floats(job[1])
     values = floats(job[2])
     kept = integers(job[3])
@@ -67,7 +67,7 @@ def close_gaps(job: Any, item: int, thread: int) -> None:
 
 @inner
 def _softmax(at: int, n: int) -> Any:
-    """In place, but not yet divided by the sum, which is returned."""
+    """Exponentiate the scores in place, and return their sum. The caller divides by the sum."""
     scores = floats(at)
     total = np.float32(0)
     highest = scores[0]
@@ -88,7 +88,10 @@ def _tile(
 
 
 def attend(job: Any, item: int, thread: int) -> None:
-    """A few queries that share a KV head. Query i is head i % G of the group, in row i // G."""
+    """Attend for a few queries that share a KV head.
+
+    Query i belongs to head i % G of the group, in row i // G.
+    """
     L = job[7]
     H = job[8]
     G = job[9]
@@ -129,7 +132,7 @@ def attend(job: Any, item: int, thread: int) -> None:
         own = floats(scores + i * stride)
         for position in range(table[at + FORK], table[at + END]):
             own[position] = own[table[at + SLOTS + position - S]]
-        for position in range(first, table[at + FIRST]):  # in another row's window only
+        for position in range(first, table[at + FIRST]):  # only another row's window includes these
             own[position] = 0
         seen = table[at + END] - table[at + FIRST]
         floats(totals + i * stride)[0] = _softmax(scores + i * stride + 4 * table[at + FIRST], seen)
@@ -139,7 +142,7 @@ def attend(job: Any, item: int, thread: int) -> None:
         w = values + panel * slots * _STEP
         y = vectors + panel * _STEP
         _tile(n, w + first * _STEP, scores + 4 * first, stride, y, stride, fork - first, 0)
-        for i in range(n):  # from the fork on, each goes on with its own ancestors
+        for i in range(n):  # after the fork, each query continues with its own ancestors
             at = (low + i) // G * columns
             for position in range(fork, table[at + END]):
                 slot = table[at + SLOTS + position - S]

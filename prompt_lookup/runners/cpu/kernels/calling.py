@@ -1,4 +1,4 @@
-"""The one way from Python into the kernels. A call through ctypes would take microseconds."""
+"""The entry point from Python into the kernels. It avoids the microseconds of a ctypes call."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from prompt_lookup.runners.cpu.kernels.primitives import address, integers, stac
 from prompt_lookup.runners.cpu.kernels.threads import share
 
 _VIEW = 80  # bytes in a Py_buffer, whose first field is the address of the data
-_int = types.int64  # or a pointer
+_int = types.int64  # also used for pointers
 # These are all in Python's stable ABI.
 _length = types.ExternalFunction("PyTuple_Size", _int(_int))
 _item = types.ExternalFunction("PyTuple_GetItem", _int(_int, _int))
@@ -22,7 +22,10 @@ _take_lock = types.ExternalFunction("PyEval_RestoreThread", types.void(_int))
 
 
 def run(none: Any, arguments: int, _: int) -> int:
-    """compiled.py's `run`, as a built-in function of Python's. It raises if an array has gaps."""
+    """Implement compiled.py's `run` as a Python built-in.
+
+    A non-contiguous array raises an error.
+    """
     arrays = integers(arguments)[0]
     numbers = integers(arguments)[1]
     n_arrays = _length(arrays)

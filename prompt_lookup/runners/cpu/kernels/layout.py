@@ -1,4 +1,4 @@
-"""Lay a matrix out in panels, which is a transposition. A panel is an item of the job."""
+"""Transpose a matrix into panels. Each panel is one item of the job."""
 
 from typing import Any
 
@@ -15,7 +15,10 @@ _VECTOR = 16  # bytes; every CPU can interleave vectors of this size in one inst
 
 @intrinsic(prefer_literal=True)
 def _transpose(_: Any, size: Any, args: Any) -> Any:
-    """One square of values of `size` bytes. `args`: a source and a target, with their strides."""
+    """Transpose one square block of values of `size` bytes.
+
+    `args` holds a source and a target, with their strides.
+    """
     n = _VECTOR // size.literal_value
     row = ir.VectorType(ir.IntType(8 * size.literal_value), n)
     zips = [
@@ -39,7 +42,10 @@ def _transpose(_: Any, size: Any, args: Any) -> Any:
 
 
 def fill_panel(size: int) -> Any:
-    """For values of `size` bytes. Each row of the source is some steps of `width` values."""
+    """Return a task that fills one panel with values of `size` bytes.
+
+    Each row of the source holds several steps of `width` values.
+    """
     n = _VECTOR // size
     line = PANEL * size  # bytes of one value for each output of the panel
 
@@ -51,7 +57,7 @@ def fill_panel(size: int) -> Any:
         stride = steps * width * size
         source = job[1] + panel * PANEL * stride
         target = job[2] + panel * steps * step_bytes
-        if step_bytes == width * line:  # nothing lies between the steps, so they are one
+        if step_bytes == width * line:  # the steps are contiguous, so they can be merged
             width *= steps
             steps = 1
         for _ in range(steps):

@@ -7,11 +7,14 @@ from prompt_lookup.runners.cpu.kernels.primitives import integers, stack
 from prompt_lookup.runners.cpu.kernels.threads import share
 
 _POOL, _N_LAUNCHES, _ROWS = range(ARENA + 1 + N_INPUTS, ARENA + 4 + N_INPUTS)
-_FIRST_NUMBER = 8  # of a launch's words
+_FIRST_NUMBER = 8  # the index of the kernel's own numbers in a launch
 
 
 def play(job: Any, item: int, thread: int) -> None:
-    """The job: the launches, the arena, the inputs, and the numbers named above."""
+    """Play a tape.
+
+    The job holds the launches, the arena, the inputs and the numbers named above.
+    """
     L = job[_ROWS]
     launched = integers(stack(LAUNCH_WORDS))
     for i in range(job[_N_LAUNCHES]):

@@ -1,6 +1,6 @@
-"""The few operations that kernels need and Numba lacks: pointers, atomics and a vectorisable exp.
+"""Operations that the kernels need and Numba lacks: pointers, atomics and a vectorizable exp.
 
-Kernels pass memory around as plain addresses, because a job must fit in a list of integers.
+Kernels pass memory as plain addresses, because a job must fit in a list of integers.
 """
 
 from collections.abc import Callable
@@ -25,7 +25,10 @@ def call(builder: Any, name: str, result: Any, *args: Any, **flags: Any) -> Any:
 
 
 def _primitive(signature: Any, emit: Callable[..., Any]) -> Any:
-    """`emit` takes a builder and LLVM values. The result can be called in a kernel."""
+    """Return a function for use in kernels.
+
+    `emit` generates its code from a builder and LLVM values.
+    """
 
     def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
         return emit(builder, *args)
@@ -45,7 +48,7 @@ def _pointer(kind: Any, llvm: Any) -> Any:
 
 
 def _atomic(operation: str) -> Any:
-    """It takes an address and a value, and returns what was there."""
+    """Return an atomic operation that takes an address and a value, and returns the old value."""
     return _primitive(
         _int(_int, _int),
         lambda b, at, x: b.atomic_rmw(operation, b.inttoptr(at, I64.as_pointer()), x, "acq_rel"),
@@ -56,7 +59,7 @@ floats = _pointer(_float, F32)
 integers = _pointer(_int, I64)
 shorts = _pointer(types.int16, I16)
 address = _primitive(_int(types.CPointer(_int)), lambda b, job: b.ptrtoint(job, I64))
-stack = _primitive(_int(_int), lambda b, n: b.ptrtoint(b.alloca(I64, n), I64))  # that many words
+stack = _primitive(_int(_int), lambda b, n: b.ptrtoint(b.alloca(I64, n), I64))  # allocates n words
 atomic_add = _atomic("add")
 atomic_swap = _atomic("xchg")
 atomic_read = _primitive(
@@ -66,7 +69,8 @@ larger = _primitive(
     _float(_float, _float),
     lambda b, x, y: call(b, "llvm.maxnum.f32", F32, x, y, fastmath=("nnan", "nsz")),
 )
-# A sum that the compiler may split among vector lanes. The order depends only on its length.
+# An addition that the compiler may reorder across vector lanes. The order of the resulting sum
+# depends only on its length.
 plus = _primitive(_float(_float, _float), lambda b, x, y: b.fadd(x, y, flags=("reassoc", "nsz")))
 _madd = _primitive(
     _float(_float, _float, _float), lambda b, *xs: call(b, "llvm.fmuladd.f32", F32, *xs)
@@ -75,12 +79,13 @@ low_bits = _primitive(types.int32(_float), lambda b, x: b.bitcast(x, I32))
 _two_to_the = _primitive(
     _float(_float), lambda b, x: b.bitcast(b.shl(b.bitcast(x, I32), I32(23)), F32)
 )
-ROUNDER = np.float32(1.5 * 2**23)  # added to a float, it leaves the nearest integer in the low bits
+# adding this to a float leaves the nearest integer in the low bits
+ROUNDER = np.float32(1.5 * 2**23)
 
 
 @intrinsic
 def run_task(_: Any, job: Any, item: Any, thread: Any) -> Any:
-    """Call the function whose address is the first number of the job at this address."""
+    """Run one item of the job at this address. The job's first number is its task's address."""
 
     def generate(context: Any, builder: Any, _: Any, args: Any) -> None:
         numbers = builder.inttoptr(args[0], I64.as_pointer())
@@ -98,7 +103,10 @@ _TAYLOR = tuple(np.float32(1 / np.prod(range(1, n + 1))) for n in range(6, -1, -
 
 @inner
 def exp(x: Any) -> Any:
-    """In float32, as 2**n * exp(r) with a small r. Its range is cut short of subnormal numbers."""
+    """Compute exp(x) in float32, as 2**n * exp(r) with a small r.
+
+    The input is clamped, so that the result is never subnormal.
+    """
     x = -larger(-larger(x, np.float32(-60)), np.float32(-60))
     shifted = _madd(x, np.float32(1 / np.log(2)), ROUNDER + np.float32(127))  # n, with its bias
     n = shifted - (ROUNDER + np.float32(127))

@@ -1,6 +1,6 @@
-"""Matrix products, x @ W.T. The panels of a matrix are the items of a job.
+"""Matrix products, x @ W.T. Each panel of the matrix is one item of the job.
 
-The job: x; room for x once it is ready for a tile; the output; and the numbers named below.
+The job holds x, a buffer for the prepared copy of x, the output, and the numbers named below.
 """
 
 from typing import Any
@@ -39,7 +39,7 @@ def _rows_of(t: int, tiles: int, rows: int) -> tuple[int, int]:
 
 
 def multiply_panel(form: Format) -> Any:
-    """Each format is compiled when a model first needs it."""
+    """Return the task that multiplies one panel. Each format is compiled when first needed."""
     name = str(form)
     most = form.tile_rows
     step_bytes = form.step_bytes
@@ -57,7 +57,8 @@ def multiply_panel(form: Format) -> Any:
         y = y + panel * PANEL * 4
         for t in range(tiles):
             row, n = _rows_of(t, tiles, rows)
-            # Later tiles find this panel in the cache, so each fetches a share of the next one.
+            # Later tiles find this panel in the CPU's cache, so each tile prefetches a part of the
+            # next panel.
             ahead = w + (AHEAD if tiles == 1 else size + size * t // tiles)
             x_at = x + row * x_stride
             y_at = y + row * y_stride
@@ -69,7 +70,10 @@ def multiply_panel(form: Format) -> Any:
 
 @intrinsic(prefer_literal=True)
 def _round_group(_: Any, source: Any, target: Any, group: Any) -> Any:
-    """To 8 bits, and then their scale and their sum. As loops, this compiles to slower code."""
+    """Round a group of inputs to 8 bits, and store their scale and their sum after them.
+
+    This is written as vector instructions, because plain loops compile to slower code.
+    """
     n = group.literal_value
     reals, words, octets = (ir.VectorType(kind, n) for kind in (F32, I32, I8))
     # The order in which a tile unpacks the nibbles of a word: the even depths, and then the odd.
@@ -77,7 +81,7 @@ def _round_group(_: Any, source: Any, target: Any, group: Any) -> Any:
 
     def generate(context: Any, b: Any, _: Any, args: Any) -> None:
         x = b.load(b.inttoptr(args[0], reals.as_pointer()), align=4)
-        # With no sign, floats are in the order of their bits. A NaN is the largest, so it spreads.
+        # Without the sign bit, floats sort like their bits. A NaN sorts last, so it propagates.
         sizes = b.and_(b.bitcast(x, words), words([0x7FFFFFFF] * n))
         largest = call(b, f"llvm.vector.reduce.umax.v{n}i32", I32, sizes)
         largest = b.bitcast(call(b, "llvm.umax.i32", I32, largest, b.bitcast(F32(1e-30), I32)), F32)
@@ -109,17 +113,17 @@ def _copy_group(source: int, target: int, group: int) -> None:
 
 @inner
 def _round_to_bfloat16(source: int, target: int, size: int) -> None:
-    """Keep the top half of each float32, rounded to the nearest, and to even in a tie."""
+    """Round each float32 to its top 16 bits, to the nearest value and to even in a tie."""
     x = floats(source)
     rounded = shorts(target)
     for i in range(size):
         bits = low_bits(x[i])
         nearest = np.int32(bits + 0x7FFF + (bits >> 16 & 1)) >> 16
-        rounded[i] = nearest if x[i] == x[i] else 0x7FC0  # a NaN stays one
+        rounded[i] = nearest if x[i] == x[i] else 0x7FC0  # preserve NaNs
 
 
 def product(form: Format) -> Any:
-    """The task that Python runs, as one item. It readies the inputs, and shares out the panels."""
+    """Return the task of a whole product, which prepares the inputs and distributes the panels."""
     group = form.group
     rounds = form.rounds
     in_pairs = form.dtype == PAIRS

@@ -1,6 +1,6 @@
-"""What works on each row by itself: norms, RoPE, SwiGLU and sums. The compiler vectorizes these.
+"""Row-wise kernels, which the compiler vectorizes: norms, RoPE, SwiGLU and sums.
 
-The job: x, a second operand, the output, x's L, H and D, and the rows in an item.
+The job holds x, a second operand, the output, x's L, H and D, and the number of rows in an item.
 """
 
 from typing import Any
@@ -13,7 +13,7 @@ from prompt_lookup.runners.cpu.kernels.primitives import exp, floats, plus
 
 @inner
 def _vectors(job: Any, item: int) -> range:
-    """The item's vectors of D values, counted through the heads of all rows."""
+    """Return the indices of the item's vectors of D values, counting all heads of all rows."""
     L = job[4]
     H = job[5]
     rows = job[7]
@@ -21,7 +21,7 @@ def _vectors(job: Any, item: int) -> range:
 
 
 def rms_norm(job: Any, item: int, thread: int) -> None:
-    """The operand is the weight, and then epsilon."""
+    """Apply RMS normalization. The operand holds the weight, followed by epsilon."""
     weight = floats(job[2])
     D = job[6]
     for v in _vectors(job, item):
@@ -36,7 +36,7 @@ def rms_norm(job: Any, item: int, thread: int) -> None:
 
 
 def rotate(job: Any, item: int, thread: int) -> None:
-    """The operand has, for each row, D / 2 cosines and then the sines."""
+    """Apply RoPE. For each row, the operand holds D / 2 cosines and then the sines."""
     H = job[5]
     D = job[6]
     half = D // 2
@@ -51,7 +51,7 @@ def rotate(job: Any, item: int, thread: int) -> None:
 
 
 def swiglu(job: Any, item: int, thread: int) -> None:
-    """The operand is the gate."""
+    """Multiply x by the SiLU of the operand, which is the gate."""
     D = job[6]
     for v in _vectors(job, item):
         at = 4 * v * D
@@ -74,10 +74,10 @@ def _add(job: Any, item: int, operand_stride: int) -> None:
 
 
 def add(job: Any, item: int, thread: int) -> None:
-    """The operand has the shape of x."""
+    """Add an operand that has the same shape as x."""
     _add(job, item, 4 * job[6])
 
 
 def add_bias(job: Any, item: int, thread: int) -> None:
-    """The operand is one row, which is added to every row."""
+    """Add a one-row operand to every row."""
     _add(job, item, 0)

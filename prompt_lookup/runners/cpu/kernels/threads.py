@@ -1,11 +1,11 @@
-"""A pool of threads that can share out a job of twenty microseconds.
+"""A thread pool that is fast enough to split a job of twenty microseconds.
 
-A job is a list of integers: the address of a compiled function, and then its arguments. The job
-is cut into items. Each thread gets a run of neighbouring items, so that it reads memory in order,
-and helps with the other runs when its own is done. So a thread that is late holds nobody up. An
-idle thread gives up its core to other programs.
+A job is a list of integers: the address of a compiled function, followed by its arguments. The job
+is divided into items. Each thread gets a run of consecutive items, so that it reads memory in
+order, and steals from the other runs when its own is done. A late thread therefore delays no other.
+An idle thread yields its core to other programs.
 
-Numba's own pools need OpenMP or TBB, or are too slow.
+Numba's own thread pools either need OpenMP or TBB, or are too slow.
 """
 
 from typing import Any
@@ -24,7 +24,7 @@ from prompt_lookup.runners.cpu.kernels.primitives import (
 # The pool is a block of memory. These are byte offsets, far enough apart to share no cache line.
 _LINE = 128
 _SIZE, _BUSY, _JOB, _DONE, _SLEEPERS, _STOP, _SEMAPHORE, _RUNS = range(0, 8 * _LINE, _LINE)
-_PATIENCE = 5000  # looks at the runs before a thread sleeps; enough to span the gap between passes
+_PATIENCE = 5000  # polls before a thread sleeps; enough to span the gap between passes
 
 _yield = types.ExternalFunction("sched_yield", types.int32())
 _sem_init = types.ExternalFunction("sem_init", types.int32(types.int64, types.int32, types.int32))
@@ -39,7 +39,10 @@ def _size(pool: int) -> int:
 
 @inner
 def _work(pool: int, me: int) -> int:
-    """Do items until none is left. A run is one number: its end, above its next item."""
+    """Run items until none is left.
+
+    A run is one integer, with its end in the high 32 bits and its next item in the low 32.
+    """
     size = _size(pool)
     done = 0
     for other in range(me, me + size):
@@ -47,7 +50,8 @@ def _work(pool: int, me: int) -> int:
         run = atomic_read(at)
         while run & 0xFFFFFFFF < run >> 32:
             run = atomic_add(at, 1)
-            if run & 0xFFFFFFFF < run >> 32:  # the job cannot end, or change, until we report
+            # the job cannot end or change until this thread reports
+            if run & 0xFFFFFFFF < run >> 32:
                 run_task(atomic_read(pool + _JOB), run & 0xFFFFFFFF, me)
                 done += 1
     if done:
@@ -57,7 +61,7 @@ def _work(pool: int, me: int) -> int:
 
 @inner
 def share(pool: int, job: Any, items: int) -> None:
-    """Do a job. If another decoder has the pool just now, do it alone."""
+    """Run a job on the pool, or on this thread alone if another decoder is using the pool."""
     if items < 2 or atomic_swap(pool + _BUSY, 1):
         for item in range(items):
             run_task(address(job), item, 0)
@@ -83,7 +87,7 @@ def set_up(job: Any, item: int, thread: int) -> None:
 
 
 def live(job: Any, item: int, thread: int) -> None:
-    """A worker's loop."""
+    """Run a worker thread's loop until the pool stops."""
     pool = job[1]
     me = job[2]
     idle = _PATIENCE

@@ -1,14 +1,15 @@
-"""The innermost loop of every product, written as vector instructions.
+"""The innermost loop of every matrix product, written as vector instructions.
 
-A matrix is stored in panels. A panel holds `PANEL` outputs, two vectors' worth, with the depth
-running along memory. A tile multiplies one panel by a few rows: each weight is loaded once and
-feeds every row, and nothing is summed across lanes. So each output is one chain of multiply-adds
-in the order of the depth, and its bits depend neither on the other rows nor on the threads.
+A matrix is stored in panels. A panel holds `PANEL` outputs, which fill two vectors, and its depth
+(the input dimension) runs along memory. A tile multiplies one panel by a few rows. Each weight is
+loaded once and used for every row, and nothing is summed across lanes. Each output is therefore one
+chain of multiply-adds in depth order, and its bits depend neither on the other rows nor on the
+threads.
 
-A quantized panel is a series of groups: MLX's 32-bit words for each output, then their scales and
-their biases. Its input rows are cut into the same groups, each followed by two floats: the scale
-of its values, and their sum. A tile's rows are interleaved, group by group, so that the loop
-finds all its inputs at constant offsets from one address.
+A quantized panel is a series of groups. Each holds MLX's 32-bit words for each output, then their
+scales and their biases. The input rows are divided into the same groups, and each group is followed
+by two floats: the scale of its values, and their sum. A tile's rows are interleaved, group by
+group, so that the loop finds all its inputs at constant offsets from one address.
 """
 
 from itertools import chain
@@ -26,7 +27,8 @@ _FLOATS = ir.VectorType(F32, LANES)
 _INTS = ir.VectorType(I32, LANES)
 _SHORTS = ir.VectorType(I16, 2 * LANES)
 _VNNI = ("avx512vnni" if LANES == 16 else "avxvnni") in FEATURES and LANES > 4
-# Other x86 CPUs sum products in pairs, in 16 bits. Those of four words fit: 16 * 15 * 127 < 2**15.
+# x86 CPUs without VNNI sum pairs of products in 16 bits. The products of four words fit without
+# overflow, because 16 * 15 * 127 < 2**15.
 _SUMS_IN_SHORTS = LANES > 4 and not _VNNI
 _WORDS_IN_SHORTS = 4
 
@@ -40,7 +42,7 @@ _PAIRS = ir.VectorType(_BFloat16(), 2 * LANES)
 
 
 class _Emitter:
-    """Writes the instructions of one tile of `n` rows. Addresses and strides are in bytes."""
+    """Emits the instructions of one tile of `n` rows. Addresses and strides are in bytes."""
 
     def __init__(self, builder: Any, form: Format, n: int, args: Any) -> None:
         self.b = builder
@@ -64,7 +66,7 @@ class _Emitter:
             (self.group if self.form.bits else self.depth)(sums, w, ahead, loop.index)
         for y, pair in zip(self.y, sums, strict=True):
             totals = [b.load(total) for total in pair]
-            if self.form == Format("bfloat16"):  # its halves are the even and the odd outputs
+            if self.form == Format("bfloat16"):  # the two vectors hold the even and the odd outputs
                 order = [i // 2 + i % 2 * LANES for i in range(PANEL)]
                 totals = [
                     b.shuffle_vector(*totals, _INTS(order[i : i + LANES])) for i in (0, LANES)
@@ -75,14 +77,16 @@ class _Emitter:
     def depth(self, sums: Any, w: Any, ahead: Any, k: Any) -> None:
         b = self.b
         if self.form.dtype == PAIRS:
-            # A lone tile reads one plain stream, which these CPUs fetch faster without our hints.
+            # A single tile reads one sequential stream, which these CPUs fetch faster without
+            # prefetch hints.
             is_one_of_several = b.icmp_signed("<", self.ahead_stride, I64(self.form.step_bytes))
             with b.if_then(is_one_of_several):
                 self.prefetch(ahead, self.form.step_bytes)
             self.pair_of_depths(sums, w, k)
             return
         self.prefetch(ahead, self.form.step_bytes)
-        if self.form.dtype == "bfloat16":  # the top half of a float32, so two unpack in two steps
+        # a bfloat16 is the top half of a float32, so a shift and a mask unpack two
+        if self.form.dtype == "bfloat16":
             pairs = self.load(w, _INTS)
             words = b.shl(pairs, _INTS([16] * LANES)), b.and_(pairs, _INTS([-65536] * LANES))
             weights = [b.bitcast(word, _FLOATS) for word in words]
@@ -92,7 +96,7 @@ class _Emitter:
             self.add_products(pair, weights, self.spread(self.at(x, k, 4), F32))
 
     def pair_of_depths(self, sums: Any, w: Any, k: Any) -> None:
-        """The inputs have been rounded to bfloat16 too, so that one instruction takes two."""
+        """Accumulate two depths with one instruction. The inputs were rounded to bfloat16 too."""
         b = self.b
         name = "llvm.x86.avx512bf16.dpbf16ps.512"
         weights = [b.bitcast(half, _PAIRS) for half in self.halves(w, _INTS)]
@@ -141,7 +145,10 @@ class _Emitter:
         return dots
 
     def integer_dots(self, w: Any, xs: list[Any], ahead: Any, n_words: int) -> list[list[Any]]:
-        """A word's low nibbles are its even depths. The inputs are stored in that order too."""
+        """Return the integer dot products of one group, for each row.
+
+        A word's low nibbles hold its even depths, and the inputs are stored in the same order.
+        """
         b = self.b
         dots = self.zeros(_INTS)
         for start in range(0, n_words, _WORDS_IN_SHORTS):
@@ -163,7 +170,7 @@ class _Emitter:
         return dots
 
     def dot(self, total: Any, weights: Any, values: Any) -> Any:
-        """Add, exactly and in each lane, the products of four small bytes and four signed."""
+        """Add the exact dot product of four unsigned and four signed bytes to each lane."""
         b = self.b
         octets = ir.VectorType(I8, 4 * LANES)
         pair = [b.bitcast(x, octets) for x in (weights, values)]
@@ -183,12 +190,13 @@ class _Emitter:
     def pinned(self, vector: Any) -> Any:
         """Pass a sum through empty x86 assembly, so that LLVM keeps the order of our instructions.
 
-        In an unrolled group, its own order needs more registers than there are.
+        In an unrolled group, the order that LLVM would choose needs more registers than the CPU
+        has.
         """
         return self.b.asm(ir.FunctionType(vector.type, [vector.type]), "", "=v,0", [vector], True)
 
     def widened(self, at: Any) -> list[Any]:
-        """One value for each output of the panel, as float32."""
+        """Load one value for each output of the panel, as float32."""
         b = self.b
         dtype = self.form.dtype
         if dtype == "float32":
@@ -213,7 +221,7 @@ class _Emitter:
         return self.b.and_(self.b.lshr(words, _INTS([shift] * LANES)), _INTS([mask] * LANES))
 
     def zeros(self, kind: Any) -> list[list[Any]]:
-        """Two variables for each row."""
+        """Return two zeroed accumulators for each row."""
         return [[cgutils.alloca_once_value(self.b, kind(None)) for _ in range(2)] for _ in self.x]
 
     def at(self, base: Any, index: Any, stride: Any) -> Any:
@@ -228,7 +236,7 @@ class _Emitter:
         return [self.load(self.at(at, I64(half), size), kind) for half in range(2)]
 
     def spread(self, at: Any, kind: Any) -> Any:
-        """One value, in every lane."""
+        """Load one value and broadcast it to every lane."""
         vector = ir.VectorType(kind, LANES)(None)
         first = self.b.insert_element(vector, self.load(at, kind), I32(0))
         return self.b.shuffle_vector(first, vector, _INTS(None))
@@ -241,17 +249,18 @@ class _Emitter:
 
 @intrinsic(prefer_literal=True)
 def tile(_: Any, name: Any, n: Any, args: Any) -> Any:
-    """`n` rows times a panel in the format `name`. `args` is a tuple of nine integers:
+    """Multiply `n` rows by a panel in the format `name`.
 
-    the panel; the first input and its stride; the first output and its stride; the steps; where
-    to prefetch, and how far that moves in a step; and whether to add to the output.
+    `args` is a tuple of nine integers: the panel, the first input and its stride, the first output
+    and its stride, the number of steps, the prefetch address and its stride, and whether to add to
+    the output.
     """
     dtype, bits, group = name.literal_value.split("_")
     form = Format(dtype, int(bits), int(group))
 
     def generate(context: Any, builder: Any, _: Any, values: Any) -> None:
         numbers = cgutils.unpack_tuple(builder, values[2])
-        for rows in range(1, form.tile_rows + 1):  # a body for each count, with the rows unrolled
+        for rows in range(1, form.tile_rows + 1):  # one unrolled body for each number of rows
             with builder.if_then(builder.icmp_signed("==", values[1], I64(rows))):
                 _Emitter(builder, form, rows, numbers).emit()
 
