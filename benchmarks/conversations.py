@@ -32,7 +32,7 @@ def _lines(path: Path) -> list[Any]:
 
 
 def _coding(folder: Path) -> Iterator[_Turns]:
-    """Yield each agent run up to its first repeated reply, because loops would flatter any drafter."""
+    """Yield each agent run up to its first repeated reply, because loops flatter any drafter."""
     for path in sorted(folder.glob("*.jsonl")):
         turns: _Turns = []
         earlier = ""

@@ -15,7 +15,7 @@ _MOST_ROWS = 4096
 def decode_together(
     gguf: Path, prompts: Sequence[list[int]], limit: int, eos_ids: Collection[int]
 ) -> list[tuple[int, float]]:
-    """Return the number of tokens in each prompt's reply, and the seconds until that reply ended."""
+    """Return the number of tokens in each prompt's reply, and the seconds until it ended."""
     import llama_cpp as c
     from llama_cpp import Llama
 

@@ -31,7 +31,7 @@ def read_records(path: Path, parse: Callable[[Any], _Record], remedy: str) -> li
 
 @dataclass
 class Depths:
-    """For each depth, the passes that reached it with a guess, and those that accepted the guess."""
+    """For each depth, the passes that reached it with a guess, and those that accepted it."""
 
     offered: Counter[int] = field(default_factory=Counter)
     kept: Counter[int] = field(default_factory=Counter)

@@ -19,7 +19,7 @@ _ROOT = Path(__file__).resolve().parent.parent
 
 
 def use_top_level_files() -> None:
-    """An installed package is left alone, because unrelated files beside it may have these names."""
+    """An installed package is skipped, because unrelated files beside it may have these names."""
     decoder = _ROOT / "decoder.py"
     if decoder.is_file() and b"class PromptLookupDecoder" in decoder.read_bytes():
         sys.meta_path.insert(0, _Finder())

@@ -85,7 +85,7 @@ class TokenizerJSON:
         self.control_names = re.compile(f"({mark})?({_any_of(self.controls.values())})")
 
     def protect(self, parts: Parts) -> str:
-        """Prepare a message for the template, marking any control token names in it as plain text."""
+        """Prepare a message for the template, marking control token names in it as plain text."""
         return "".join(
             self.control_names.sub(self._mark + r"\2", x)
             if isinstance(x, str)

@@ -29,7 +29,7 @@ def with_control_tokens(tokenizer: Tokenizer, text: str) -> list[int]:
 
 
 def encode_infill(tokenizer: Tokenizer, prefix: str, suffix: str) -> tuple[list[int], list[str]]:
-    """Return a prompt for the text between a prefix and a suffix, and the markers that may end it."""
+    """Return a prompt for the text between a prefix and a suffix, and its end markers."""
     known = tokenizer.vocabulary
     if "[PREFIX]" in known and "[SUFFIX]" in known:
         # SentencePiece adds a space before a text. A dummy first character absorbs that space.

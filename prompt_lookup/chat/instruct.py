@@ -22,7 +22,7 @@ class Instruct:
     def __init__(
         self, codec: SentencePiece | TokenizerJSON, version: int, settings: Mapping[str, Any]
     ) -> None:
-        """`settings` is the `model_settings_builder` of tekken.json, which was introduced in v15."""
+        """`settings` is the `model_settings_builder` of tekken.json, introduced in v15."""
         self._codec = codec
         self._version = version
         self._settings = settings

@@ -99,7 +99,7 @@ def _with_an_object(call: dict[str, Any]) -> dict[str, Any]:
 
 
 def in_strict_turns(messages: list[Message]) -> list[Message]:
-    """Return one system message and then alternating user and assistant turns, with calls between."""
+    """Return one system message, then alternating user and assistant turns with their calls."""
     said = with_stray_results_as_text(with_late_system_as_user(messages))
     said = [m for m in said if any(m.parts) or m.calls or m.role == "tool"]
     result = []

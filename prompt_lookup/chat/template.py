@@ -121,7 +121,7 @@ class Template:
     def _content(
         self, message: Message, codec: TokenizerJSON, format: ChatFormat, thinks: bool
     ) -> str:
-        """Return a message's content, including any thought or call that the template would omit."""
+        """Return a message's content, including any thought or call that the template omits."""
         content = codec.protect(message.parts)
         is_unmarked = message.role == "tool" and self._passes_results_off_as_the_user_s
         if is_unmarked and not content.lstrip().startswith("<tool_response>"):
@@ -215,7 +215,7 @@ class Template:
 
     @property
     def _leaves_thoughts_to_content(self) -> bool:
-        """True if the template has no field for a thought, and does not strip one from the content."""
+        """True if the template has no field for a thought, and leaves one in the content."""
         return "thought0x" not in self._round_trip and "reasoning_content" not in self.source
 
     def end_of_turn(self) -> str:

@@ -36,7 +36,7 @@ def provenance(args: DecodingSettings, **choices: Any) -> dict[str, Any]:
 
 
 def print_results(args: ReplySettings, model: Target, tokenizer: Tokenizer, reply: Reply) -> None:
-    """Print what follows a reply's text: the statistics, and any output that flags have requested."""
+    """Print what follows a reply's text: the statistics, and any output that flags request."""
     _print_statistics(args, reply)
     if reply.flaw:
         say(f"error: {reply.flaw}")

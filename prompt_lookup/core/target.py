@@ -40,7 +40,7 @@ class AttentionCache(Cache, Protocol):
         """Return the attention mask of a pass, in whatever form `attend` takes."""
 
     def attend(self, layer: int, queries: Any, keys: Any, values: Any, mask: Any) -> Any:
-        """Store the pass's keys and values, and return its queries' attention over the whole text."""
+        """Store the pass's keys and values, and return its queries' attention over the text."""
 
 
 class Sizes(Protocol):

@@ -57,7 +57,7 @@ class Budget:
     """Chooses draft sizes for any drafter. Call `choose` before a pass, and `learn` after it."""
 
     def __init__(self, *, is_shared: bool = False) -> None:
-        """With `is_shared`, explore less at first, because a shared pass has few cheap rows left."""
+        """With `is_shared`, explore less at first, because a shared pass has few cheap rows."""
         self._mean = _FIRST_GUESS.copy()
         self._covariance = _SHAPE + _UNKNOWN_LEVEL + (0 if is_shared else _SLOPE)
         self._warm_kernels: set[object] = set()

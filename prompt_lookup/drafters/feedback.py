@@ -107,7 +107,7 @@ class Feedback:
         return probs
 
     def evidence(self, question: Question) -> tuple[list[int], np.ndarray, list[float]]:
-        """Return the candidates, each source's scores (sources, candidates), and context features."""
+        """Return the candidates, their scores (sources, candidates), and context features."""
         path, depth, matched, temp, looked_up, priors = question
         entries = self.followers.after(path)
         is_first = depth == 0
@@ -175,7 +175,7 @@ class Feedback:
                 self._siblings.append((likeness, listed))
 
     def _correct(self, step: Step, path: Context) -> None:
-        """Calibrate the scores: raise them if the candidates are right more often than predicted."""
+        """Calibrate the scores: raise them if candidates are right more often than predicted."""
         for token in step.tokens:
             if path in self._promised:
                 probs, promised = self._promised[path]

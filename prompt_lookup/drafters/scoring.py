@@ -89,7 +89,7 @@ class Scorer:
         return node.expected or {}, self._prior.after((token,))
 
     def score(self, node: Node, children: dict[int, Node], path: Sequence[int]) -> dict[int, float]:
-        """Return the probability of each token that may follow `path`, whose last node is `node`."""
+        """Return the probability of each token that may follow `path`, which ends at `node`."""
         prior = self._prior if node.longest < CONVINCING else None  # a long copy needs no prior
         expected = node.expected = prior.after(path) if prior else {}
         together = prior and self.uses_prior

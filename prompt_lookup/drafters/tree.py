@@ -36,7 +36,7 @@ class Tree:
     def __init__(
         self, predictor: Predictor, limits: Limits, advice: Mapping[Context, Probs]
     ) -> None:
-        """`advice` holds a draft model's probabilities for some paths, and overrides the predictor."""
+        """`advice` has a draft model's probabilities for some paths, overriding the predictor."""
         self._predictor = predictor
         self._limits = limits
         self.advice = advice

@@ -100,7 +100,7 @@ def _is_last(
     ends_alike: bool,
     ran_out: bool,
 ) -> bool:
-    """Return True if the fence at `end` certainly closes the reply, and opens no block in the text."""
+    """Return True if the fence at `end` certainly closes the reply, and opens no new block."""
     if len(fence) > 3 and lines[end].strip() == fence:
         return True
     if ends_alike and not part.document.is_prose:

@@ -8,7 +8,7 @@ _BLANK = "\ud800"  # a lone surrogate, which no stop string contains
 
 
 class AnswerMask:
-    """Returns a reply's text with everything but the answer blanked out, for finding stop strings."""
+    """Blanks out everything in a reply's text but the answer, for finding stop strings."""
 
     def __init__(self, reply_format: ReplyFormat) -> None:
         self._splitter = Splitter(reply_format)

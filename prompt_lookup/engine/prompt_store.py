@@ -40,7 +40,7 @@ _log = logging.getLogger(__name__)
 
 
 def _numerics(model: Runner) -> bytes:
-    """Return the facts that affect a cache's rounding: the back end, the machine and the versions."""
+    """Return the facts that affect a cache's rounding: the back end, machine and versions."""
     machine = hardware() | {"threads": None}
     switches = [os.environ.get(name) for name in ("NUMBA_CPU_FEATURES", "MLX_ENABLE_TF32")]
     return repr((model.traits.identity, machine, versions("mlx-lm"), switches)).encode()

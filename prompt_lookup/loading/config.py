@@ -77,7 +77,7 @@ class UnknownArchitectureError(InputError):
 
 
 def read_config(folder: Path) -> Config:
-    """Return the language model's settings under Hugging Face's names, with all defaults filled in."""
+    """Return the language model's settings under Hugging Face's names, with defaults filled in."""
     path = folder / ("config.json" if (folder / "config.json").exists() else "params.json")
     if not path.exists():
         if (folder / "adapter_config.json").exists():
@@ -156,7 +156,7 @@ def stop_ids(settings: Config, path: Path) -> list[int]:
 
 
 def _ignores_window(config: Config) -> bool:
-    """Return True where transformers ignores the window: Llama, and Qwen or SmolLM3 unless enabled."""
+    """Return True if transformers ignores the window: Llama, or Qwen and SmolLM3 by default."""
     family = config.get("model_type")
     must_ask = family in ("qwen2", "qwen3", "smollm3")
     return family == "llama" or (must_ask and not config.get("use_sliding_window"))

@@ -1,4 +1,4 @@
-"""Code completion for editors: llama.cpp's /infill, and the /v1/fim/completions that Continue uses."""
+"""Code completion for editors: llama.cpp's /infill, and /v1/fim/completions for Continue."""
 
 from collections.abc import AsyncIterator
 from time import monotonic

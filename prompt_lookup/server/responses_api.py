@@ -217,7 +217,7 @@ class Responses(Exchange):
         return item | {"type": "custom_tool_call", "input": text}
 
     def _place(self, message: Choice) -> tuple[str, Json]:
-        """Return the event name for the last block's text, and the fields that locate that block."""
+        """Return the event name for the last block's text, and the fields that locate it."""
         i = len(message.blocks) - 1
         start = message.blocks[-1].start
         place: Json = {"item_id": f"item_{self._head['id'][5:]}_{i}", "output_index": i}

@@ -23,7 +23,7 @@ LAYOUT: dict[str, Any] = {"whitespace_pattern": r" |\n[ \t]{0,20}"}
 
 
 class Grammar:
-    """A constraint for `PromptLookupDecoder`, from a JSON `schema` or an llguidance `lark` grammar."""
+    """A constraint for `PromptLookupDecoder`, from a JSON `schema` or a `lark` grammar."""
 
     def __init__(
         self,

@@ -151,7 +151,7 @@ def _restate_numbers(new: dict[str, Any]) -> None:
 
 
 def followed(schema: Any, root: Any) -> Mapping[str, Any]:
-    """Return the referenced schema if this one is only a `$ref`, and otherwise the schema itself."""
+    """Return the referenced schema if this one is only a `$ref`, and otherwise this schema."""
     if isinstance(schema, Mapping) and set(schema) - ANNOTATIONS == {"$ref"}:
         schema = resolved(schema["$ref"], root)
     return schema if isinstance(schema, Mapping) else {"unknown": schema}

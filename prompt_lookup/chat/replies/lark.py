@@ -70,7 +70,7 @@ class ArgumentRules:
         self.needs_arguments = bool(flattened(self._root, self._root).get("required"))
 
     def in_notation(self, style: str) -> str:
-        """Return a rule for the arguments as one value, in the style "json", "gemma" or "python"."""
+        """Return a rule for the arguments as one value, in "json", "gemma" or "python" style."""
         if style == "python":
             return self._object(flattened(self._root, self._root), style, is_call=True)
         return self._value(self._root, style)

@@ -38,7 +38,7 @@ _texts: WeakKeyDictionary[Any, _KnownText] = WeakKeyDictionary()  # by the cache
 
 
 def is_usual(model: Any, theirs: list[Any]) -> bool:
-    """Return True if the cache is like the model's default: not quantized, batched or size-limited."""
+    """Return True if the cache is the model's default kind: not quantized, batched or capped."""
 
     def kind(cache: Any) -> tuple[object, ...]:
         if type(cache) is caches.RotatingKVCache:
@@ -129,7 +129,7 @@ class CallersCache:
 
 
 def _view(cache: Any, n_rows: int, state: StateLayer | None) -> Callable[[int], None]:
-    """Return a function that exposes only the first few of the `n_rows` just fed to a leaf cache."""
+    """Return a function that exposes only the first few of the `n_rows` just fed to a cache."""
     if state:
         return lambda n: setattr(cache, "cache", list(state.after(n)))
     start = cache.offset - n_rows

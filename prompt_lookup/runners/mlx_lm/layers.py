@@ -121,7 +121,7 @@ class KeyLayer:
         self.length = length
 
     def copy(self) -> "KeyLayer":
-        """Return a copy that shares this layer's memory until `compact` or a pass gives it its own."""
+        """Return a copy that shares this layer's memory until `compact` or the next pass."""
         twin = copy(self)
         vars(twin).update(_buffers=[x[...] for x in self._buffers], _saved=dict(self._saved))
         return twin
@@ -211,7 +211,7 @@ class StateLayer:
         self.length = length
 
     def save(self, length: int) -> None:
-        """Save a checkpoint at the current length, or at a position where the last pass was split."""
+        """Save a checkpoint at the current length, or where the last pass was split."""
         self._saved[length] = _compact(self.state if length == self.length else self._after[length])
 
     def forget(self, length: int) -> None:

@@ -131,7 +131,7 @@ def _along_the_window(mask: mx.array, window: int) -> list[Patch]:
 
 
 class StateStandIn(caches.ArraysCache):
-    """The states of one recurrent layer. hooks.py runs the layer separately on each reply's state."""
+    """The states of one recurrent layer. hooks.py runs the layer on each reply's state in turn."""
 
     def __init__(self, layers: list[StateLayer]) -> None:
         super().__init__(layers[0].size)

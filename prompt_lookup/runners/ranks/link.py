@@ -127,7 +127,7 @@ class Link:
                     self._last_used = since
 
     def _watch(self) -> None:
-        """Enforce the deadline, because a lost connection, unlike a dead process, closes no socket."""
+        """Enforce the deadline: unlike a dead process, a lost connection closes no socket."""
         while monotonic() < self._deadline:
             sleep(0.5)
         self._on_lost("it did not answer in time")
