@@ -86,4 +86,4 @@ def main(parser: Parser, arguments: list[str]) -> None:
     for name, timings in zip(pairs[0], (ours, theirs), strict=True):
         table.append([name, *map(spread, zip(*timings, strict=True))])
     ratios = [(b.first / a.first, b.whole / a.whole) for a, b in zip(ours, theirs, strict=True)]
-    print_table([*table, ["Our speed over its", *map(spread, zip(*ratios, strict=True))]])
+    print_table([*table, ["Speed-up over llama.cpp", *map(spread, zip(*ratios, strict=True))]])

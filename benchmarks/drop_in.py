@@ -44,7 +44,7 @@ def main(parser: Parser, arguments: list[str]) -> None:
         if not args.model:
             write_mistral(Path(temporary), NARROW, layers=4)
         model, tokenizer, *_ = mlx_lm.load(args.model or temporary)
-    table = [["Tokens/s", "mlx-lm", "`compat`", "Our speed over its"]]
+    table = [["Tokens/s", "mlx-lm", "`compat`", "`compat` / mlx-lm"]]
     for name, temp in (("Greedy", 0.0), ("Sampled", 0.8)):
         rounds = [
             {x: _speed(x, model, tokenizer, temp, seed) for x in random.sample([mlx_lm, compat], 2)}

@@ -75,7 +75,7 @@ def is_right(case: Case, data: bytes) -> bool:
     else:
         wanted = text.replace(words[0], words[1])
     if wanted == text:
-        raise pl.InputError(f"{case[0]} has changed, so its case no longer fits; mend the case")
+        raise pl.InputError(f"{case[0]} has changed, so its case no longer fits; update the case")
     expected = old.rewritten([(part.span, wanted.split("\n"))], str)
     return _code(new) == _code(Document(old.name, expected))
 

@@ -48,7 +48,7 @@ if __name__ == "__main__":
     try:
         mine = runpy.run_path(sys.argv[1])
     except Exception as error:
-        sys.exit(f"error: {sys.argv[1]} does not run, so mend that first: {error}")
+        sys.exit(f"error: {sys.argv[1]} does not run, so fix that first: {error}")
     if mistake := first_mistake(mine):
         sys.exit(mistake)
     print("All right. That is the whole technique; examples/minimal.py puts a model around it.")

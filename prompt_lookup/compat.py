@@ -43,7 +43,7 @@ def stream_generate(
     if stream is not generation_stream:  # older versions of mlx-lm have no `stream` argument
         theirs["stream"] = stream
     if installed := unsupported_version():
-        _note_once(f"{installed} generates this by itself. For guesses, run: {REMEDY}.")
+        _note_once(f"{installed} generates this without drafts. To use drafts, run: {REMEDY}.")
         yield from mlx_lm.stream_generate(model, tokenizer, prompt, **theirs)
         return
     from prompt_lookup.runners.mlx_lm.drop_in import obstacle, token_steps
@@ -57,7 +57,7 @@ def stream_generate(
     cause = obstacle(model, tokenizer, draft_model, kwargs)
     if cause or not (ids and max_tokens):  # mlx-lm raises the error for an empty prompt or limit
         if cause:
-            _note_once(f"{cause} cannot go with guesses, so mlx-lm itself generates this.")
+            _note_once(f"{cause} cannot be used with drafts, so mlx-lm generates this.")
         yield from mlx_lm.stream_generate(model, tokenizer, prompt, **theirs)
         return
 

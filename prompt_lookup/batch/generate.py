@@ -61,7 +61,7 @@ def generate(
     check_keys(settings, _SETTINGS)
     if model is None or isinstance(model, str | os.PathLike):
         if (tokenizer is None) == (prompt is None):
-            raise InputError(f"a model's name goes with just a prompt; {_USAGE}")
+            raise InputError(f"after a model's name, give the prompt and no tokenizer; {_USAGE}")
         line = _line(tokenizer if prompt is None else prompt)
         return _answer(*load(None if model is None else os.fspath(model)), line | settings, drafter)
     check_model(model)

@@ -50,7 +50,7 @@ def run(args: BatchSettings) -> int:
         except (KeyboardInterrupt, SystemExit):
             for result in batch.finished():
                 printer.show(result)
-            rest = "the same command goes on" if args.output else "the other lines have no result"
+            rest = "run it again to resume" if args.output else "the other lines have no result"
             printer.sum_up(f" Stopped; {rest}.")
             raise
     if not printer.done:

@@ -95,7 +95,7 @@ class Output:
                 is_ours = _OPENING.startswith(start) and not line.endswith(b"\n")
             if not is_ours:
                 raise InputError(
-                    f"{self._name} holds other things than results; give --output a new path"
+                    f"{self._name} contains something other than results; give --output a new path"
                 )
             yield line, result
 

@@ -27,7 +27,7 @@ from prompt_lookup.system import signals
 _COMMANDS = {
     "/help": "show this list, as /? does",
     "/file": "put a file's text before your next message: /file PATH",
-    "/undo": "take back your last message, and its reply",
+    "/undo": "remove your last message and its reply",
     "/retry": "answer your last message again, sampling with a new seed",
     "/clear": "begin again, with no history and no files",
     "/exit": "leave, as Ctrl-D does",
@@ -122,11 +122,11 @@ class _Conversation:
             say(f"{argument} will go before your next message.")
         elif command == "/undo" and self._rounds:
             self._files = self._rounds.pop().files + self._files
-            say("Your last message and its reply are taken back.")
+            say("Your last message and its reply were removed.")
         elif command == "/retry" and self._rounds:
             self._retry()
         elif command in ("/undo", "/retry"):
-            say("There is nothing to take back.")
+            say("There is nothing to undo.")
         elif command == "/clear":
             self._files = []
             self._rounds = []
@@ -165,7 +165,7 @@ def run(args: ChatSettings) -> int:
 
 def _typed_lines() -> Iterator[str]:
     read = _editor() if find_spec("prompt_toolkit") else _plain_editor()
-    note("Ctrl-C stops a reply. Ctrl-D leaves. /help lists the commands.")
+    note("Ctrl-C stops a reply. Ctrl-D exits. /help lists the commands.")
     while True:
         try:
             yield read()

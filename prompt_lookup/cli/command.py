@@ -123,7 +123,7 @@ def _is_required(module: str | None) -> bool:
 def _described(error: Exception) -> str:
     if isinstance(error, OSError):
         what = error.filename or "the output"
-        return f"cannot use {what} ({error.strerror or error}); mend that, and run this again"
+        return f"cannot use {what} ({error.strerror or error}); fix that, and try again"
     if isinstance(error, MemoryError) or re.search("(?i)memory|alloc", str(error)):
         return f"out of memory ({str(error) or 'no detail'}); use a smaller model or prompt"
     return f"the model failed to run ({error}); try again, or with another --model or --dtype"

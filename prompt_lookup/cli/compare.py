@@ -12,7 +12,7 @@ from prompt_lookup.measuring.ties import judge
 
 _MEANING = {
     "near-tie": "That is a near-tie, which rounding can flip.",
-    "bug": "That is no near-tie, so it is a bug: a draft must never change the reply.",
+    "bug": "That is not a near-tie, so it is a bug: a draft must never change the reply.",
 }
 
 

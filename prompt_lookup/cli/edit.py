@@ -204,9 +204,9 @@ class _Edit:
                 self.written = True
         if failed and not failed.could_run:
             self.show(diff)
-            raise InputError("the check could not be run, so every file is as it was; fix --check")
+            raise InputError("the check could not be run, so no file was changed; fix --check")
         if failed:
-            error = f"the check {failed.how}, so every file is as it was; reword --prompt"
+            error = f"the check {failed.how}, so no file was changed; reword --prompt"
             cause = f"the check failed:\n{failed.output}" if failed.output else "the check failed"
             self.refuted[diff] = _Failure(self.talks, cause, error, diff)
             return self.refuted[diff]

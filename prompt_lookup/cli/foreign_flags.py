@@ -22,9 +22,9 @@ _LACKING += " --trust-remote-code"
 
 def advice_for(flag: str) -> str | None:
     if flag in _INSTEAD:
-        return f"{flag} is mlx-lm's: use {_INSTEAD[flag]}"
+        return f"{flag} is an mlx-lm flag: use {_INSTEAD[flag]}"
     if flag in _IN_PYTHON.split():
-        return f"we lack mlx-lm's {flag}: drop it, or use prompt_lookup.compat from Python"
+        return f"mlx-lm's {flag} is not supported: drop it, or use prompt_lookup.compat in Python"
     if flag in _LACKING.split():
-        return f"we lack mlx-lm's {flag}: drop it, or use mlx-lm for this"
+        return f"mlx-lm's {flag} is not supported: drop it, or use mlx-lm for this"
     return None

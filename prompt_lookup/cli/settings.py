@@ -388,7 +388,7 @@ class UndoSettings(Settings):
     """undo"""
 
     mode = "undo"
-    undo: str = flag(None, "PATH", "take back the last edit [of PATH]", nargs="?", const="")
+    undo: str = flag(None, "PATH", "revert the last edit [of PATH]", nargs="?", const="")
 
 
 # The first mode in this list whose flag is given runs.

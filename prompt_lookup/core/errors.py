@@ -55,13 +55,13 @@ def writing(what: object, remedy: str) -> Iterator[None]:
 
 
 def not_ours(what: str, given: object) -> InputError:
-    """Return the error for an mlx-lm object that was passed in place of one of ours.
+    """Return the error for an mlx-lm object that was passed in place of this package's own.
 
     mlx-lm's functions have the same names as ours, so the two are easily confused.
     """
     return InputError(
-        f"the {what} is a {type(given).__name__}, and not one of ours; get one from load(name), "
-        "or call from_mlx_lm(model, tokenizer) on what mlx_lm.load returned"
+        f"the {what} is a {type(given).__name__}, which this package cannot use; get one from "
+        "load(name), or call from_mlx_lm(model, tokenizer) on what mlx_lm.load returned"
     )
 
 

@@ -39,7 +39,7 @@ def save(versions: Mapping[Document, bytes]) -> None:
         except (OSError, subprocess.CalledProcessError) as error:
             cause = getattr(error, "strerror", error)
             raise InputError(
-                f"cannot write {document.name} ({cause}), so nothing is written; mend that"
+                f"cannot write {document.name} ({cause}), so no file was changed; fix that first"
             ) from error
 
 
@@ -75,5 +75,5 @@ def _check_unchanged(*documents: Document) -> None:
             document.path.read_bytes() != document.data
         ):
             raise InputError(
-                f"{document.name} changed meanwhile, so nothing is written; run this again"
+                f"{document.name} changed during the edit, so nothing was written; try again"
             )

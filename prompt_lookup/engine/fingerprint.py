@@ -25,7 +25,7 @@ def fingerprint(model: Runner, settings: Mapping[str, object]) -> bytes:
     for path, loaded in model.traits.files.items():
         # The new file's digest would be attached to the old weights' results.
         if stamp(path) != loaded:
-            raise InputError(f"{path} changed while the model was loading; run this again")
+            raise InputError(f"{path} changed while the model was loading; try again")
     return hashlib.sha256(json.dumps(facts).encode()).digest()
 
 

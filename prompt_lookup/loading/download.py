@@ -187,7 +187,7 @@ def _explaining(repo: str) -> Iterator[None]:
     try:
         yield
     except errors.HFValidationError as error:
-        raise InputError(f"{repo} is no folder, and not a valid repo id: {error}") from error
+        raise InputError(f"{repo} is neither a folder nor a valid repo id: {error}") from error
     except errors.GatedRepoError as error:
         raise InputError(
             f"{repo} is gated; accept its terms on huggingface.co, then run `hf auth login`"

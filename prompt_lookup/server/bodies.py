@@ -237,9 +237,9 @@ def translated(body: bytes, as_chat: Callable[[Any], dict[str, Any]]) -> ChatBod
     try:
         chat = json.dumps(as_chat(from_json(body, allow_inf_nan=False)))
     except KeyError as error:
-        raise Refusal(f"the request lacks {error}, or that is no known value; mend it") from None
+        raise Refusal(f"{error} is a missing field or an unknown value; fix the request") from None
     except (ValueError, TypeError, AttributeError) as error:
-        raise Refusal(f"the request is malformed ({str(error)[:200]}); mend it") from None
+        raise Refusal(f"the request is malformed ({str(error)[:200]}); fix it") from None
     request = read_body(ChatBody, chat.encode())
     if (request.n or 1) > 1:
         raise Refusal("n: this route gives one reply; leave it out", "n", "unsupported_parameter")

@@ -190,7 +190,7 @@ class Planner:
         if request.suffix or request.fills_in:
             with _blaming("suffix"):
                 if not isinstance(prompt, str):
-                    raise InputError("it cannot go with ids; send the prompt as text")
+                    raise InputError("it cannot be used with token ids; send the prompt as text")
                 ids, ends = encode_infill(self._tokenizer, prompt, request.suffix or "")
             return self._keystroke(request, ids, ends)
         with _blaming("prompt"):

@@ -24,7 +24,7 @@ def refuse_another_kind(path: Path) -> None:
     ):
         start = file.read(1000)
     if start and not (start.startswith(b"<!doctype html>") and _MARK in start):
-        raise InputError(f"{path} is not a page of --trace, so it stays; give --trace another path")
+        raise InputError(f"{path} exists and is not a trace page; give --trace another path")
 
 
 def page(record: dict[str, Any]) -> str:

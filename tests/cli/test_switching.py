@@ -73,7 +73,7 @@ def test_mlx_lm_s_flags_are_taken_or_answered(refused):
     given = flags.parse(["-p", "Hi", "--system-prompt", "Be kind.", "--num-draft-tokens", "2"])
     assert (given.prompt, given.system, given.n_draft) == ("Hi", "Be kind.", 2)
     assert "use --raw" in refused("main", "-p", "Hi", "--ignore-chat-template")
-    assert "we lack" in refused("main", "-p", "Hi", "--kv-bits=4")
+    assert "is not supported" in refused("main", "-p", "Hi", "--kv-bits=4")
 
 
 @pytest.fixture
@@ -138,7 +138,7 @@ def test_a_batch_goes_on_from_wherever_its_output_was_cut(command, refused, mist
     assert "another input" in refused(*given, "-", stdin=data.replace(b'"c"', b'"d"'))
     assert output.read_bytes() == now
     output.write_text("my notes")
-    assert "other things" in refused(*given, requests) and output.read_text() == "my notes"
+    assert "other than results" in refused(*given, requests) and output.read_text() == "my notes"
 
 
 def post(client, path, **options):

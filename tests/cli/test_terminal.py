@@ -133,7 +133,7 @@ def test_a_chat_has_commands_history_and_pasting(tmp_path, mistral, tokenizer):
     assert alone == tokenizer.encode_chat("one\n/exit\ntwo")
     second = prompt_after("hree\x01t")  # Ctrl-A goes to the line's start
     assert second[: len(alone)] == alone and tokenizer.decode(second).endswith("three")
-    enter("/undo", "taken back")
+    enter("/undo", "were removed")
     assert prompt_after("\x1b[A\x1b[A") == second
     enter("/clear", "cleared")
     enter("/?", "/retry")

@@ -101,7 +101,7 @@ def test_ctrl_c_a_change_meanwhile_or_a_full_disk_writes_nothing(tmp_path, edit,
     stopped = edit(*arguments, meanwhile=lambda: fail(KeyboardInterrupt))
     assert (stopped.code, stopped.data) == (130, OLD.encode())
     changed = edit(*arguments, meanwhile=lambda: (tmp_path / "a.py").write_text("mine") and None)
-    assert (changed.code, changed.data) == (1, b"mine") and "changed meanwhile" in changed.err
+    assert (changed.code, changed.data) == (1, b"mine") and "changed during the edit" in changed.err
     monkeypatch.setattr(saving, "sync", lambda _: fail(OSError(28, "No space left on device")))
     full = edit(*arguments)
     assert (full.code, full.data, os.listdir(tmp_path)) == (1, OLD.encode(), ["a.py"])

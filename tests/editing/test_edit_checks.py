@@ -275,7 +275,7 @@ def test_a_failed_check_never_overwrites_what_was_saved_while_it_ran(edit, signa
     ran = edit("a.py", "x = 1\n", ["x = 2\n"], *flags)
     assert (ran.code, ran.text, Path("b.py").read_text()) == (1, "x = 2\nmine = 3\n", "x = 1\n")
     assert Path(re.search(r"old text is in (\S+);", ran.err)[1]).read_text() == "x = 1\n"
-    assert "as it was" not in ran.err and "Trying again" not in ran.err
+    assert "no file was changed" not in ran.err and "Trying again" not in ran.err
 
 
 SYNC = "fcntl.fcntl" if sys.platform == "darwin" else "os.fsync"

@@ -165,7 +165,7 @@ def test_drafts_shrink_to_nothing_as_the_load_rises(tokenizer):
 @pytest.mark.parametrize(
     "row_cost, vocab, rests",
     [(1.0, 8, True), (0.0, 200, True), (0.0, 8, False)],
-    ids=["rows are dear", "guesses miss", "rows are free and guesses hit"],
+    ids=["rows are expensive", "guesses miss", "rows are free and guesses hit"],
 )
 def test_drafting_pauses_while_its_time_is_not_repaid(tokenizer, row_cost, vocab, rests):
     model, offers, sent = Watched(tiny(vocab=vocab)), [], []

@@ -282,7 +282,7 @@ def test_a_sharded_model_is_left_to_mlx_lm_or_refused(caplog):
     model = new_model("llama")[0]
     model.shard(mx.distributed.init())
     assert facts(stream(compat, model)) == facts(stream(mlx_lm, model))
-    assert "A sharded model cannot go with guesses" in caplog.text
+    assert "A sharded model cannot be used with drafts" in caplog.text
     with pytest.raises(pl.InputError, match="sharded"):
         pl.from_mlx_lm(model, letters())
 
@@ -293,7 +293,7 @@ def test_an_unsupported_mlx_lm_is_named_and_generates_by_itself(version, monkeyp
     monkeypatch.setattr(mlx_lm, "__version__", version)
     monkeypatch.setattr(mlx_lm_steps, "token_steps", None)
     assert facts(stream(compat, model)) == facts(stream(mlx_lm, model))
-    assert f"mlx-lm {version} generates this by itself" in caplog.text
+    assert f"mlx-lm {version} generates this without drafts" in caplog.text
     with pytest.raises(pl.InputError, match=f"mlx-lm {version}; run: pip install .mlx-lm>="):
         pl.from_mlx_lm(model, letters())
     assert f'"mlx-lm{SUPPORTED}"' in (Path(pl.__file__).parents[1] / "pyproject.toml").read_text()
@@ -320,7 +320,7 @@ def test_what_cannot_go_with_guesses_goes_to_mlx_lm_with_one_note(caplog):
     for _ in range(2):
         ours, theirs = (stream(library, model, max_kv_size=8) for library in (compat, mlx_lm))
         assert facts(ours) == facts(theirs)
-    assert caplog.text.count("max_kv_size cannot go with guesses") == 1
+    assert caplog.text.count("max_kv_size cannot be used with drafts") == 1
 
 
 def test_a_model_is_freed_when_its_owner_drops_it():

@@ -65,7 +65,7 @@ FAMILIES = {
         "full_attn_idxs": [1],
     },
     "falcon_h1": {"mamba_d_ssm": 32, "mamba_n_heads": 2, "mamba_d_head": 16, "mamba_d_state": 32},
-    "gpt2": {  # it adds learnt positions to its embeddings
+    "gpt2": {  # it adds learned positions to its embeddings
         "n_ctx": 512,
         "n_positions": 512,
         "max_position_embeddings": 512,

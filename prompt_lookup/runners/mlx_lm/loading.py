@@ -34,7 +34,7 @@ _log = logging.getLogger(__name__)
 def wrap_pair(model: Any, tokenizer: Any) -> tuple[Runner, Tokenizer]:
     if is_sharded(model):
         raise InputError(
-            "a sharded model of mlx-lm's cannot take guesses, since each rank would make its own; "
+            "a sharded mlx-lm model cannot use drafts, because each rank would make its own; "
             "generate with mlx-lm, or use --distributed"
         )
     keep_in_memory()

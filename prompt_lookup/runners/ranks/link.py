@@ -58,7 +58,7 @@ class Link:
         """
         with self._lock:
             if not self._is_in_step:
-                self._on_lost("a pass was broken off")
+                self._on_lost("a pass was interrupted")
             outer = self._deadline
             self._deadline = monotonic() + PATIENCE + extra_seconds
             try:
