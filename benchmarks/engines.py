@@ -34,7 +34,7 @@ _LOOKUP_SIZES = (2, 4, 10)  # tried for each peer, to find its best
 
 
 @dataclass(frozen=True)
-class RunOfOurs(Run):
+class DraftedRun(Run):
     depths: Depths = field(default_factory=Depths)
 
 
@@ -53,12 +53,12 @@ def ours(folder: Path, args: Namespace) -> dict[str, Contender]:
 
         def run(prompt: list[int], limit: int) -> Run:
             # Only the cost curve carries over, as it does from one run of main.py to the next.
-            if learnt := drafters.options.get("budget"):
+            if learned := drafters.options.get("budget"):
                 drafters.options["budget"] = Budget()
-                drafters.options["budget"].resume(learnt.belief())
+                drafters.options["budget"].resume(learned.belief())
             depths = Depths()
             run = run_ours(model, drafters.new(), sampler, prompt, limit, depths.count)
-            return RunOfOurs(**vars(run), depths=depths)
+            return DraftedRun(**vars(run), depths=depths)
 
         return run
 

@@ -149,7 +149,7 @@ class _Replayed(AheadGeneration):
     def __init__(self, reply: Recording, drafter: Drafter, curve: Curve, host: Host) -> None:
         prompt = reply.prompt_ids or [_SOME_EOS]
         limit = len(reply.tokens) if reply.ran_out else sys.maxsize
-        model = Runner(_NoModel(), Traits(runs_ahead=host.runs_ahead))
+        model = Runner(_NoModel(), Traits(accepts_lazy_tokens=host.runs_ahead))
         super().__init__(model, model.make_cache(), prompt, limit, drafter, Sampler())
         self.recording = prompt + reply.tokens
         self.curve = curve

@@ -17,7 +17,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from benchmarks.engines import ENGINES, RunOfOurs
+from benchmarks.engines import ENGINES, DraftedRun
 from benchmarks.records import Depths
 from benchmarks.workload import read_workload
 from prompt_lookup import Tokenizer
@@ -98,7 +98,7 @@ def summarise(trials: list[Trial], engine: str, setting: str) -> dict[str, Any] 
         "changed_replies": sum(t.runs[key].tokens != t.runs[engine, "plain"].tokens for t in ran),
         "prompts": by_prompt,
         "by_depth": sum(
-            (run.depths for run in runs if isinstance(run, RunOfOurs)), Depths()
+            (run.depths for run in runs if isinstance(run, DraftedRun)), Depths()
         ).rows(),
     }
 

@@ -13,7 +13,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from prompt_lookup.core.errors import require
-from prompt_lookup.runners.load import check_are_theirs
+from prompt_lookup.runners.load import check_mlx_lm_objects
 from prompt_lookup.runners.mlx_lm.version import REMEDY, unsupported_version
 
 require("prompt_lookup.compat", "mlx-lm", "mlx_lm")
@@ -36,7 +36,7 @@ def stream_generate(
     **kwargs: Any,
 ) -> Generator[GenerationResponse, None, None]:
     """Yield a response for each token, as `mlx_lm.stream_generate` does."""
-    check_are_theirs(model, tokenizer, "prompt_lookup.compat")
+    check_mlx_lm_objects(model, tokenizer, "prompt_lookup.compat")
     # mlx-lm cannot run the result of `load_draft_model`. Its reply is the same without that.
     their_draft_model = draft_model if isinstance(draft_model, nn.Module) else None
     theirs = {"max_tokens": max_tokens, "draft_model": their_draft_model, **kwargs}

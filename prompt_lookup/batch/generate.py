@@ -33,7 +33,7 @@ _log = logging.getLogger(__name__)
 _USAGE = "call generate(name, prompt), or generate(model, tokenizer, prompt) after load(name)"
 
 
-class _Lasting(NamedTuple):
+class _ModelState(NamedTuple):
     """The state that `generate` keeps between calls, for as long as the caller's model exists."""
 
     thread: Thread  # MLX can finish a cache's lazy work only on the thread that began it
@@ -42,7 +42,7 @@ class _Lasting(NamedTuple):
     prefix_cache: PrefixCache
 
 
-_lasting: WeakKeyDictionary[Runner, _Lasting] = WeakKeyDictionary()
+_model_states: WeakKeyDictionary[Runner, _ModelState] = WeakKeyDictionary()
 
 
 def generate(
@@ -86,17 +86,17 @@ def _answer(model: Target, tokenizer: Tokenizer, line: Mapping[str, Any], drafte
     request = build_request(Query().updated(line), runner, tokenizer)
     # The state is removed while it is in use, so that neither another thread nor a call after
     # Ctrl-C can reuse it.
-    lasting = _lasting.pop(runner, None) if drafter == "auto" else None
+    lasting = _model_states.pop(runner, None) if drafter == "auto" else None
     if not (lasting and lasting.thread is current_thread() and lasting.tokenizer is tokenizer):
         drafters = _drafters(drafter, runner, tokenizer)
-        lasting = _Lasting(current_thread(), tokenizer, drafters, _prefix_cache())
+        lasting = _ModelState(current_thread(), tokenizer, drafters, _prefix_cache())
     engine = Engine(runner, tokenizer, lasting.drafters, 1, lasting.prefix_cache)
     reply = engine.submit(request)
     while engine.replies:
         engine.step()
     # Keep nothing for a model that we did not load, since its owner may train it between calls.
     if runner.traits.files and drafter == "auto":
-        _lasting[runner] = lasting
+        _model_states[runner] = lasting
 
     if reply.error:
         raise reply.error

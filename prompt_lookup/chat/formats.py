@@ -177,7 +177,7 @@ def borrowed_format(template: str) -> ChatFormat | None:
     return None
 
 
-def spelt_calls(
+def render_calls(
     format: ChatFormat, functions: Sequence[Mapping[str, Any]], protect: Callable[[str], str] = str
 ) -> str:
     """Format calls as the model writes them, for a template that omits a message's calls.

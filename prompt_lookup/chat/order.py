@@ -8,7 +8,7 @@ again.
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from prompt_lookup.chat.formats import TAGGED, ChatFormat, spelt_calls
+from prompt_lookup.chat.formats import TAGGED, ChatFormat, render_calls
 from prompt_lookup.chat.messages import Message, as_json, with_texts_joined
 
 # Placeholders for a turn that a strict template requires and the client did not send.
@@ -125,10 +125,10 @@ def with_tools_as_text(
         elif message.role == "tool":
             result.append(_result_as_text(message))
         else:
-            calls = spelt_calls(TAGGED, [call["function"] for call in message.calls])
+            calls = render_calls(TAGGED, [call["function"] for call in message.calls])
             rest = {key: value for key, value in message.extras.items() if key != "tool_calls"}
-            spelt = Message(message.role, [calls])
-            result.append(joined(Message(message.role, message.parts, rest), spelt))
+            as_text = Message(message.role, [calls])
+            result.append(joined(Message(message.role, message.parts, rest), as_text))
     if tools:
         listed = "\n".join(as_json(tool["function"]) for tool in tools)
         described = Message("system", [_TOOLS.format(listed)])

@@ -13,7 +13,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from prompt_lookup.chat import order
 from prompt_lookup.chat.codecs import TokenizerJSON
-from prompt_lookup.chat.formats import EFFORTS, TAGGED, ChatFormat, nearest_effort, spelt_calls
+from prompt_lookup.chat.formats import EFFORTS, TAGGED, ChatFormat, nearest_effort, render_calls
 from prompt_lookup.chat.messages import Message
 from prompt_lookup.core.errors import InputError, reading
 from prompt_lookup.system.files import read_json
@@ -123,13 +123,13 @@ class Template:
     ) -> str:
         """Return a message's content, including any thought or call that the template omits."""
         content = codec.protect(message.parts)
-        is_unmarked = message.role == "tool" and self._passes_results_off_as_the_user_s
+        is_unmarked = message.role == "tool" and self._renders_results_as_user_turns
         if is_unmarked and not content.lstrip().startswith("<tool_response>"):
             return f"<tool_response>\n{content}\n</tool_response>"
         if message.calls and not self._shows_calls:
             functions = [call["function"] for call in message.calls]
-            spelt = spelt_calls(format, functions, lambda text: codec.protect([text]))
-            content += "\n" * bool(content and not format.is_list) + spelt
+            rendered = render_calls(format, functions, lambda text: codec.protect([text]))
+            content += "\n" * bool(content and not format.is_list) + rendered
         thought = message.extras.get("reasoning_content")
         if thought and thinks and self._leaves_thoughts_to_content:
             for opening, end in TAGGED.thoughts:
@@ -200,7 +200,7 @@ class Template:
         return self._tried([_QUESTION, said, result], [{"type": "function", "function": tool}])
 
     @cached_property
-    def _passes_results_off_as_the_user_s(self) -> bool:
+    def _renders_results_as_user_turns(self) -> bool:
         """True if the template renders a tool result as a user message.
 
         The model would then take a file's text for the user's next instruction.

@@ -16,7 +16,7 @@ from prompt_lookup.chat.formats import TAGGED, Brackets, ChatFormat, borrowed_fo
 from prompt_lookup.chat.instruct import KNOWN_VERSIONS, Instruct
 from prompt_lookup.chat.messages import Conversation, read_messages
 from prompt_lookup.chat.template import Template, read_templates
-from prompt_lookup.core.errors import ContextFullError, InputError, not_ours, reading
+from prompt_lookup.core.errors import ContextFullError, InputError, foreign_object_error, reading
 from prompt_lookup.system.files import matching, read_json
 
 _STRETCH = 50_000  # characters of a long text that are encoded at once, which bounds the memory
@@ -233,5 +233,5 @@ class Tokenizer:
 
 def check_tokenizer(given: object) -> Tokenizer:
     if not isinstance(given, Tokenizer):
-        raise not_ours("tokenizer", given)
+        raise foreign_object_error("tokenizer", given)
     return given

@@ -153,7 +153,9 @@ class BatchInput:
         if line.keys() & {"prompt", "messages", "url", "custom_id"}:  # a request with a mistake
             return BatchLine(number, data, line)
         remedy = f"give either a prompt or messages, or use some of {listed(line)} in --prompt"
-        return BatchLine(number, data, InputError(f"line {number} is not a request; {remedy}"), line)
+        return BatchLine(
+            number, data, InputError(f"line {number} is not a request; {remedy}"), line
+        )
 
     def _of_record(self, number: int, data: bytes, record: dict[str, Any]) -> BatchLine:
         self._pattern.learn(record)

@@ -43,12 +43,12 @@ class _Conversation:
         self._rounds: list[Round] = []
         self._n_dropped = 0  # the number of early rounds that no longer fit in the context
 
-    def send(self, line: str, afresh: bool = False) -> None:
+    def send(self, line: str, is_retry: bool = False) -> None:
         if not checked(line).strip():
             return
         prompt = self._prompt([*self._rounds, Round(self._files, line)])
         query = self._query
-        if afresh:
+        if is_retry:
             temp = query.sampling["temp"] or RETRY_TEMP
             query = query.updated({"temp": temp, "seed": secrets.randbelow(10**6)})
         reply = self._session.answer(query, prompt)
@@ -108,7 +108,7 @@ class _Conversation:
         self._rounds = rounds[:-1]
         self._files = rounds[-1].files
         try:
-            self.send(rounds[-1].said, afresh=True)
+            self.send(rounds[-1].said, is_retry=True)
         finally:
             self._rounds = self._rounds if len(self._rounds) == len(rounds) else rounds
             self._files = waiting

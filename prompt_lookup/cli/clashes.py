@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from prompt_lookup.cli.settings import spelt
+from prompt_lookup.cli.settings import flag_name
 
 # Each flag on the left needs one of those on the right.
 _NEEDS = {
@@ -33,14 +33,14 @@ def first_clash(mode: str, given: Mapping[str, Any]) -> str | None:
     """Return the first problem with the flags that were given, if there is one."""
 
     def among(names: str) -> str:
-        return ", ".join(spelt(name) for name in names.split() if name in given)
+        return ", ".join(flag_name(name) for name in names.split() if name in given)
 
     for name, reason, others in _EXCLUDES:
         if among(name) and among(others):
             return f"{among(name)} {reason}: drop {among(others)}"
     for name, needed in _NEEDS.items():
         if among(name) and not among(needed):
-            return f"add {' or '.join(map(spelt, needed.split()))}, or drop {among(name)}"
+            return f"add {' or '.join(map(flag_name, needed.split()))}, or drop {among(name)}"
     drafter = given.get("drafter", "auto")
     drafter = "FILE.py:CLASS" if ".py:" in drafter else drafter
     for names, drafters in _DRAFTERS.items():

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from prompt_lookup.cli.texts import File, join, named
 
-_REPLY_S_SHARE = 4  # the free context is divided by this to get the room for a reply
+_REPLY_ROOM_DIVISOR = 4  # the free context is divided by this to get the room for a reply
 
 
 class Round(NamedTuple):
@@ -44,10 +44,10 @@ def how_many_to_drop(
     `length(n)` gives the prompt's length in tokens without the first n rounds.
     """
     now = length(n_dropped)
-    if now + min(max_tokens, context // _REPLY_S_SHARE) <= context:
+    if now + min(max_tokens, context // _REPLY_ROOM_DIVISOR) <= context:
         return n_dropped
     least = length(most)  # the system prompt, the files and the new message
-    limit = context - min(max_tokens, max((context - least) // _REPLY_S_SHARE, 1))
+    limit = context - min(max_tokens, max((context - least) // _REPLY_ROOM_DIVISOR, 1))
     if now <= limit:
         return n_dropped
     halfway = (least + limit) // 2

@@ -34,7 +34,7 @@ _GROWTH = 2  # the reply may have this many times the part's tokens
 _SPARE = 512  # plus this many tokens
 
 
-class _Talk:
+class _PartChat:
     """The conversation about one part."""
 
     def __init__(self, given: Inputs, session: Session, part: Part) -> None:
@@ -97,7 +97,7 @@ class _Talk:
 
 @dataclass
 class _Failure:
-    talks: list[_Talk]  # the parts that a retry may fix
+    chats: list[_PartChat]  # the parts that a retry may fix
     cause: str  # the explanation for the model
     error: str  # the message for the user
     diff: bytes = b""
@@ -112,7 +112,7 @@ class _Failure:
 class _Edit:
     args: EditSettings
     instruction: str
-    talks: list[_Talk]
+    chats: list[_PartChat]
     as_seen: Callable[[str], str]
     diff: bytes = b""  # the diff that was shown
     written: bool = False
@@ -125,31 +125,31 @@ class _Edit:
 
     def settle(self) -> _Failure | None:
         """Judge the current replies, and write them if the flags or the user allow it."""
-        if unclear := [talk for talk in self.talks if talk.lines is None]:
+        if unclear := [chat for chat in self.chats if chat.lines is None]:
             return _unclear(unclear)
         versions = {}
-        for old in dict.fromkeys(talk.part.document for talk in self.talks):
-            changes = [(talk.part.span, talk.lines or []) for talk in self._about(old)]
+        for old in dict.fromkeys(chat.part.document for chat in self.chats):
+            changes = [(chat.part.span, chat.lines or []) for chat in self._about(old)]
             if (data := old.rewritten(changes, self.as_seen)) != old.data:
                 versions[old] = data
         if not versions:
             error = "the model changed nothing; reword --prompt, or use a larger model"
-            return _Failure(self.talks, "you changed nothing", error)
+            return _Failure(self.chats, "you changed nothing", error)
 
         diff = diffs.of(versions)
         can_ask = _is_at_a_terminal() and not self.args.json
         can_ask = can_ask and all(map(saving.is_writable, versions))
         questions = []  # findings that need the user's confirmation
         remarks = []  # findings that the flags have allowed
-        for old in dict.fromkeys(talk.part.document for talk in self.talks):
+        for old in dict.fromkeys(chat.part.document for chat in self.chats):
             found = self._findings(old, versions.get(old))
-            needs_leave = found.doubts + ([] if self.args.allow_deletions else found.losses)
-            if not self.args.force and (found.faults or (needs_leave and not can_ask)):
-                return self._refusal(old, found, needs_leave, diff, old in versions)
+            needs_approval = found.doubts + ([] if self.args.allow_deletions else found.losses)
+            if not self.args.force and (found.faults or (needs_approval and not can_ask)):
+                return self._refusal(old, found, needs_approval, diff, old in versions)
             if clauses := found.faults + found.doubts + found.losses:
                 remarks.append(f"In {old.name}, {', and '.join(clauses)}.")
-            questions += [] if self.args.force else needs_leave
-        remarks += [f"{talk.part.name} is unchanged." for talk in self._idle(versions)]
+            questions += [] if self.args.force else needs_approval
+        remarks += [f"{chat.part.name} is unchanged." for chat in self._idle(versions)]
         if not self.args.check or questions:
             self.show(diff)
         for remark in remarks:
@@ -163,21 +163,26 @@ class _Edit:
         return None
 
     def _refusal(
-        self, old: Document, found: Findings, needs_leave: list[str], diff: bytes, is_changed: bool
+        self,
+        old: Document,
+        found: Findings,
+        needs_approval: list[str],
+        diff: bytes,
+        is_changed: bool,
     ) -> _Failure:
-        cause = ", and ".join(needs_leave + found.faults)
+        cause = ", and ".join(needs_approval + found.faults)
         flag = "--force" if found.faults or found.doubts else "--allow-deletions"
         remedy = "reword --prompt" if is_changed else "leave that file out"
         remedy += f", or add {flag} if that is right"
         error = f"in {old.name}, {cause}, so nothing is written; {remedy}"
         return _Failure(self._about(old), cause, error, diff)
 
-    def _idle(self, versions: dict[Document, bytes]) -> list[_Talk]:
+    def _idle(self, versions: dict[Document, bytes]) -> list[_PartChat]:
         """Return the unchanged parts of files that change elsewhere."""
-        return [x for x in self.talks if x.part.document in versions and x.lines == x.part.lines]
+        return [x for x in self.chats if x.part.document in versions and x.lines == x.part.lines]
 
-    def _about(self, document: Document) -> list[_Talk]:
-        return [talk for talk in self.talks if talk.part.document is document]
+    def _about(self, document: Document) -> list[_PartChat]:
+        return [chat for chat in self.chats if chat.part.document is document]
 
     def _findings(self, old: Document, data: bytes | None) -> Findings:
         if data is None:
@@ -208,7 +213,7 @@ class _Edit:
         if failed:
             error = f"the check {failed.how}, so no file was changed; reword --prompt"
             cause = f"the check failed:\n{failed.output}" if failed.output else "the check failed"
-            self.refuted[diff] = _Failure(self.talks, cause, error, diff)
+            self.refuted[diff] = _Failure(self.chats, cause, error, diff)
             return self.refuted[diff]
         self.show(diff)
         names = [old.name for old in versions]
@@ -243,15 +248,15 @@ def _is_at_a_terminal() -> bool:
     return all(stream and stream.isatty() for stream in (sys.stdin, sys.stdout, sys.stderr))
 
 
-def _unclear(talks: list[_Talk]) -> _Failure:
-    ran_out = any(talk.reply and talk.reply.finish_reason == "length" for talk in talks)
+def _unclear(chats: list[_PartChat]) -> _Failure:
+    ran_out = any(chat.reply and chat.reply.finish_reason == "length" for chat in chats)
     remedy = "raise --max-tokens" if ran_out else "reword --prompt"
     error = (
-        f"the reply ended before {talks[0].part.name} did, or its end or its indentation is "
+        f"the reply ended before {chats[0].part.name} did, or its end or its indentation is "
         f"unclear, so nothing is written; {remedy}, or use a larger model"
     )
     cause = "it must be all that I gave you and no more, indented as it was, in one block"
-    return _Failure([] if ran_out else talks, cause, error)
+    return _Failure([] if ran_out else chats, cause, error)
 
 
 def run(args: EditSettings) -> int:
@@ -260,9 +265,9 @@ def run(args: EditSettings) -> int:
     parts = open_parts(args)
     session = Session(args, given)
     # Build all the prompts first, so that a part that is too long is refused at once.
-    talks = [_Talk(given, session, part) for part in parts]
-    edit = _Edit(args, given.prompt, talks, cache(partial(_as_seen, session.tokenizer)))
-    replies: dict[_Talk, Reply] = {}
+    chats = [_PartChat(given, session, part) for part in parts]
+    edit = _Edit(args, given.prompt, chats, cache(partial(_as_seen, session.tokenizer)))
+    replies: dict[_PartChat, Reply] = {}
     # Without a check, a retry gets a wrong edit past the guards as often as it fixes one.
     retries = int(bool(args.check)) if args.retries is None else args.retries
     tries = 0
@@ -270,11 +275,11 @@ def run(args: EditSettings) -> int:
     try:
         while True:
             tries += 1
-            for talk in (talk for talk in talks if not talk.reply):
-                if len(talks) > 1:
-                    note(f"Editing {talk.part.name}")
-                replies[talk] = talk.ask()
-                if status := exit_status(replies[talk]):
+            for chat in (chat for chat in chats if not chat.reply):
+                if len(chats) > 1:
+                    note(f"Editing {chat.part.name}")
+                replies[chat] = chat.ask()
+                if status := exit_status(replies[chat]):
                     note("Nothing is written.")
                     return status
             if not (failure := edit.settle()):
@@ -282,7 +287,7 @@ def run(args: EditSettings) -> int:
             worst = max(failure, worst or failure, key=lambda x: bool(x.diff))
             if tries > retries:
                 break
-            if not [talk for talk in failure.talks if talk.complain(failure.cause)]:
+            if not [chat for chat in failure.chats if chat.complain(failure.cause)]:
                 break
             note(f"Trying again: {failure.summary}.")
         edit.show(worst.diff)

@@ -13,7 +13,7 @@ from prompt_lookup import __version__
 from prompt_lookup.cli.clashes import first_clash
 from prompt_lookup.cli.command import Parser
 from prompt_lookup.cli.foreign_flags import advice_for
-from prompt_lookup.cli.settings import MODES, PromptSettings, ReplySettings, Settings, spelt
+from prompt_lookup.cli.settings import MODES, PromptSettings, ReplySettings, Settings, flag_name
 
 _INTRODUCTION = """\
 Generate a model's own text in fewer forward passes, with speculative decoding.
@@ -36,7 +36,7 @@ def _add_flag(add_argument: Callable[..., object], field: Field[Any], **override
         options["action"] = "store_true"
     elif field.default == ():
         options = {"action": "append", **options, "default": []}
-    add_argument(spelt(field.name), *options.pop("aliases", ()), **options | overrides)
+    add_argument(flag_name(field.name), *options.pop("aliases", ()), **options | overrides)
 
 
 def add_flags(parser: ArgumentParser, group: type, *names: str) -> None:
@@ -52,7 +52,7 @@ def parse(arguments: list[str] | None = None) -> Settings:
     arguments = _with_texts_attached(sys.argv[1:] if arguments is None else arguments)
     if "-h" in arguments or "--help" in arguments:
         named = {argument.partition("=")[0] for argument in arguments}
-        _print_help(next((x for x in MODES if spelt(x.mode) in named), PromptSettings))
+        _print_help(next((x for x in MODES if flag_name(x.mode) in named), PromptSettings))
     parser = Parser(add_help=False, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"mlx-prompt-lookup {__version__}")
     for field in _ALL_FIELDS.values():
@@ -82,7 +82,9 @@ def _names(mode: type[Settings]) -> list[str]:
 
 
 def _spellings(fields: Collection[Field[Any]]) -> list[str]:
-    return [x for field in fields for x in (spelt(field.name), *field.metadata.get("aliases", ()))]
+    return [
+        x for field in fields for x in (flag_name(field.name), *field.metadata.get("aliases", ()))
+    ]
 
 
 def _with_texts_attached(arguments: list[str]) -> list[str]:
@@ -119,15 +121,15 @@ def _mistake_among(rest: list[str], given: Collection[str], has_separator: bool)
 
 def _why_ignored(name: str, kind: type[Settings]) -> str:
     if kind is not PromptSettings:
-        return f"{spelt(kind.mode)} does not use {spelt(name)}: drop {spelt(name)}"
-    modes = (spelt(mode.mode) for mode in MODES if name in _names(mode))
-    return f"add {' or '.join(modes)}, or drop {spelt(name)}"
+        return f"{flag_name(kind.mode)} does not use {flag_name(name)}: drop {flag_name(name)}"
+    modes = (flag_name(mode.mode) for mode in MODES if name in _names(mode))
+    return f"add {' or '.join(modes)}, or drop {flag_name(name)}"
 
 
 def _print_help(kind: type[Settings]) -> None:
     is_main = kind is PromptSettings
     own = None if is_main else _ALL_FIELDS[kind.mode].metadata.get("metavar")
-    usage = "PROMPT" if is_main else " ".join(filter(None, [spelt(kind.mode), own]))
+    usage = "PROMPT" if is_main else " ".join(filter(None, [flag_name(kind.mode), own]))
     parser = Parser(
         usage=f"%(prog)s {usage} [flags]",
         description=_INTRODUCTION if is_main else None,

@@ -15,7 +15,7 @@ import prompt_lookup as pl
 from prompt_lookup.cli import ranks, texts
 from prompt_lookup.cli.clashes import input_paths, stdin_readers
 from prompt_lookup.cli.drafting import find_drafter
-from prompt_lookup.cli.settings import DecodingSettings, DraftingFlags, ModelSettings, spelt
+from prompt_lookup.cli.settings import DecodingSettings, DraftingFlags, ModelSettings, flag_name
 from prompt_lookup.cli.stderr import note_later
 from prompt_lookup.core.errors import InputError, writing
 from prompt_lookup.engine.query import Query
@@ -107,7 +107,7 @@ def _note_surprises(
     unused += ["n_draft", "ngram_max", "ngram_min", "draft_from"] * (args.drafter == "none")
     for name in unused:
         if vars(args)[name] != vars(DraftingFlags())[name]:
-            note_later(f"{spelt(name)} has no effect with --drafter {args.drafter}.")
+            note_later(f"{flag_name(name)} has no effect with --drafter {args.drafter}.")
     if args.draft_from and args.drafter != "none" and drafter.add_source is pl.Drafter.add_source:
         note_later(f"--draft-from has no effect, since {drafter.__name__} has no add_source.")
     by_name = {"/dev/stdin", "/dev/fd/0"} & {*input_paths(vars(args))}

@@ -36,7 +36,7 @@ def join(settings: ModelSettings) -> None:
     from prompt_lookup.runners.ranks.mirror import follow
     from prompt_lookup.runners.ranks.shards import load_share
 
-    _hide_mlx_s_complaints()
+    _silence_mlx_errors()
     signal.signal(signal.SIGUSR1, lambda *_: sys.exit(1))
     with _signals_end_at_once():
         link = _link()
@@ -98,7 +98,7 @@ def _signals_end_at_once() -> AbstractContextManager[None]:
     return signals.handled_by(signal.SIG_DFL)
 
 
-def _hide_mlx_s_complaints() -> None:
+def _silence_mlx_errors() -> None:
     """Hide the dozen lines that MLX prints for one lost rank. `mlx.launch --verbose` keeps them."""
     if not os.environ.get("MLX_RING_VERBOSE") and sys.stderr is sys.__stderr__:
         sys.stderr = open(os.dup(2), "w", buffering=1, errors="backslashreplace")  # noqa: SIM115

@@ -40,7 +40,7 @@ class Screen:
         self._args = args
         self._tokenizer = tokenizer
         self._transcriber = Transcriber(reply, tokenizer, model.eos_ids)
-        self._works_ahead = model.traits.works_ahead
+        self._works_ahead = model.traits.is_async
         self._generation: Generation | None = None
         if request.reply_format is None and not vars(args).get("raw"):
             note("The model has no chat template, so it continues the text, as with --raw.")

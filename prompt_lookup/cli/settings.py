@@ -21,7 +21,7 @@ RETRY_TEMP = 0.7  # a greedy retry would only repeat the reply
 KEY_VARIABLE = "PROMPT_LOOKUP_API_KEY"
 
 
-def spelt(name: str) -> str:
+def flag_name(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 

@@ -27,7 +27,7 @@ class Storable(Cache, Protocol):
 
 
 @runtime_checkable
-class Forgetful(Protocol):
+class LimitedRewind(Protocol):
     """A cache with recurrent or sliding layers, which cannot be rewound to every length."""
 
     def nearest(self, length: int) -> int:
@@ -53,7 +53,7 @@ class Checkpointed(Protocol):
 def nearest(cache: Cache, length: int) -> int:
     """Return how many of the cache's first `length` tokens another prompt can reuse."""
     length = min(length, cache.offset)
-    return cache.nearest(length) if isinstance(cache, Forgetful) else length
+    return cache.nearest(length) if isinstance(cache, LimitedRewind) else length
 
 
 def checkpoints_of(cache: Cache) -> tuple[int, ...]:

@@ -54,7 +54,7 @@ def writing(what: object, remedy: str) -> Iterator[None]:
         raise InputError(f"cannot write {what} ({error.strerror}); {remedy}") from error
 
 
-def not_ours(what: str, given: object) -> InputError:
+def foreign_object_error(what: str, given: object) -> InputError:
     """Return the error for an mlx-lm object that was passed in place of this package's own.
 
     mlx-lm's functions have the same names as ours, so the two are easily confused.

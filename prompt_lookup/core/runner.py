@@ -19,8 +19,8 @@ class Traits:
     # The model's files, including an adapter's, each with its stamp from before loading.
     files: Mapping[Path, object] = field(default_factory=dict)
     is_bit_exact: bool = False  # a row's logits never depend on the other rows of its pass
-    works_ahead: bool = False  # a pass returns at once, while the device keeps computing
-    runs_ahead: bool = False  # the model accepts a token that is still being computed
+    is_async: bool = False  # a pass returns at once, while the device keeps computing
+    accepts_lazy_tokens: bool = False  # the model accepts a token that is still being computed
     needs_checkpoints: bool = False  # the cache can be rewound only to a checkpoint
     n_layers: int = 1
 

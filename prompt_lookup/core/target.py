@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from prompt_lookup.core.errors import ContextFullError, InputError, not_ours
+from prompt_lookup.core.errors import ContextFullError, InputError, foreign_object_error
 
 
 class Cache(Protocol):
@@ -75,7 +75,7 @@ class Target(Protocol):
 
 def check_model(model: object) -> None:
     if not hasattr(model, "eos_ids"):
-        raise not_ours("model", model)
+        raise foreign_object_error("model", model)
 
 
 def checked_prompt(prompt: Sequence[int], model: Target) -> list[int]:

@@ -18,19 +18,21 @@ from prompt_lookup.drafters.small_model import AnyDraftModel, SmallModel
 # When to ask.
 _SURE = 0.9  # a lookup with this probability is a copy, and is never questioned
 _UNLIKELY = 0.1  # no question is asked about a path that is less likely than this
-_HOPE = 0.65  # the probability that is expected of the draft model's guess, before it is asked
-_WORTH = 1.5  # tokens won by a right guess: itself, and those that can then follow it
+_EXPECTED_PROBABILITY = (
+    0.65  # the probability that is expected of the draft model's guess, before it is asked
+)
+_TOKENS_PER_HIT = 1.5  # tokens won by a right guess: itself, and those that can then follow it
 # With a fixed draft size nothing is timed. A question then costs this many tokens for each guess,
 # because a larger draft makes more tokens in the same time.
 _FIXED_PRICE = 0.025
-_DEAREST_SIZE = 7  # larger drafts add few tokens, so the price stops rising at this size
+_MAX_PRICED_SIZE = 7  # larger drafts add few tokens, so the price stops rising at this size
 _NOT_BEHIND = 8  # the draft model can catch up on this many tokens at almost no cost
 _MOST_AHEAD = 4  # the most lookup guesses that are fed along with a question
 _LEAST_AHEAD = 0.15  # each must have at least this probability of being reached
 
 # The rescue rate is the share of the probability that lookup lacks and that an answer supplies.
 _FIRST_RESCUE = 0.45  # our belief before any answer has been checked
-_DOUBT = 4.0  # that belief weighs as much as this many misses
+_PRIOR_MISSES = 4.0  # that belief weighs as much as this many misses
 
 # Trust is the probability that the draft model knows this kind of text at all. It is kept as log
 # odds. A model that does has the right token among its candidates about 85% of the time.
@@ -38,7 +40,9 @@ _FIRST_TRUST = 2.0
 _MOST_TRUST = 8.0
 _HIT = log(0.85 / 0.1)
 _MISS = log(0.15 / 0.9)
-_FORGIVENESS = 0.02  # added at each pass, so that a model is tried again when the text changes
+_RECOVERY_PER_PASS = (
+    0.02  # added at each pass, so that a model is tried again when the text changes
+)
 
 # How an answer is combined with lookup's probabilities.
 _CANDIDATES = 6
@@ -82,7 +86,9 @@ class DraftModel:
 
     @property
     def _rescue_rate(self) -> float:
-        return max(self._rescued + _DOUBT * _FIRST_RESCUE, 0) / (self._missed + _DOUBT)
+        return max(self._rescued + _PRIOR_MISSES * _FIRST_RESCUE, 0) / (
+            self._missed + _PRIOR_MISSES
+        )
 
     @property
     def _trust(self) -> float:
@@ -109,7 +115,7 @@ class DraftModel:
                 self._rescued += opinions.combined.get(token, 0.0) - before
                 self._missed += 1 - before
                 self._log_trust += _HIT if token in opinions.answer else _MISS
-        self._log_trust = min(self._log_trust + _FORGIVENESS, _MOST_TRUST)
+        self._log_trust = min(self._log_trust + _RECOVERY_PER_PASS, _MOST_TRUST)
         self._opinions = {}
         spent = self._spent
         self._spent = 0.0
@@ -162,16 +168,16 @@ class DraftModel:
         self, branch: Branch, looked_up: Probs, so_far: list[float], unread: int
     ) -> bool:
         missed = branch.probability * (1 - max(looked_up.values(), default=0))
-        gain = missed * self._trust * self._rescue_rate * _WORTH
+        gain = missed * self._trust * self._rescue_rate * _TOKENS_PER_HIT
         if not self._timed:
-            return gain > _FIXED_PRICE * min(self._deepest, _DEAREST_SIZE)
+            return gain > _FIXED_PRICE * min(self._deepest, _MAX_PRICED_SIZE)
         if not self._seconds:  # first see how long a pass takes
             return False
         rate = self._tokens / self._seconds
         if gain <= rate * self._question_seconds:
             self._question_seconds *= 0.998  # so that one slow answer does not end the asking
             return False
-        hoped = so_far + [branch.probability * _HOPE**i for i in (1, 2, 3)]
+        hoped = so_far + [branch.probability * _EXPECTED_PROBABILITY**i for i in (1, 2, 3)]
         if self._budget.choose(hoped) <= branch.depth:
             return False  # the answer would not be worth a row of the target's pass
         # After a long copy the draft model has much to read before it can answer. We let it

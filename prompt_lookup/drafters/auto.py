@@ -157,6 +157,6 @@ class AutoDrafter(IndexedDrafter):
         self._skips_pass = True
         self.n_likeliest = 0
 
-    def keep_to_itself(self) -> None:
+    def disable_memory(self) -> None:
         self._memory = None
         self.predictor.feedback.followers = Followers()

@@ -87,7 +87,7 @@ class DrafterFactory:
         # `PromptLookup` needs no copy, because it replaces its array when a source is added.
         if is_private and isinstance(drafter, IndexedDrafter):
             drafter.sources = _extensible(drafter.sources)
-            drafter.keep_to_itself()
+            drafter.disable_memory()
 
 
 def _extensible(index: NgramIndex) -> NgramIndex:

@@ -107,7 +107,7 @@ class IndexedDrafter(OverlappingDrafter):
         self.text_index = NgramIndex(self.ngram_sizes)
         self.sources = NgramIndex(self.ngram_sizes)
 
-    def keep_to_itself(self) -> None:
+    def disable_memory(self) -> None:
         """Stop writing to the state that drafters share, because this drafter's sources are
         private.
         """

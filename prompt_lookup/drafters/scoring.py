@@ -68,11 +68,11 @@ _LEAST_TRUST = 0.45  # below this, the prior does not fit the text's language, a
 
 
 class Scorer:
-    def __init__(self, prior: Prior | None, learnt: dict[str, list[float]]) -> None:
+    def __init__(self, prior: Prior | None, learned: dict[str, list[float]]) -> None:
         """The weights are stored in `learned`, so scorers that share it learn together."""
         self._prior = prior
-        self._alone = learnt.setdefault("alone", list(WITHOUT_PRIOR))
-        self._together = learnt.setdefault("together", list(WITH_PRIOR))
+        self._alone = learned.setdefault("alone", list(WITHOUT_PRIOR))
+        self._together = learned.setdefault("together", list(WITH_PRIOR))
         self._hit_rate = 0.2
         # The prior's recent hits, actual and predicted.
         self._prior_hits = self._prior_promised = 0.0

@@ -59,7 +59,7 @@ class Tree:
                 self._enqueue(parent, rank + 1)
             row = self._add(parent, *self._followers[parent][rank])
             yield self._rows[row].probability
-            if not self._put_off(row):
+            if not self._defer(row):
                 self._enqueue(row, rank=0)
 
     def _enqueue(self, row: int, rank: int) -> None:
@@ -75,7 +75,7 @@ class Tree:
                 heappush(self._queue, _Candidate(-branch.probability * probability, row, i))
                 return
 
-    def _put_off(self, row: int) -> bool:
+    def _defer(self, row: int) -> bool:
         """Defer the scoring of this row's followers if possible. Return True if it was deferred."""
         predictor = self._predictor
         branch = self._rows[row]

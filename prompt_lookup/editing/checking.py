@@ -13,7 +13,7 @@ from prompt_lookup.core.errors import InputError
 
 _MOST_OUTPUT = 1500  # bytes from the end of what the command printed
 _CANNOT_RUN = (126, 127)  # the shell's statuses for "not executable" and "not found"
-_NAP = 0.05  # seconds
+_POLL_INTERVAL = 0.05  # seconds
 # A watchdog runs beside the command, and reads a pipe from this process. When the pipe closes, the
 # watchdog kills the whole process group. So the check ends with this process, even after a kill.
 _WITH_A_WATCHDOG = 'exec 3<&0 </dev/null; ( (read _ <&3; kill -9 0) & ); exec /bin/sh -c "$0" 3<&-'
@@ -53,7 +53,7 @@ def run_check(command: str, seconds: float, poll: Callable[[], None]) -> FailedC
         try:
             while status is None and monotonic() < deadline:
                 with suppress(subprocess.TimeoutExpired):
-                    status = child.wait(_NAP)
+                    status = child.wait(_POLL_INTERVAL)
                 poll()
         finally:
             # no child process may write to the files later

@@ -48,7 +48,9 @@ def findings(old: Document, new: Document, prompt: str) -> Findings:
         hidden = _fates(code, code.losses(instruction, is_prose))
         lost = dict.fromkeys(hidden, "commented out")
     found.losses = _described(lost)
-    found.faults += about_lines(_given_way(old, new, lost), "would be replaced by a placeholder")
+    found.faults += about_lines(
+        _replaced_by_filler(old, new, lost), "would be replaced by a placeholder"
+    )
     if _may_hide_an_error(code, after.unparsed):
         cause = f"the file is not valid {old.language.title()} ({after.errors[0]})"
         found.doubts.append(f"the syntax of the change cannot be checked, because {cause}")
@@ -143,7 +145,7 @@ def _may_hide_an_error(code: Comparison, unparsed: Collection[int]) -> bool:
     )
 
 
-def _given_way(old: Document, new: Document, lost: Collection[int]) -> list[int]:
+def _replaced_by_filler(old: Document, new: Document, lost: Collection[int]) -> list[int]:
     """Return the lost lines of code that were replaced by only a placeholder or a remark."""
     if old.is_prose or not lost:
         return []

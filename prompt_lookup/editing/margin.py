@@ -56,7 +56,7 @@ class Margin:
                 return body
             if as_in_file >= as_shown:
                 return None
-        elif lacking == [0] and self._has_it_from_the_second_line(body):
+        elif lacking == [0] and self._has_margin_from_second_line(body):
             return [margin + body[0], *body[1:]]
 
         result = [x if i in spared or not x.strip() else margin + x for i, x in enumerate(body)]
@@ -65,7 +65,7 @@ class Margin:
                 result[j:j_end] = self._lines[i:i_end]
         return result
 
-    def _has_it_from_the_second_line(self, body: list[str]) -> bool:
+    def _has_margin_from_second_line(self, body: list[str]) -> bool:
         if len(body) < 2 or body[1:2] != self._lines[1:2] or body[1] == self.shown[1]:
             return False
         return body[0] == self.shown[0] and _n_copied(body[1:], self._lines) > _n_copied(

@@ -27,7 +27,7 @@ def wording_for(part: Part, instruction: str) -> Wording:
     fence = "`" * (longest + 1)
     opening = f"{fence}{document.language}\n"
     order = _ORDER.format(_what(part), instruction.strip())
-    message = f"{_whereabouts(part)}{opening}{text}\n{fence}\n\n{order}"
+    message = f"{_describe_location(part)}{opening}{text}\n{fence}\n\n{order}"
     # A plain fence may also open a block inside the file, unless the file has just ended.
     ending = "\n" if len(fence) > 3 else "\n".join(part.margin.shown[-2:])[-200:] + "\n"
     return Wording(message, fence, opening, (f"{ending}{fence}\n",))
@@ -43,7 +43,7 @@ def _what(part: Part) -> str:
     return "file" if part.is_whole else "text" if part.document.is_prose else "code"
 
 
-def _whereabouts(part: Part) -> str:
+def _describe_location(part: Part) -> str:
     """Describe where the part is: the file's name, and the lines that open its enclosing blocks."""
     if part.is_whole:
         return ""

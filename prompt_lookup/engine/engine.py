@@ -78,7 +78,7 @@ class Engine:
         self._admitted: list[Reply] = []  # these wait for another reply to prefill their prefix
         self._running: list[_Running] = []
         self._pending: _PendingPass | None = None
-        self._is_oldest_s_turn = False
+        self._oldest_goes_next = False
         self._sharing_has_failed = False
 
     def submit(
@@ -139,7 +139,7 @@ class Engine:
         takes_turns = len(decoding) > 1 and (reads_states or not self.model.shares_passes)
         for group in [[run] for run in decoding] if takes_turns else [decoding]:
             self._start_pass(self._still_running(group))
-            if takes_turns or not self.model.traits.works_ahead:
+            if takes_turns or not self.model.traits.is_async:
                 self._finish_pass()
         self._send_all()
 
@@ -208,9 +208,9 @@ class Engine:
 
         The shortest and the oldest prompt alternate, for low latency without starvation.
         """
-        self._is_oldest_s_turn = not self._is_oldest_s_turn
+        self._oldest_goes_next = not self._oldest_goes_next
         run = min(prefilling, key=lambda x: x.generation.prompt_length - x.generation.cache.offset)
-        run = prefilling[0] if self._is_oldest_s_turn else run
+        run = prefilling[0] if self._oldest_goes_next else run
         most = self.model.prefill_step
         generation = run.generation
         generation.prefill_step = min(max(most // 4, 1), _SHORT_CHUNK) if others_wait else most

@@ -37,7 +37,9 @@ class AheadGeneration(CheckedGeneration):
         model = self.model
         # A model that cannot take drafts also cannot drop a queued pass that turns out to be
         # unneeded.
-        is_able = isinstance(model, Runner) and model.traits.runs_ahead and model.takes_drafts
+        is_able = (
+            isinstance(model, Runner) and model.traits.accepts_lazy_tokens and model.takes_drafts
+        )
         if not is_able or not self.sampler.is_greedy or self.in_prefill:
             return False
         draft, _ = self.current

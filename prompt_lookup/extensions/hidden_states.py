@@ -34,7 +34,8 @@ class HiddenStateRecorder(Runner):
                 "one machine provide; use such a model, with main.py or bench.py run"
             )
         vars(self).update(vars(runner), target=target)
-        self.traits = replace(runner.traits, runs_ahead=False)  # `last_pass` holds only one pass
+        # Running ahead is turned off, because `last_pass` holds only one pass.
+        self.traits = replace(runner.traits, accepts_lazy_tokens=False)
         self.last_pass: Any = None
         self.tokens: list[int] = []  # one for each row of `buffer` that is in use
         self.buffer = np.empty((0, runner.args.hidden_size), np.float32)

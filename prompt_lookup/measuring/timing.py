@@ -58,7 +58,7 @@ class _Clocked(Runner):
         values = self.target(tokens, cache, *rest, **named)
         if self.arrived_at and not isinstance(tokens[0], mx.array):  # a lazy token was queued ahead
             self.host_seconds += began - self.arrived_at
-            if self.traits.works_ahead:  # the device starts once the first layer has been built
+            if self.traits.is_async:  # the device starts once the first layer has been built
                 self.host_seconds += (thread_time() - building) / self.traits.n_layers
         self.arrived_at = None
         return values

@@ -50,7 +50,7 @@ def load(
     try:
         model, _ = read_model(folder, dtype)
     except UnknownArchitectureError as error:
-        _leave_to_mlx_lm(folder, error)
+        _require_mlx_lm_support(folder, error)
         from prompt_lookup.runners.mlx_lm.loading import load_with_mlx_lm
 
         return load_with_mlx_lm(folder, error.family, dtype, files, lora)
@@ -77,7 +77,7 @@ def load(
         # an edited model gets its own cache, and no lazy tokens
         is_ours = "model.py" not in changed
         traits = describe(
-            model, sizes, mlx_device(), files=files, works_ahead=True, runs_ahead=is_ours
+            model, sizes, mlx_device(), files=files, is_async=True, accepts_lazy_tokens=is_ours
         )
         if is_ours:
             model.cache_type = PortableKVCache
@@ -91,14 +91,14 @@ def load(
 
 def from_mlx_lm(model: Any, tokenizer: Any) -> tuple[Runner, Tokenizer]:
     """Wrap the model and tokenizer from `mlx_lm.load`, so that they work like those from `load`."""
-    check_are_theirs(model, tokenizer, "from_mlx_lm")
+    check_mlx_lm_objects(model, tokenizer, "from_mlx_lm")
     require_mlx_lm("from_mlx_lm")
     from prompt_lookup.runners.mlx_lm.loading import wrap_pair
 
     return wrap_pair(model, tokenizer)
 
 
-def check_are_theirs(model: object, tokenizer: object, function: str) -> None:
+def check_mlx_lm_objects(model: object, tokenizer: object, function: str) -> None:
     if isinstance(model, Runner | str | Path) or isinstance(tokenizer, Tokenizer):
         raise InputError(
             f"{function} takes the model and the tokenizer that mlx_lm.load returned; with ours, "
@@ -119,10 +119,10 @@ def _note_slowness(*files: str) -> None:
 
 def locate_any(name: str | Path | None) -> Path:
     """Return the folder of a model that one of the back ends can run."""
-    return locate(name, fallback=_leave_to_mlx_lm)
+    return locate(name, fallback=_require_mlx_lm_support)
 
 
-def _leave_to_mlx_lm(folder: Path, error: UnknownArchitectureError) -> None:
+def _require_mlx_lm_support(folder: Path, error: UnknownArchitectureError) -> None:
     """Raise the error, unless mlx-lm is installed and supports the architecture."""
     if not find_spec("mlx_lm"):
         raise error

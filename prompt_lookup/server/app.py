@@ -39,7 +39,9 @@ from prompt_lookup.server.routes import ROUTES, read_request
 MAX_BODY = 32 * 2**20  # bytes
 MOST_WAITING = 16  # requests
 _RETRY_SECONDS = 2
-_NAP = 0.2  # seconds; the main thread must wake to notice a signal that another thread caught
+_POLL_INTERVAL = (
+    0.2  # seconds; the main thread must wake to notice a signal that another thread caught
+)
 
 
 @dataclass(frozen=True)
@@ -229,7 +231,7 @@ def serve(
     try:
         on_ready()
         while True:
-            if engine.wait_for_work(_NAP):
+            if engine.wait_for_work(_POLL_INTERVAL):
                 engine.step()
             between_passes()
     finally:

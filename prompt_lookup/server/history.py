@@ -9,8 +9,18 @@ from prompt_lookup.chat.messages import as_json
 from prompt_lookup.server.bodies import ChatBody, Json, Turn
 
 _KEPT = {"name", "reasoning_content", "tool_call_id"}
-_WORDY = {"text", "refusal", "content", "title", "source", "context", "tool_name", "name", "uri"}
-_WORDY |= {"stdout", "stderr", "output"}
+_TEXT_KEYS = {
+    "text",
+    "refusal",
+    "content",
+    "title",
+    "source",
+    "context",
+    "tool_name",
+    "name",
+    "uri",
+}
+_TEXT_KEYS |= {"stdout", "stderr", "output"}
 _MEDIA = re.compile("image|audio|video|file|document")
 # Claude Code's first line differs in each request, which would defeat the prompt cache.
 _BILLING = re.compile(r"^x-anthropic-billing-header:.*(?:\r?\n)*", re.MULTILINE)
@@ -110,7 +120,7 @@ def _texts(block: Any) -> Iterator[str]:
     elif isinstance(block, dict):
         for key, value in block.items():
             is_plain_data = key == "data" and block.get("type") == "text"
-            if key in _WORDY or is_plain_data:
+            if key in _TEXT_KEYS or is_plain_data:
                 yield from _texts(value)
             elif key in ("json", "structuredContent"):
                 yield as_json(value)

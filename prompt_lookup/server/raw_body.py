@@ -36,5 +36,5 @@ def with_whole_characters(body: bytes) -> bytes:
     """
     if b"\0" in body or not (b"\\ud" in body or b"\\uD" in body):
         return body
-    mended = _HALF_A_PAIR.sub(rb"\\ufffd", body.replace(b"\\\\", _ASIDE))
-    return mended.replace(_ASIDE, b"\\\\")
+    repaired = _HALF_A_PAIR.sub(rb"\\ufffd", body.replace(b"\\\\", _ASIDE))
+    return repaired.replace(_ASIDE, b"\\\\")

@@ -127,8 +127,8 @@ def test_a_null_error_is_a_success_and_a_real_one_is_tried_again(command, mistra
     code, (good, bad) = run()
     assert code == 1 and "/v1/responses" in bad["error"]["message"] and not bad["response"]
     lines[1] = lines[0]
-    code, (kept, mended) = run()
-    assert (code, kept, mended["error"]) == (0, good, None)
+    code, (kept, repaired) = run()
+    assert (code, kept, repaired["error"]) == (0, good, None)
 
 
 @pytest.mark.slow

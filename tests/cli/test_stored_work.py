@@ -56,11 +56,11 @@ def test_a_batch_is_not_resumed_under_other_settings_or_another_model(batch, cop
     assert batch("--model", moved).code == 1
 
 
-def test_a_line_that_failed_is_answered_once_it_is_mended(batch):
+def test_a_line_that_failed_is_answered_once_it_is_fixed(batch):
     broken = batch(lines=LINES.replace(b'"prompt": "Two"', b'"promt": "Two"'))
     kept = next(line for line in broken.output.splitlines() if b"error" not in line)
-    mended = batch()
-    assert broken.code == 1 and mended.answered == [1, 2] and mended.output.startswith(kept)
+    repaired = batch()
+    assert broken.code == 1 and repaired.answered == [1, 2] and repaired.output.startswith(kept)
 
 
 def test_an_output_of_format_version_1_resumes_and_becomes_private(batch, copy, tmp_path):

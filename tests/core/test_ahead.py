@@ -17,8 +17,8 @@ PROMPT = [5, 9, 2, 7, 7, 1, 20, 4, 11, 8, 3]
 class Noting(Runner):
     """Notes, for each pass, whether it was fed a token that was still on the device."""
 
-    def __init__(self, target, runs_ahead=True):
-        super().__init__(target, Traits(runs_ahead=runs_ahead))
+    def __init__(self, target, accepts_lazy_tokens=True):
+        super().__init__(target, Traits(accepts_lazy_tokens=accepts_lazy_tokens))
         self.early = []
 
     def __call__(self, tokens, *rest, **named):
@@ -32,9 +32,13 @@ def test_plain_greedy_passes_are_queued_and_none_past_the_limit():
     assert model.early == [False] * 2 + [True] * 7
 
 
-@pytest.mark.parametrize("runs_ahead, sampler", [(False, Sampler()), (True, Sampler(temp=1.0))])
-def test_nothing_is_queued_for_another_kind_of_model_or_a_pick_on_the_host(runs_ahead, sampler):
-    generate(model := Noting(tiny(), runs_ahead), PROMPT, 9, Drafter(), sampler=sampler)
+@pytest.mark.parametrize(
+    "accepts_lazy_tokens, sampler", [(False, Sampler()), (True, Sampler(temp=1.0))]
+)
+def test_nothing_is_queued_for_another_kind_of_model_or_a_pick_on_the_host(
+    accepts_lazy_tokens, sampler
+):
+    generate(model := Noting(tiny(), accepts_lazy_tokens), PROMPT, 9, Drafter(), sampler=sampler)
     assert not any(model.early)
 
 
@@ -90,11 +94,11 @@ def test_the_first_and_last_pass_of_a_queued_run_are_not_learnt_from():
             return int(self.n_choices >= 6 and next(iter(probabilities), None) is not None)
 
         def learn(self, n, seconds):
-            learnt.append(self.n_choices)
+            learned.append(self.n_choices)
 
-    learnt = []
+    learned = []
     generate(Noting(tiny()), PROMPT, 12, AutoDrafter(budget=Scheduled()))
-    assert learnt[:5] == [1, 3, 4, 5, 7]  # pass 2 queues the first, and pass 6 is the last queued
+    assert learned[:5] == [1, 3, 4, 5, 7]  # pass 2 queues the first, and pass 6 is the last queued
 
 
 def test_a_long_rest_stops_the_search_for_the_likeliest_tokens():

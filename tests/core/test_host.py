@@ -112,7 +112,7 @@ def test_main_py_prints_a_pass_while_the_device_runs_the_next(
     command, tokenizer, monkeypatch, flags, ahead
 ):
     model, seen = Scripted(lambda text: 2000 + len(text), vocab=32768), []
-    loaded = Runner(model, Traits(works_ahead=True)), tokenizer
+    loaded = Runner(model, Traits(is_async=True)), tokenizer
     monkeypatch.setattr("prompt_lookup.runners.load.load", lambda *_: loaded)
     monkeypatch.setattr(Screen, "_print", lambda *_: seen.append(len(model.rows_fed)))
     command("main", "--prompt", "Hi", "-m", 5, "--drafter", "none", *flags)

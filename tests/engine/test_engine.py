@@ -97,7 +97,7 @@ def test_shared_passes_that_fail_are_noted_once_and_cost_no_reply(tokenizer, cap
 @pytest.mark.parametrize("stop, ahead", [((), 1), (["never"], 0)])
 def test_a_device_has_its_next_pass_before_the_caller_gets_a_piece(tokenizer, stop, ahead):
     model = Watched(tiny())
-    engine = engine_for(Runner(model, Traits(works_ahead=True)), tokenizer)
+    engine = engine_for(Runner(model, Traits(is_async=True)), tokenizer)
     seen = []
     engine.submit(Request([1], 6, stop=stop), on_piece=lambda _: seen.append(len(model.rows)))
     finish(engine)

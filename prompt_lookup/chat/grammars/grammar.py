@@ -85,10 +85,10 @@ class _Spelling:
     def __init__(self, tokenizer: Tokenizer, size: int, eos_ids: frozenset[int]) -> None:
         self._tokenizer = tokenizer
         self.eos_token_id = min(eos_ids)
-        spelt = {i: b for i, b in tokenizer.token_bytes.items() if b and i not in eos_ids}
-        self.special_token_ids = [i for i in range(size) if i not in spelt]
-        self.tokens = [spelt.get(i) or f"<control_{i}>".encode() for i in range(size)]
-        self.singles = {b[0]: i for i, b in sorted(spelt.items()) if len(b) == 1 and i < size}
+        spellings = {i: b for i, b in tokenizer.token_bytes.items() if b and i not in eos_ids}
+        self.special_token_ids = [i for i in range(size) if i not in spellings]
+        self.tokens = [spellings.get(i) or f"<control_{i}>".encode() for i in range(size)]
+        self.singles = {b[0]: i for i, b in sorted(spellings.items()) if len(b) == 1 and i < size}
 
     def __call__(self, text: str) -> list[int]:
         """Return ids that decode to exactly this text, without an implied leading space."""

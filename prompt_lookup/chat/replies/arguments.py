@@ -112,14 +112,14 @@ class TaggedArguments:
 
 def _typed(text: str, kinds: set[str]) -> str:
     """Convert a value to JSON. It is a string unless it parses as another type that is allowed."""
-    spelt = _PYTHON_WORDS.get(text.strip(), text.strip())
+    normalized = _PYTHON_WORDS.get(text.strip(), text.strip())
     with suppress(ValueError, RecursionError):
-        value = json.loads(spelt)
+        value = json.loads(normalized)
         json.dumps(value, allow_nan=False)
         kind = kind_of(value)
         is_allowed = kind in kinds or (kind == "integer" and "number" in kinds)
         if "string" not in kinds or (is_allowed and kind != "string"):
-            return spelt
+            return normalized
     return as_json(text)
 
 

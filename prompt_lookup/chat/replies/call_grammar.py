@@ -66,22 +66,22 @@ def _function_rules(
     """Return Lark that defines `call_i`, for one function."""
     rules = ArgumentRules(tokenizer, {"type": "object", **(schema or _NO_ARGUMENTS)}, f"f{i}")
     style = format.style
-    spelt = partial(literal, tokenizer)
+    quoted = partial(literal, tokenizer)
     named = as_json(name)
     if format.tags:
-        head = spelt(f"<function={name}>") if style == "xml" else named
+        head = quoted(f"<function={name}>") if style == "xml" else named
         call = f"{head} {rules.between_tags(format.tags)}"
     elif style in ("gemma", "python"):
-        call = f"{spelt('call:' * (style == 'gemma') + name)} {rules.in_notation(style)}"
+        call = f"{quoted('call:' * (style == 'gemma') + name)} {rules.in_notation(style)}"
     elif style in ("tagged", "list"):
         opening = rf'/\{{{_IN_JSON}"name": ?"{re.escape(name)}"/'
         arguments = rf'(/,{_IN_JSON}"arguments": ?/ {rules.in_notation("json")})'
         call = rf"{opening} {arguments}{'' if rules.needs_arguments else '?'} /{_IN_JSON}\}}/"
     elif style == "channels":  # the channel is named before the function, or after it
-        channel = f'({spelt("<|channel|>")} ("commentary" | "analysis"))?'
-        kind = f'(" "? {spelt("<|constrain|>")}? ("json" | "JSON"))?'
-        call = f"{named} {channel} {kind} {spelt('<|message|>')} {rules.in_notation('json')}"
+        channel = f'({quoted("<|channel|>")} ("commentary" | "analysis"))?'
+        kind = f'(" "? {quoted("<|constrain|>")}? ("json" | "JSON"))?'
+        call = f"{named} {channel} {kind} {quoted('<|message|>')} {rules.in_notation('json')}"
     else:
-        call_id = f"({spelt('[CALL_ID]')} /[a-zA-Z0-9]{{9}}/)?" if style == "id-args" else ""
-        call = f"{named} {call_id} {spelt('[ARGS]')} {rules.in_notation('json')}"
+        call_id = f"({quoted('[CALL_ID]')} /[a-zA-Z0-9]{{9}}/)?" if style == "id-args" else ""
+        call = f"{named} {call_id} {quoted('[ARGS]')} {rules.in_notation('json')}"
     return "\n".join([f"call_{i}: {call}", *rules.lines])

@@ -42,7 +42,7 @@ def constraint_for(
         rules += f"\nanswer: {Grammar.json_rule(schema)}"
     rules = f"body: {' | '.join(bodies)}\n{rules}"
     longest_thought = max(max_tokens // 2, max_tokens - _ROOM_FOR_AN_ANSWER)
-    return _HeldAfterThought(tokenizer, reply_format, rules, longest_thought)
+    return _ConstrainedAfterThought(tokenizer, reply_format, rules, longest_thought)
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ def _in_call(call: LarkState) -> _Position:
     return _Position(has_begun=True, grammar=None if call.is_complete else call)
 
 
-class _HeldAfterThought:
+class _ConstrainedAfterThought:
     """Constrains the whole reply to the rule `body`, except for an optional thought before it."""
 
     def __init__(
@@ -163,7 +163,7 @@ class _Watcher:
     """
 
     def __init__(
-        self, owner: _FreeUntilACall | _HeldAfterThought, model: Target, place: _Position
+        self, owner: _FreeUntilACall | _ConstrainedAfterThought, model: Target, place: _Position
     ) -> None:
         self._owner = owner
         self._model = model

@@ -33,7 +33,7 @@ _HEX = "[0-9a-fA-F]"
 _ESCAPE = rf"u([0-9a-cA-CefEF]{_HEX}|[dD][0-7]|[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]){_HEX}{{2}}"
 _STRING = rf'"([^"\\\x00-\x1f]|\\(["\\\/bfnrt]|{_ESCAPE}))*"'
 _PYTHON_STRING = r"""('(\\.|[^'\\])*'|"(\\.|[^"\\])*")"""
-_IN_DISGUISE = r"/.*\\(u00[2-7]|x[2-7]|\/).*/"  # a needless escape could disguise a listed key
+_NEEDLESS_ESCAPE = r"/.*\\(u00[2-7]|x[2-7]|\/).*/"  # it could disguise a listed key
 _EVERYWHERE = {"type", "$defs", "definitions", "$schema", "$id"}
 _OF_AN_OBJECT = {"properties", "required", "additionalProperties", *_EVERYWHERE}
 _WORDS = {"boolean": ("true", "false", "True", "False"), "null": ("null", "None")}
@@ -198,7 +198,7 @@ class ArgumentRules:
             if is_call or style == "gemma":
                 key = _BARE_KEYS[style]
             else:
-                key = f"/{_PYTHON_STRING if style == 'python' else _STRING}:/ & ~{_IN_DISGUISE}"
+                key = f"/{_PYTHON_STRING if style == 'python' else _STRING}:/ & ~{_NEEDLESS_ESCAPE}"
             key = self._other_key(key, [*map(spellings, listed)])
             extra = f'{key} " "? {self._value(others, style)}'
         opening, closing = (r"\(", r"\)") if is_call else (r"\{", r"\}")
@@ -259,8 +259,8 @@ class ArgumentRules:
             return f"{pad} ({' | '.join([self._value(schema, 'json'), *in_python])}) {end}"
         schema = real[0] if len(real) == 1 else schema
         if listed := listed_values(schema):
-            spelt = [x if isinstance(x, str) else json.dumps(x) for x in listed] + words
-            return f"{pad} ({' | '.join(map(as_json, spelt))}) {end}"
+            texts = [x if isinstance(x, str) else json.dumps(x) for x in listed] + words
+            return f"{pad} ({' | '.join(map(as_json, texts))}) {end}"
         text = f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/"
         if pattern := schema.get("pattern"):
             whole = re.sub(r"^\^|\$$", "", pattern).replace("\\/", "/").replace("/", "\\/")

@@ -21,9 +21,9 @@ class Rotation(NamedTuple):
     for_keys: Any
 
     def __call__(self, queries: Any, keys: Any) -> tuple[Any, Any]:
-        return self._turned(queries, self.for_queries), self._turned(keys, self.for_keys)
+        return self._rotated(queries, self.for_queries), self._rotated(keys, self.for_keys)
 
-    def _turned(self, x: Any, table: Any) -> Any:
+    def _rotated(self, x: Any, table: Any) -> Any:
         return launch(row_kernel(self.pool, "rotate", x.shape), x, table, x.shape[1:])
 
 

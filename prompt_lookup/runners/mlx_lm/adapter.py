@@ -11,7 +11,7 @@ from prompt_lookup.runners.mlx_lm import hooks
 from prompt_lookup.runners.mlx_lm.cache import CheckpointedCaches, LayerCaches
 from prompt_lookup.runners.mlx_lm.layers import KeyLayer, StateLayer
 from prompt_lookup.runners.mlx_lm.plain import PREFILL_STEP, ModelSizes, leaves, rebuilt
-from prompt_lookup.runners.mlx_lm.rows import KeysStandIn, PassOfOurs, ReplyRows, StateStandIn
+from prompt_lookup.runners.mlx_lm.rows import HookedPass, KeysStandIn, ReplyRows, StateStandIn
 from prompt_lookup.runners.mlx_lm.swapping import Swaps
 from prompt_lookup.runners.shared_cache import parts_of
 
@@ -104,7 +104,7 @@ class Adapter:
                 parts.append(ReplyRows(rows, positions[rows], mask[rows, rows], []))
             owners.append(own)
 
-        now = PassOfOurs(self.swaps, parts, mask is None, owners[0].offset)
+        now = HookedPass(self.swaps, parts, mask is None, owners[0].offset)
         if len(parts) > 1 or parts[0].visible is not None:
             now.positions = mx.array(np.concatenate([part.positions for part in parts]), mx.int32)
             now.offset = self.false_offset or now.offset

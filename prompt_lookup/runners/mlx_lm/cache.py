@@ -120,7 +120,7 @@ class CheckpointedCaches(LayerCaches):
         self._asked_for: tuple[int, ...] = ()
 
     @property
-    def _forgetful(self) -> list[Any]:
+    def _limited_rewind_layers(self) -> list[Any]:
         return [x for x in self.layers if isinstance(x, StateLayer) or x.window]
 
     def plan_checkpoints(self, places: Iterable[int]) -> None:
@@ -174,7 +174,7 @@ class CheckpointedCaches(LayerCaches):
         self.checkpoints = tuple(other for other in self.checkpoints if other != place)
 
     def nearest(self, length: int) -> int:
-        layers = self._forgetful
+        layers = self._limited_rewind_layers
         trail = [p for layer in layers if isinstance(layer, StateLayer) for p in layer.places()]
         places = {p for p in (length, *self.checkpoints, *trail) if p <= length}
         return max((p for p in places if all(x.can_reach(p) for x in layers)), default=0)
@@ -188,11 +188,11 @@ class CheckpointedCaches(LayerCaches):
         self._planned = frozenset([length] if length > self.offset + 2 * BEFORE_THE_END else [])
 
     def export_checkpoint(self, length: int) -> list[mx.array]:
-        return [x for layer in self._forgetful for x in layer.checkpoint(length)]
+        return [x for layer in self._limited_rewind_layers for x in layer.checkpoint(length)]
 
     def restore_checkpoint(self, arrays: list[mx.array]) -> None:
         mx.eval(arrays)
-        for layer in self._forgetful:
+        for layer in self._limited_rewind_layers:
             size = layer.size if isinstance(layer, StateLayer) else 2
             layer.resume(self.offset, arrays[:size])
             arrays = arrays[size:]

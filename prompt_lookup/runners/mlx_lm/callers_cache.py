@@ -20,7 +20,7 @@ from prompt_lookup.runners.mlx_lm import hooks
 from prompt_lookup.runners.mlx_lm.adapter import Adapter
 from prompt_lookup.runners.mlx_lm.layers import StateLayer
 from prompt_lookup.runners.mlx_lm.plain import PlainAdapter, leaves, rebuilt
-from prompt_lookup.runners.mlx_lm.rows import PassOfOurs, ReplyRows, StateStandIn
+from prompt_lookup.runners.mlx_lm.rows import HookedPass, ReplyRows, StateStandIn
 
 
 @dataclass
@@ -103,7 +103,7 @@ class CallersCache:
             return StateStandIn([states[id(cache)]])
 
         rows = ReplyRows(slice(0, n), np.arange(n), None, [])
-        with hooks.during(PassOfOurs(adapter.swaps, [rows], is_prompt, offset=0)):
+        with hooks.during(HookedPass(adapter.swaps, [rows], is_prompt, offset=0)):
             stand_ins = [rebuilt(layer, stand_in) for layer in self.layers]
             logits = adapter.inner(mx.array([list(tokens)]), cache=stand_ins)[0]
         self._views = [_view(x, n, states.get(id(x))) for x in self._leaves if has_guesses]

@@ -35,8 +35,10 @@ _log = logging.getLogger(__name__)
 
 def best_adapter(model: Any, eos_ids: frozenset[int], args: ModelSizes) -> Adapter | PlainAdapter:
     plain = PlainAdapter(model, eos_ids, args)
-    if known.depends_on_the_pass_s_length(model):
-        return _plainly(plain, "its rotary embedding depends on the length of a pass")
+    if known.rope_depends_on_pass_length(model):
+        return _warn_of_plain_decoding(
+            plain, "its rotary embedding depends on the length of a pass"
+        )
     if layer := known.untested_layer(model):
         return _without_hooks(plain, f"its {layer} is not a layer that we have tested")
     check = _Check(plain)
@@ -62,12 +64,12 @@ def best_adapter(model: Any, eos_ids: frozenset[int], args: ModelSizes) -> Adapt
 def _without_hooks(plain: PlainAdapter, cause: str) -> PlainAdapter:
     chains = ChainAdapter(plain.inner, plain.eos_ids, plain.args)
     if not can_trim(plain.make_cache().layers) or _failure(_Check(plain).chains, chains):
-        return _plainly(plain, cause)
+        return _warn_of_plain_decoding(plain, cause)
     _log.warning(f"This model gets no trees of guesses or shared passes, because {cause}.")
     return chains
 
 
-def _plainly(plain: PlainAdapter, cause: str) -> PlainAdapter:
+def _warn_of_plain_decoding(plain: PlainAdapter, cause: str) -> PlainAdapter:
     _log.warning(f"This model is decoded plainly, with no guesses, because {cause}.")
     return plain
 
@@ -134,7 +136,7 @@ class _Check:
         mask = tree_mask(draft)
         return Rows(tokens, cache, cache.offset + tree_depths(mask), mask)
 
-    def _goes_on_rightly(self, adapter: Target, cache: Cache) -> None:
+    def _check_continuation(self, adapter: Target, cache: Cache) -> None:
         """Check the cache by feeding the next three tokens of the text."""
         start = cache.offset
         logits = to_numpy(adapter(*self._fed(cache, Draft(self._text[start + 1 : start + 3]))))
@@ -146,20 +148,20 @@ class _Check:
         logits = to_numpy(adapter(*self._fed(cache, Draft([self._wrong] * 2))))
         cache.keep([0])
         self._compare(np.concatenate([to_numpy(last_row), logits[:1]]), [_PROMPT - 1, _PROMPT])
-        self._goes_on_rightly(adapter, cache)
+        self._check_continuation(adapter, cache)
 
         restored = adapter.make_cache()
         assert isinstance(cache, Storable) and isinstance(restored, Storable)
         restored.restore(cache.export(0, _CHECKPOINT), _CHECKPOINT)
         if isinstance(cache, Checkpointed) and isinstance(restored, Checkpointed):
             restored.restore_checkpoint(cache.export_checkpoint(_CHECKPOINT))
-        self._goes_on_rightly(adapter, restored)
+        self._check_continuation(adapter, restored)
 
     def trees(self, adapter: Adapter) -> None:
         cache, _ = self._after_the_prompt(adapter)
         guesses = [self._wrong, self._wrong, *self._text[_PROMPT + 1 :]]
         fed = self._fed(cache, Draft(guesses, [0, 1, 0, 3, 4]))
-        (logits,) = self._whatever_the_offset(adapter, [fed])
+        (logits,) = self._check_offset_is_unused(adapter, [fed])
         self._compare(logits[3:], range(_PROMPT + 1, _LENGTH))
 
     def sharing(self, adapter: Adapter) -> None:
@@ -169,12 +171,12 @@ class _Check:
             self._fed(first, Draft([self._wrong])),
             self._fed(second, Draft(self._text[_CHECKPOINT + 1 : _CHECKPOINT + 3])),
         ]
-        logits = self._whatever_the_offset(adapter, passes)[1]
+        logits = self._check_offset_is_unused(adapter, passes)[1]
         self._compare(logits, range(_CHECKPOINT, _CHECKPOINT + 3))
         first.keep([0])
-        self._goes_on_rightly(adapter, first)
+        self._check_continuation(adapter, first)
 
-    def _whatever_the_offset(self, adapter: Adapter, passes: list[Rows]) -> list[np.ndarray]:
+    def _check_offset_is_unused(self, adapter: Adapter, passes: list[Rows]) -> list[np.ndarray]:
         """Run the passes with a false cache offset and with the true one, and require the same
         logits.
 

@@ -18,8 +18,8 @@ from prompt_lookup.drafters.memory import Memory
 from prompt_lookup.runners.mlx_lm import known
 from prompt_lookup.runners.mlx_lm.adapter import Adapter
 from prompt_lookup.runners.mlx_lm.callers_cache import OnCallersCache, is_usual
+from prompt_lookup.runners.mlx_lm.generation import MlxLmGeneration, Output
 from prompt_lookup.runners.mlx_lm.loading import our_tokenizer, stop_ids, wrap
-from prompt_lookup.runners.mlx_lm.their_order import InTheirOrder, Output
 
 _OURS = {"sampler", "logits_processors", "prompt_cache", "prefill_step_size"}
 _OURS |= {"prompt_progress_callback"}
@@ -126,7 +126,9 @@ def token_steps(
     runner.prefill_step = options.get("prefill_step_size") or runner.prefill_step
     drafter = _drafting(model, tokenizer, draft_model).new()
     limit = max_tokens if max_tokens > 0 else _NO_LIMIT
-    outputs = InTheirOrder(runner, runner.make_cache(), prompt, limit, drafter, options).outputs()
+    outputs = MlxLmGeneration(
+        runner, runner.make_cache(), prompt, limit, drafter, options
+    ).outputs()
     while True:
         with mx.stream(stream):  # the stream is not active while the caller's code runs
             output = next(outputs, None)

@@ -25,12 +25,12 @@ from mlx_lm.models import cache as caches
 
 from prompt_lookup.model import LAYERS_QUEUED
 from prompt_lookup.runners.mlx_lm.layers import State
-from prompt_lookup.runners.mlx_lm.rows import PassOfOurs, StateStandIn
+from prompt_lookup.runners.mlx_lm.rows import HookedPass, StateStandIn
 from prompt_lookup.runners.mlx_lm.swapping import Swaps
 
 
 class _ThisThread(threading.local):
-    now: PassOfOurs | None = None
+    now: HookedPass | None = None
     on_linear: Callable[..., Any] | None = None  # set while a recurrent layer runs
 
 
@@ -38,7 +38,7 @@ _thread = _ThisThread()
 
 
 @contextmanager
-def during(now: PassOfOurs) -> Iterator[None]:
+def during(now: HookedPass) -> Iterator[None]:
     before = _thread.now
     try:
         _thread.now = now

@@ -32,7 +32,7 @@ def untested_layer(model: nn.Module) -> str | None:
     return None
 
 
-def depends_on_the_pass_s_length(model: nn.Module) -> bool:
+def rope_depends_on_pass_length(model: nn.Module) -> bool:
     """Return True if the model's RoPE rotates a row differently when guesses follow it."""
     return any("DynamicNTK" in type(module).__name__ for module in model.modules())
 

@@ -62,8 +62,8 @@ def wrap(
         adapter.args,
         back_end,
         files=files or {},
-        works_ahead=True,
-        runs_ahead=True,
+        is_async=True,
+        accepts_lazy_tokens=True,
         needs_checkpoints=adapter.needs_checkpoints,
     )
     return Runner(adapter, traits)

@@ -47,7 +47,7 @@ def can_trim(layers: Sequence[Any]) -> bool:
     return all(type(cache) is caches.KVCache for cache in leaves(layers))
 
 
-class TheirCaches:
+class MlxLmCaches:
     def __init__(self, model: Any) -> None:
         self._model = model
         self.layers = caches.make_prompt_cache(model)
@@ -80,13 +80,13 @@ class TheirCaches:
     def nbytes(self) -> int:
         return sum(cache.nbytes for cache in self.layers if cache is not None)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "TheirCaches":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "MlxLmCaches":
         twin = copy(self)
         twin.layers = deepcopy(self.layers, memo)
         return twin
 
 
-class TheirKeys(TheirCaches):
+class MlxLmKVCaches(MlxLmCaches):
     """mlx-lm caches that all hold every token's keys and values, and so can be stored in pieces."""
 
     def export(self, start: int, end: int) -> list[mx.array]:
@@ -111,13 +111,13 @@ class PlainAdapter:
         self.args = args
         self.swaps = Swaps(model)
 
-    def make_cache(self) -> TheirCaches:
-        return TheirCaches(self.inner)
+    def make_cache(self) -> MlxLmCaches:
+        return MlxLmCaches(self.inner)
 
     def __call__(
         self,
         tokens: Sequence[int],
-        cache: TheirCaches,
+        cache: MlxLmCaches,
         positions: np.ndarray | None = None,
         mask: np.ndarray | None = None,
         last_only: bool = False,
@@ -140,5 +140,5 @@ class ChainAdapter(PlainAdapter):
 
     takes_drafts = True
 
-    def make_cache(self) -> TheirKeys:
-        return TheirKeys(self.inner)
+    def make_cache(self) -> MlxLmKVCaches:
+        return MlxLmKVCaches(self.inner)

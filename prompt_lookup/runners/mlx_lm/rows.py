@@ -36,7 +36,7 @@ class Patch(NamedTuple):
 
 
 @dataclass
-class PassOfOurs:
+class HookedPass:
     swaps: Swaps
     parts: list[ReplyRows]
     is_prefill: bool
@@ -51,7 +51,7 @@ class PassOfOurs:
 class KeysStandIn(caches.KVCache):
     """The keys of one layer, for all replies in the pass, laid end to end."""
 
-    def __init__(self, now: PassOfOurs, layers: list[KeyLayer]) -> None:
+    def __init__(self, now: HookedPass, layers: list[KeyLayer]) -> None:
         super().__init__()
         self._now = now
         self._layers = layers
@@ -86,7 +86,7 @@ class KeysStandIn(caches.KVCache):
         if len(both) == 1:
             mask = _mask(*both[0], window, return_array and N > 1)
             if window and N > _QUERY_BLOCK and isinstance(mask, mx.array):
-                self._now.patches[id(mask)] = mask, _along_the_window(mask, window)
+                self._now.patches[id(mask)] = mask, _window_patches(mask, window)
             return mask
 
         blocks = [_mask(layer, part, window, True) for layer, part in both]
@@ -119,7 +119,7 @@ def _mask(layer: KeyLayer, part: ReplyRows, window: int | None, as_array: bool) 
     return mask
 
 
-def _along_the_window(mask: mx.array, window: int) -> list[Patch]:
+def _window_patches(mask: mx.array, window: int) -> list[Patch]:
     L = mask.shape[0]
     cached = mask.shape[1] - mask.shape[0]
     patches = []

@@ -17,7 +17,7 @@ PATIENCE = 20.0  # seconds of silence after which a rank is considered lost
 _START = 120.0  # seconds to wait for the other ranks to start
 _BLOCK = 2048  # bytes; a message of up to this size takes one exchange
 _IDLE = 0.5  # after this many seconds with no message, rank 0 tells the others to sleep
-_NAP = 0.05
+_POLL_INTERVAL = 0.05
 
 
 class Link:
@@ -44,7 +44,7 @@ class Link:
         if self.size == 1:
             raise InputError("--distributed found no other rank; start main.py with mlx.launch")
         if self.rank == 0:
-            Thread(target=self._keep_in_touch, daemon=True).start()
+            Thread(target=self._send_heartbeats, daemon=True).start()
 
     def held(self) -> AbstractContextManager[Any]:
         """Return a context in which no other thread can send."""
@@ -89,7 +89,7 @@ class Link:
                     data += self._sum(bytes(end - _BLOCK))
             if message := json.loads(data[4:end]):
                 return message
-            sleep(_NAP)
+            sleep(_POLL_INTERVAL)
 
     def gather(self, text: str) -> list[str]:
         """Return the text of every rank. There is no timeout, since a rank may be downloading."""
@@ -111,14 +111,14 @@ class Link:
         mx.eval(total := mx.distributed.all_sum(own, group=self.group, stream=mx.cpu))
         return np.array(total).tobytes()
 
-    def _keep_in_touch(self) -> None:
+    def _send_heartbeats(self) -> None:
         """Send empty messages while there is no work.
 
         MLX waits by spinning, so each idle rank would otherwise keep a core busy. The messages also
         reveal a rank that has died.
         """
         while True:
-            sleep(_NAP)
+            sleep(_POLL_INTERVAL)
             with self._lock:
                 if not (self._is_open and self._is_in_step):
                     return

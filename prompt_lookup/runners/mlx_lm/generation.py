@@ -34,7 +34,7 @@ class _Draw(NamedTuple):
         return cast(int, self.token.item())
 
 
-class InTheirOrder(AheadGeneration):
+class MlxLmGeneration(AheadGeneration):
     def __init__(
         self,
         model: Target,
@@ -60,9 +60,9 @@ class InTheirOrder(AheadGeneration):
     def outputs(self) -> Iterator[Output]:
         for step in self.run():
             if step is None:
-                yield from self._along_the_pass(*self.current)
+                yield from self._outputs_of_pass(*self.current)
         last = self.verify(Draft())  # mlx-lm feeds the last token too
-        yield next(self._along_the_pass(Draft(), last))
+        yield next(self._outputs_of_pass(Draft(), last))
 
     def lazy_pick(self, logits: Logits) -> mx.array:
         return self._draws[-1].token.reshape(())
@@ -86,7 +86,7 @@ class InTheirOrder(AheadGeneration):
             start = self.cached_tokens
             self._on_progress(self.cache.offset - start, self.prompt_length - start)
 
-    def _along_the_pass(self, draft: Draft, logits: Logits) -> Iterator[Output]:
+    def _outputs_of_pass(self, draft: Draft, logits: Logits) -> Iterator[Output]:
         """Yield the token of row 0, and then each accepted guess."""
         row: int | None = 0
         while row is not None:
