@@ -185,6 +185,7 @@ def test_every_drafter_gives_the_plain_output(make, sampler):
 @pytest.mark.parametrize("sampler", SAMPLERS, ids=["greedy", "sampled"])
 @pytest.mark.parametrize("window", [None, 4])
 def test_any_tree_of_guesses_gives_the_plain_output(window, sampler):
+    """Explore random draft trees that mix right and wrong guesses at every depth."""
     model = tiny(window=window)
     plain = generate(model, PROMPT, 24, Drafter(), sampler)
     drafter = random_trees(PROMPT + plain, random.Random(0))

@@ -173,6 +173,7 @@ def test_a_call_in_a_thought_counts_only_if_the_thought_is_never_closed(name, tm
 
 @every_dialect
 def test_the_events_do_not_depend_on_where_the_text_is_cut(name, tmp_path):
+    """Explore random ways to cut a reply with a thought and a tool call into streamed pieces."""
     dialect, draw = DIALECTS[name], random.Random(0)
     tokenizer = tokenizer_for(dialect, tmp_path)
     reading = chat_prompt(Actor(tokenizer), tokenizer, "Hi").reply_format

@@ -223,6 +223,7 @@ def test_text_survives_encoding_and_streaming_with_no_character_split(made, name
 @settings(max_examples=80, derandomize=True, deadline=None, database=None)
 @given(data=st.data())
 def test_streamed_pieces_join_to_the_full_decode_of_any_ids(made, name, data):
+    """Explore token sequences with spaces, multi-byte characters and a cut at any position."""
     tokenizer = made[name]
     words = st.sampled_from([" ", "  x", "🙂", "𠮷", "\n", "é"]).map(
         lambda text: tokenizer.encode(text, bos=False)

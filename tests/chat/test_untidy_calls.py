@@ -167,6 +167,7 @@ def is_let_through(tokenizer, reply_format, text, must_call):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in DIALECTS if name != "smollm3"])
 def test_random_arguments_and_white_space_come_back_as_they_went_in(name, tmp_path):
+    """Explore random arguments, schemas and spacing, which the parser and grammar must accept."""
     tokenizer, draw = tokenizer_for(DIALECTS[name], tmp_path), random.Random(0)
     begun = chat_prompt(Actor(tokenizer), tokenizer, "Hi").reply_format
     for i in range(ROUNDS):
@@ -181,6 +182,7 @@ def test_random_arguments_and_white_space_come_back_as_they_went_in(name, tmp_pa
 
 @pytest.mark.parametrize("name", THEIR_PARSERS)
 def test_we_read_a_call_as_mlx_lm_does(name, tmp_path):
+    """Explore random tool calls, with mlx-lm's parser for the same format as the reference."""
     theirs = import_module(f"mlx_lm.tool_parsers.{THEIR_PARSERS[name]}")
     format, draw = tokenizer_for(DIALECTS[name], tmp_path).format, random.Random(1)
     for _ in range(200):

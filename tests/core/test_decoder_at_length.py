@@ -51,6 +51,7 @@ def logits_without_a_cache(model, text):
 def test_any_tree_of_guesses_gives_the_plain_output(
     backend, prompt, window, sampler, limit, random
 ):
+    """Explore random prompts, sliding windows, samplers, token limits and draft trees."""
     model = shared_tiny(backend, window)
     plain = generate(model, prompt, limit, sampler=sampler)
     assert generate(model, prompt, limit, random_trees(prompt + plain, random), sampler) == plain

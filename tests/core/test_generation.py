@@ -179,6 +179,8 @@ def test_progress_counts_only_the_part_of_a_prompt_that_is_new(tokenizer):
     st.booleans(),
 )
 def test_the_vectorized_scan_finds_what_a_plain_one_would(text, longest, short_tail, most_recent):
+    """Explore repetitive texts and all lookup options, with a simple loop as the reference."""
+
     def scan():
         for n in range(longest, 0, -1):
             starts = [i for i in range(n, len(text)) if text[i - n : i] == text[-n:]]

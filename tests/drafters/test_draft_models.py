@@ -129,6 +129,7 @@ def test_the_reply_never_changes(tokenizers, name, drafter, case):
 
 @pytest.mark.parametrize("name", TARGETS)
 def test_any_slice_of_bytes_is_encoded_to_the_same_bytes(tokenizers, name):
+    """Explore slices of text that may begin or end inside a word or a character."""
     data = f"{SPLIT} 12345\n\n  {ANSWER}".encode()
     chooser = random.Random(0)
     for _ in range(100):

@@ -33,6 +33,7 @@ texts = st.lists(st.integers(0, 3), min_size=2, max_size=60)
 @seeded
 @given(st.lists(texts, min_size=1, max_size=3), texts, st.integers(1, 9))
 def test_the_index_is_right_after_any_rewriting(versions, more, n):
+    """Explore texts that replace or extend the indexed text, with a scan as the reference."""
     index = NgramIndex(range(1, 10))
     for text in versions:
         index.update(text)
@@ -53,6 +54,7 @@ def test_long_ngrams_take_no_more_of_the_index_than_short_ones():
 @seeded
 @given(texts, st.integers(1, 60))
 def test_ngram_appends_a_commonest_follower_of_the_longest_known_context(text, split):
+    """Explore repetitive texts that are split anywhere between the prompt and the reply."""
     draft = fed(NgramDrafter(), text, split).propose().tokens
     assert len(draft) == (7 if text[-1] in text[:-1] else 0)
     for i, guess in enumerate(draft):
@@ -67,6 +69,7 @@ def test_ngram_appends_a_commonest_follower_of_the_longest_known_context(text, s
 @seeded
 @given(texts, st.integers(1, 60), texts)
 def test_auto_grows_a_tree_best_first_with_no_guess_twice(text, split, source):
+    """Explore repetitive prompts, replies and sources, which produce many competing matches."""
     drafter = AutoDrafter(15)
     drafter.add_source(source)
     draft = fed(drafter, text, split).propose()

@@ -127,6 +127,7 @@ def test_the_file_is_bounded_and_keeps_the_newest(saved, tokenizer, monkeypatch)
 
 
 def test_damage_is_named_and_left_alone_or_makes_no_difference(saved, tokenizer):
+    """Explore a --remember file that is truncated, replaced, or has one random bit flipped."""
     whole, rng = saved.read_bytes(), random.Random(0)
     right = load_memory(tokenizer, saved)
     versions = [whole[:cut] for cut in (1, 100, len(whole) // 2, len(whole) - 1)] + [b"my notes"]

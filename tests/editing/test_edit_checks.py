@@ -73,6 +73,7 @@ def random_block(draw, unit, depth, counter):
 
 @pytest.mark.slow
 def test_a_right_reply_gets_exactly_its_margin_back_or_is_refused():
+    """Explore random nested code, indentation styles, line ranges and one-line changes."""
     draw, counter, outcomes = random.Random(0), iter(range(10**9)), []
     for _ in range(1500):
         unit = draw.choice(["    ", "  ", "\t"])

@@ -133,6 +133,7 @@ def test_random_tokens_never_leave_a_real_file_without_permission(name):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_insertions_alone_lose_nothing_however_repetitive_the_text(seed):
+    """Explore insertions into text with only four symbols, which has many possible alignments."""
     draw = random.Random(seed)
     old = draw.choices("ab,\n", k=300)
     new = [x for token in old for x in [*draw.choices("ab,\n", k=draw.choice([0, 0, 3])), token]]

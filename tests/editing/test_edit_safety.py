@@ -275,6 +275,7 @@ def misbehave(rng, lines):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["b.py", "b.js", "b.md", "b.txt"])
 def test_whatever_the_model_does_the_file_is_the_old_one_or_the_intended_one(tmp_path, edit, name):
+    """Explore malformed replies from `misbehave`, including files that contain code fences."""
     rng, written, rounds = random.Random(name), 0, 40
     for _ in range(rounds):
         old = [f"v{i} = {i}" for i in range(rng.randrange(3, 9))]

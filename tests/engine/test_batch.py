@@ -52,6 +52,10 @@ def tokens_of(pieces):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("seed", range(2))
 def test_replies_that_join_fail_and_are_cancelled_leave_the_others_alone(tokenizer, backend, seed):
+    """Explore batches whose replies start, fail or are cancelled at random times.
+
+    The replies mix drafters, samplers, grammars and shared prefixes, under a random memory limit.
+    """
     rng = random.Random(seed)
     with_grammar = seed == 0  # it needs the whole vocabulary, which is slow
     model = tiny(backend, rng.choice([None, 9]), 32768 if with_grammar else 30)

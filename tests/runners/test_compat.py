@@ -165,13 +165,14 @@ def random_calls(library, model, seed):
     ],
 )
 def test_any_calls_leave_the_text_the_cache_and_the_model_as_mlx_lm_does(family, seed, monkeypatch):
+    """Explore random sequences of calls and drafts, with mlx-lm's results as the reference."""
     model, rng = new_model(family)[0].train(), random.Random(seed)
     theirs, before = list(random_calls(mlx_lm, model, seed)), state_of(model)
     ours = []
     monkeypatch.setattr(Guessing, "is_resting", False)
 
     def guess(text):
-        """The token of row 0 has yet to come out. Then some are right, and the last is wrong."""
+        """Skip row 0's token, then guess some right tokens and perhaps a wrong one."""
         Guessing.is_resting = rng.random() < 0.4
         if Guessing.is_resting:
             return []

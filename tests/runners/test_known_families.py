@@ -62,6 +62,7 @@ def test_every_file_that_we_hook_has_a_model_here():
 @pytest.mark.slow
 @pytest.mark.parametrize("family", KNOWN)
 def test_a_known_family_is_right_past_its_window_on_another_thread(family, tokenizer, as_on_metal):
+    """Explore partly wrong drafts for two batched replies that outgrow the sliding window."""
     model, rng = random_model(family)[0], random.Random(0)
     ours = Watched(wrapped(model))
     is_recurrent = ours.target.is_recurrent

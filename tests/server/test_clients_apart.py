@@ -73,6 +73,7 @@ def test_a_repetitive_prediction_is_counted_rightly():
 
 
 def test_half_a_character_becomes_a_replacement_and_all_else_stays():
+    """Explore JSON strings that mix lone surrogates, surrogate pairs and escaped backslashes."""
     draw = random.Random(0)
     for _ in range(2000):
         text = "".join(draw.choices(["\ud83d", "\ude42", "\\", "ud83d", "🙂", '"', "é"], k=6))

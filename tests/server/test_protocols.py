@@ -270,6 +270,7 @@ def test_a_suffix_is_laid_out_as_the_model_s_family_does_or_refused(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", ["v1", "v3", "v7", "v13", "lenient", "strict", "no tools"])
 def test_messages_in_any_order_keep_their_words_and_their_prefix(tmp_path, layout):
+    """Explore conversations with roles in any order, empty messages and unanswered tool calls."""
     if layout == "v13":
         tokenizer = Tokenizer(write_tekken(tmp_path, layout).parent)
     elif layout.startswith("v"):
