@@ -119,7 +119,7 @@ def test_a_batch_takes_an_instruction_labels_and_openai_s_lines(thinker, command
 
 
 @pytest.mark.slow
-def test_a_batch_goes_on_from_wherever_its_output_was_cut(command, refused, mistral, tmp_path):
+def test_a_batch_resumes_from_wherever_its_output_was_cut(command, mistral, tmp_path):
     data = b'{"prompt": "a"}\n\nnot JSON\n{"prompt": "b"}\n{"prompt": "c"}\n'
     (requests := tmp_path / "in.jsonl").write_bytes(data)
     output = tmp_path / "out.jsonl"
@@ -134,9 +134,18 @@ def test_a_batch_goes_on_from_wherever_its_output_was_cut(command, refused, mist
         kept = whole[: whole.rfind(b"\n", 0, cut) + 1].splitlines(keepends=True)
         assert now.startswith(b"".join(line for line in kept if b'"error"' not in line))
         assert sorted(json.loads(line)["line"] for line in now.splitlines()) == [1, 3, 4, 5]
+
+
+def test_a_batch_does_not_resume_another_job_s_output(command, refused, mistral, tmp_path):
+    data = b'{"prompt": "a"}\n{"prompt": "c"}\n'
+    (requests := tmp_path / "in.jsonl").write_bytes(data)
+    output = tmp_path / "out.jsonl"
+    given = "main", "--model", mistral, "-m", 1, "--output", output, "--batch"
+    command(*given, requests)
+    results = output.read_bytes()
     assert "another input" in refused(*given, requests, "--prompt", "Shorten it.")
     assert "another input" in refused(*given, "-", stdin=data.replace(b'"c"', b'"d"'))
-    assert output.read_bytes() == now
+    assert output.read_bytes() == results
     output.write_text("my notes")
     assert "other than results" in refused(*given, requests) and output.read_text() == "my notes"
 

@@ -45,7 +45,7 @@ def test_nothing_is_queued_for_another_kind_of_model_or_a_pick_on_the_host(
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["ours", *KINDS.values()])
 def test_any_rests_ends_and_breaks_leave_the_replies_and_the_cache_right(kind):
-    """Explore a conversation in which the drafter pauses, EOS arrives or the caller stops at random.
+    """Explore a chat in which the drafter pauses, EOS arrives or the caller stops at random.
 
     Each of these can happen while a pass is queued ahead, and the next turn reuses the cache.
     """

@@ -157,15 +157,21 @@ def test_custom_tools_and_namespaces_come_back_as_they_were_offered(chatml):
     assert item.input == "a\nb"
 
 
-def test_each_route_has_its_own_errors_and_the_same_guards(chatml):
-    model, long = replying(chatml, "a b c", max_position_embeddings=100), "word " * 200
-    with clients(model, chatml, api_key="key") as (client, other, _):
+def test_each_route_checks_the_key_the_host_and_the_body(chatml):
+    with clients(replying(chatml, "a b c"), chatml, api_key="key") as (client, _, _):
         for path in ("/v1/responses", "/v1/messages", "/v1/messages/count_tokens"):
             assert post(client, path, {})[0] == 401
             assert post(client, path, {}, Host="elsewhere.test", **{"x-api-key": "key"})[0] == 403
             for body in ([], {"input": [3], "messages": [3]}):
                 status, text = post(client, path, body, **{"x-api-key": "key"})
                 assert status == 400 and json.loads(text)["error"]["message"]
+
+
+def test_each_route_reports_a_full_context_in_its_own_format(chatml):
+    model = replying(chatml, "a b c", max_position_embeddings=100)
+    long = "word " * 200
+    with clients(model, chatml, api_key="key") as (client, other, _):
+        assert client.models.list().data[0].context_length == 100
         with pytest.raises(anthropic.BadRequestError, match=r"too long: 2\d\d tokens > 99 maximum"):
             other.messages.create(model="", max_tokens=9, messages=[HELLO[0] | {"content": long}])
         *_, last = client.responses.create(model="", input=long, stream=True)
@@ -173,8 +179,16 @@ def test_each_route_has_its_own_errors_and_the_same_guards(chatml):
             "response.failed",
             "context_length_exceeded",
         )
+
+
+def test_a_request_to_continue_a_stored_response_is_refused(chatml):
+    with clients(replying(chatml, "a b c"), chatml) as (client, _, _):
         with pytest.raises(openai.BadRequestError, match="previous_response_id"):
             client.responses.create(model="", input="a", previous_response_id="resp_1")
+
+
+def test_each_route_says_why_a_reply_stopped(chatml):
+    with clients(replying(chatml, "a b c"), chatml) as (client, other, _):
         assert (
             client.responses.create(model="", input="a", max_output_tokens=1).status == "incomplete"
         )
@@ -182,7 +196,6 @@ def test_each_route_has_its_own_errors_and_the_same_guards(chatml):
             model="", max_tokens=999, messages=HELLO, stop_sequences=["b"]
         )
         assert (stopped.stop_reason, stopped.stop_sequence) == ("stop_sequence", "b")
-        assert client.models.list().data[0].context_length == 100
 
 
 def test_thinking_is_turned_off_in_each_protocol_s_way_and_a_last_turn_is_continued(chatml):
@@ -222,30 +235,50 @@ def test_a_stream_shows_life_and_health_answers_while_the_model_is_busy(chatml, 
             link.close()
 
 
-def test_penalties_bias_logprobs_and_n_are_as_openai_defines_them(tokenizer):
-    a, b, c = (tokenizer.vocabulary[f"▁{letter}"] for letter in "abc")
+LETTER_LOGITS = {"a": 3.0, "b": 2.2, "c": 0.1}
+
+
+@pytest.fixture
+def letters_client(tokenizer):
+    """A client of a model that gives the same logits, `LETTER_LOGITS`, after any text."""
     scores = np.full(32768, -30.0)
-    scores[[a, b, c]] = 3.0, 2.2, 0.1
+    for letter, logit in LETTER_LOGITS.items():
+        scores[tokenizer.vocabulary[f"▁{letter}"]] = logit
     with serving(Scripted(lambda _: scores, vocab=32768), tokenizer, parallel=4) as client:
+        yield client
 
-        def text(**options):
-            return client.completions.create(
-                model="", prompt="a a", max_tokens=5, **options
-            ).choices
 
-        assert text()[0].text == " a a a a a"
-        assert text(presence_penalty=1)[0].text == " a b a a a"
-        assert text(frequency_penalty=1)[0].text == " a b a b a"
-        assert text(logit_bias={a: -100, c: 3})[0].text == " c c c c c"
-        several = [choice.text for choice in text(n=3, temperature=2, seed=4)]
-        assert several == [text(temperature=2, seed=seed)[0].text for seed in (4, 5, 6)]
-        expected = (scores - np.log(np.exp(scores).sum()))[[a, b]]
-        old = text(logprobs=2)[0].logprobs
-        assert old.top_logprobs == [pytest.approx({" a": expected[0], " b": expected[1]})] * 5
-        assert old.text_offset == [3, 5, 7, 9, 11]
-        new = chat(client, logprobs=True, top_logprobs=2, max_tokens=3).choices[0].logprobs.content
-        assert [(x.token, x.bytes) for x in new] == [(" a", [32, 97])] * 3
-        assert [x.logprob for x in new[2].top_logprobs] == pytest.approx(expected)
+def complete(client, **options):
+    return client.completions.create(model="", prompt="a a", max_tokens=5, **options).choices
+
+
+def test_penalties_count_only_the_tokens_of_the_reply(letters_client):
+    assert complete(letters_client)[0].text == " a a a a a"
+    assert complete(letters_client, presence_penalty=1)[0].text == " a b a a a"
+    assert complete(letters_client, frequency_penalty=1)[0].text == " a b a b a"
+
+
+def test_a_logit_bias_is_added_to_the_logits(letters_client, tokenizer):
+    bias = {tokenizer.vocabulary["▁a"]: -100, tokenizer.vocabulary["▁c"]: 3}
+    assert complete(letters_client, logit_bias=bias)[0].text == " c c c c c"
+
+
+def test_several_choices_use_consecutive_seeds(letters_client):
+    several = complete(letters_client, n=3, temperature=2, seed=4)
+    singly = [complete(letters_client, temperature=2, seed=seed)[0] for seed in (4, 5, 6)]
+    assert [choice.text for choice in several] == [choice.text for choice in singly]
+
+
+def test_logprobs_have_openai_s_format_on_both_routes(letters_client):
+    logits = np.array(list(LETTER_LOGITS.values()))
+    expected = (logits - np.logaddexp.reduce(logits))[:2]
+    old = complete(letters_client, logprobs=2)[0].logprobs
+    assert old.top_logprobs == [pytest.approx({" a": expected[0], " b": expected[1]})] * 5
+    assert old.text_offset == [3, 5, 7, 9, 11]
+    reply = chat(letters_client, logprobs=True, top_logprobs=2, max_tokens=3)
+    new = reply.choices[0].logprobs.content
+    assert [(x.token, x.bytes) for x in new] == [(" a", [32, 97])] * 3
+    assert [x.logprob for x in new[2].top_logprobs] == pytest.approx(expected)
 
 
 @pytest.mark.slow

@@ -60,9 +60,12 @@ def test_ctrl_c_leaves_the_page_of_what_was_done(command, say, tmp_path):
     assert (done.code, trace["ending"], len(trace["passes"])) == (130, "interrupted", 3)
 
 
-def test_the_page_in_the_docs_is_today_s_and_shows_a_copy_a_correction_and_a_tree():
+def test_the_pages_in_the_docs_use_the_current_web_files():
     for path in (FIRST_PAGE, SHIPPED):
         assert page_of(data_in(path)) == path.read_text("utf-8"), "run: make docs/trace.html"
+
+
+def test_the_pages_in_the_docs_show_a_copy_a_correction_and_a_tree():
     assert data_in(FIRST_PAGE)["drafter"] == "lookup"
     passes = data_in(SHIPPED)["passes"]
     assert max(len(each["tokens"]) for each in passes) > 8
