@@ -59,7 +59,7 @@ def own_backups(tmp_path_factory, monkeypatch):
 
 
 def prepared(folder):
-    """Compile, lay out and index for this model now, so that no test hears of that."""
+    """Fill the cache folder for this model now, so that no test sees the progress notes."""
     from prompt_lookup import load, load_prior
 
     with FileLock(_CACHE / f"{folder.name}.lock"):  # one worker does it, while the others wait
@@ -77,7 +77,7 @@ def mistral(tmp_path_factory):
 
 @pytest.fixture
 def no_prior(monkeypatch):
-    """For a test with a tokenizer of its own, since each new one takes seconds to index."""
+    """Turn off the prior, which takes seconds to index for each new tokenizer."""
     monkeypatch.setattr("prompt_lookup.drafters.factory.load_prior", lambda tokenizer: None)
 
 
@@ -103,7 +103,7 @@ def say(monkeypatch, tokenizer):
 
 @pytest.fixture
 def copy(mistral, tmp_path):
-    """The same, to be changed."""
+    """A copy of the tiny Mistral's folder that a test may change."""
     return shutil.copytree(mistral, tmp_path / "copy")
 
 
@@ -118,7 +118,7 @@ def smol():
 
 @pytest.fixture
 def signals():
-    """For a test that sends signals. `nohup` and a shell's `&` start pytest with some ignored."""
+    """Restore default signal handling, since `nohup` and a shell's `&` ignore some signals."""
     usual = {signal.SIGINT: signal.default_int_handler, signal.SIGHUP: signal.SIG_DFL}
     before = {number: signal.signal(number, handler) for number, handler in usual.items()}
     yield
@@ -163,7 +163,7 @@ def refused(command):
 
 @pytest.fixture(scope="session")
 def load_mistral_once(mistral):
-    """Like `load`, since loading the tiny Mistral again would take most of a run's time."""
+    """A cached `load`, since loading the tiny Mistral again would take most of a run's time."""
     from prompt_lookup import load
 
     once = cache(load)

@@ -1,4 +1,4 @@
-"""Text from a model that is already loaded."""
+"""`generate` and `generate_many`, with a model that is already loaded."""
 
 import gc
 import weakref
@@ -16,7 +16,7 @@ from servers import HELLO
 
 @pytest.fixture
 def rows(monkeypatch):
-    """How many each pass of a prompt was fed."""
+    """The number of rows that each pass of a prompt was fed."""
     fed, call = [], Runner.__call__
 
     def counted(self, tokens, *more, **named):

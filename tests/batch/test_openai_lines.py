@@ -27,7 +27,7 @@ def line(body, url=CHAT):
 
 
 def steady(body):
-    """Without what differs from one answer to the next."""
+    """Remove the fields that differ from one answer to the next."""
     return re.sub(r'[0-9a-f]{32}|"(created(_at)?|cache\w+)": \d+', "", json.dumps(body))
 
 

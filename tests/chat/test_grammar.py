@@ -1,4 +1,4 @@
-"""A schema holds the reply, alike for every drafter."""
+"""The reply obeys the schema, and is the same with every drafter."""
 
 import json
 from typing import Annotated, Literal

@@ -87,7 +87,7 @@ def object_and_schema(draw, keys, depth=0, is_vague=False):
 
 
 def written(name, arguments, draw):
-    """A call of f, with any white space that changes nothing."""
+    """Write a call of the function f, with random white space wherever it is insignificant."""
 
     def gap():
         return draw.choice(["", "\n", "\n", " ", "\n\n", "\n  "])
@@ -138,7 +138,7 @@ def written(name, arguments, draw):
 
 
 def read(reply_format, text, draw):
-    """The calls, from a stream that is cut anywhere."""
+    """Parse the calls from a stream that is cut at random positions."""
     cuts = [0, *sorted(draw.sample(range(len(text)), draw.randint(0, len(text)))), len(text)]
     splitter, calls = Splitter(reply_format), []
     events = [e for a, b in zip(cuts, cuts[1:], strict=False) for e in splitter.add(text[a:b])]
@@ -153,7 +153,7 @@ def read(reply_format, text, draw):
 
 
 def is_let_through(tokenizer, reply_format, text, must_call):
-    """Each token is allowed, and then the reply may end."""
+    """Return True if the grammar allows each token, and then allows the reply to end."""
     actor = Actor(tokenizer, text)
     actor([0], actor.make_cache(), last_only=True)
     state = constraint_for(tokenizer, reply_format, None, must_call, 9999).start(actor)

@@ -1,4 +1,4 @@
-"""Every way in gives the same reply for the same settings, with every kind of model."""
+"""Every front end gives the same reply for the same settings, with every kind of model."""
 
 import json
 from functools import cache
@@ -45,7 +45,7 @@ def loaded(load_once, kind):
 
 @pytest.fixture
 def ways(loaded, command, monkeypatch, tmp_path):
-    """Each front end, as a function from settings to what it says of the reply."""
+    """Each front end, as a function from settings to its report of the reply."""
     model, tokenizer = Watched(loaded[0]), loaded[1]
     monkeypatch.setattr("prompt_lookup.runners.load.load", lambda *_: (model, tokenizer))
 

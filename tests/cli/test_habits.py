@@ -1,4 +1,4 @@
-"""What people type out of habit, and what each mode takes."""
+"""Common command-line habits, and the flags that each mode accepts."""
 
 import json
 import subprocess

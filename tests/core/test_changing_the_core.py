@@ -49,7 +49,7 @@ def test_the_kernels_are_used_while_model_py_is_as_it_came(mistral):
 
 @pytest.fixture
 def changed(tmp_path, mistral):
-    """Make changes to a file in a copy of the project. Gives a function that runs main.py there."""
+    """Change a file in a copy of the project, and return a function that runs main.py there."""
 
     def change(name, *changes):
         copy_project(tmp_path)

@@ -1,4 +1,4 @@
-"""The promise of test_decoder.py for longer texts and more cases, on the CPU kernels too."""
+"""The checks of test_decoder.py, with longer texts, more cases and the CPU kernels."""
 
 from functools import cache
 

@@ -111,7 +111,7 @@ def test_drafting_reads_no_more_of_a_long_text_than_of_a_short_one(make):
 @pytest.mark.parametrize("most_recent", [False, True])
 @pytest.mark.parametrize("text", [[7] * 32_000, [*range(32_000)]], ids=["one token", "no match"])
 def test_the_lookup_runs_no_more_python_for_a_long_text_than_for_a_short_one(text, most_recent):
-    """The scan itself is NumPy's, so it takes microseconds."""
+    """NumPy does the scan, so the Python work does not grow with the text."""
 
     def lines_run(length):
         drafter = fed(PromptLookup(most_recent=most_recent), text[:length])
@@ -139,7 +139,7 @@ def prose(rng, length):
 
 
 def copying(rng, text):
-    """Runs from `text`, with fresh tokens between them."""
+    """Return stretches that are copied from `text`, with new tokens between them."""
     starts = [rng.randrange(len(text)) for _ in range(40)]
     return [t for i in starts for t in text[i : i + rng.randrange(12)] + prose(rng, 6)]
 

@@ -45,7 +45,7 @@ def test_a_pass_still_waits_once_and_no_row_leaves_the_device(monkeypatch):
 
 
 def wanderer():
-    """It takes turns among a token's three followers, and lists all three each time."""
+    """A model that cycles through each token's three followers, and ranks all three highly."""
 
     def rule(seen):
         logits = np.zeros(60)

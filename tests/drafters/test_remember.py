@@ -82,7 +82,7 @@ def test_the_file_is_private_and_holds_all_that_was_learnt(tmp_path, tokenizer):
 
 
 def test_a_file_of_format_1_opens(tmp_path):
-    """It is written here as the format is documented, and must open in every later release."""
+    """The test writes the file as the format is documented. Every later release must open it."""
     from sentencepiece import SentencePieceProcessor
 
     pieces = SentencePieceProcessor(model_file=str(V1))

@@ -1,4 +1,4 @@
-"""Parts, several files and the guards: a file ends up as it was or as it was meant to be."""
+"""Parts, several files and the guards: a file ends up either unchanged or correctly edited."""
 
 import json
 import os
@@ -255,7 +255,7 @@ def test_on_a_terminal_the_user_is_asked(edit, monkeypatch, typed, written):
 
 
 def misbehave(rng, lines):
-    """A reply that means these lines."""
+    """Return a reply that is meant to contain these lines, in a randomly untidy form."""
     text, closing = "\n".join(lines), rng.choice(["```", "```", "````"])
     remarks = ["I changed it.", "```sh\nrun it\n```", f"```\n{rng.choice(lines)}\n```", lines[-1]]
     whole = "\n".join([text, closing, *rng.sample(remarks, rng.randrange(4))])

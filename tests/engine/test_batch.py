@@ -39,7 +39,7 @@ class Failing(Sampler):
 
 
 def alone(model, order):
-    """Each step of plain decoding."""
+    """Decode the request alone and without drafts, and return each step."""
     decoder = PromptLookupDecoder(model, Drafter(), order.sampler, order.grammar)
     return list(decoder.steps(order.prompt_ids, order.max_tokens))
 

@@ -1,4 +1,4 @@
-"""The engine is fair, keeps to its bounds, and is silent about nothing."""
+"""The engine schedules fairly, stays within its limits, and reports every failure."""
 
 import json
 import logging

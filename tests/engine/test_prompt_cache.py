@@ -21,7 +21,7 @@ mistral_s_tokenizer = cache(lambda: Tokenizer(V2))
 
 
 def run(model, folder, prompt, limit=10**9):
-    """As a new process would. Returns how many tokens it read, and its logits."""
+    """Run as a new process would. Return the number of tokens that were fed, and the logits."""
     store = PromptStore(folder, limit, model)
     engine = engine_for(model, mistral_s_tokenizer(), disk=store)
     reply, pieces = run_alone(engine, Request(prompt, 3))

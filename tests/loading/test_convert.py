@@ -1,4 +1,4 @@
-"""convert.py loses nothing. That its output is right is shown in test_model.py."""
+"""convert.py never loses a file. test_model.py checks that its output is correct."""
 
 import json
 import os

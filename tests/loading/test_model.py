@@ -62,7 +62,7 @@ FAMILIES = {
 
 
 def logits(folder, backend, ids=IDS, dtype=None):
-    """Through the cache, in passes of several sizes."""
+    """Compute the logits through the cache, in passes of several sizes."""
     model, _ = load(folder, dtype, pure_mlx=backend == "pure-mlx")
     cache, rows = model.make_cache(), []
     for part in (ids[:13], ids[13:14], ids[14:16], ids[16:]):

@@ -1,4 +1,4 @@
-"""The benchmark counts rightly. No test here depends on how long anything takes."""
+"""The benchmark counts correctly. No test here depends on how long anything takes."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""The docs' examples run, and their links and lists are whole."""
+"""The docs' examples run, their links work, and their lists are complete."""
 
 import inspect
 import os

@@ -30,7 +30,7 @@ def run(*arguments, cwd, path=""):
 
 
 def install(archive, clone, tmp_path):
-    """pip makes a wheel of it. That must hold the package alone, and byte for byte."""
+    """Build and install a wheel, which must hold exactly the package's files, unchanged."""
     run(*PIP, "--target", site := tmp_path / "site", archive, cwd=tmp_path)
     assert {p.name for p in site.iterdir() if p.suffix != ".dist-info"} == {"prompt_lookup", "bin"}
     for path in (clone / "prompt_lookup").rglob("*.*"):

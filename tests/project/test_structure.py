@@ -1,4 +1,4 @@
-"""The package shows its plan: imports point one way, and a name means one thing."""
+"""The package's structure: there are no import cycles, and each class name is unique."""
 
 import ast
 from collections import Counter
@@ -14,7 +14,7 @@ MODULES = {
 
 
 def imports_of(module):
-    """Those within functions count too."""
+    """Return a module's imports, including those inside functions."""
     found = set()
     for node in ast.walk(MODULES[module]):
         if isinstance(node, ast.ImportFrom):

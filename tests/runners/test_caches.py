@@ -40,7 +40,7 @@ def model(request):
 
 
 def plainly(model, prompt, n):
-    """For a model of mlx-lm's, that is its own decoding."""
+    """Decode without drafts. An mlx-lm model is decoded by mlx-lm's own code."""
     if hasattr(model.target, "inner"):
         return its_own_tokens(model.target.inner, prompt, n)
     return generate(model.model, prompt, n)
@@ -165,5 +165,5 @@ def test_as_a_draft_model_it_reads_no_text_twice(model, make):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", OTHERS)
 def test_every_other_family_goes_back(family):
-    """test_known_families.py has them rewind and share passes."""
+    """test_known_families.py checks that these families also rewind and share passes."""
     test_a_decoder_or_its_copy_goes_on_or_back_to_any_later_prompt(Watched(model_called(family)))

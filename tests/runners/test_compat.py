@@ -123,7 +123,7 @@ def state_of(model):
 
 
 def random_calls(library, model, seed):
-    """A program's turns on one cache. It yields all that the program can see, after each token."""
+    """Make random calls on one cache, and yield all that the caller can see after each token."""
     rng, prompt_cache, streams, seen = random.Random(seed), make_prompt_cache(model), [], []
     mx.random.seed(seed)
     processors = make_logits_processors({1: -1.0}, 1.3)

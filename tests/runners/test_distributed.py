@@ -111,7 +111,7 @@ with link.held():
 
 
 def refusal(ranks):
-    """All ranks fail, and one line says why."""
+    """Check that all ranks fail, and return the one line that says why."""
     said = "".join("".join(rank.communicate(timeout=60)) for rank in ranks)
     assert all(rank.returncode == 1 for rank in ranks)
     assert said.startswith("error: ") and said.count("\n") == 1

@@ -29,7 +29,7 @@ PROMPT = [5, 9, 2, 7, 7, 1, 30, 4, 11, 8, 3]
 
 @pytest.fixture
 def as_on_metal(monkeypatch):
-    """The two files that branch on Metal see it, and their kernels are played by plain MLX."""
+    """Make the two mlx-lm modules that branch on Metal take that branch, with MLX stand-ins."""
 
     class WithMetal:
         metal = SimpleNamespace(is_available=lambda: True)

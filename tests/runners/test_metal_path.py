@@ -1,4 +1,4 @@
-"""The code that a Mac runs, held to what matters there. These pass on MLX's CPU back end too."""
+"""Properties of the code that a Mac runs. These tests also pass on MLX's CPU back end."""
 
 import io
 import re

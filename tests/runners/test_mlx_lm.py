@@ -1,4 +1,4 @@
-"""What is particular to mlx-lm's models. test_caches.py holds them to all that our own does."""
+"""Behaviour that is specific to mlx-lm's models. test_caches.py covers what all models share."""
 
 import io
 import sys
@@ -50,7 +50,7 @@ def can_quantize(module, name):
 
 
 def falls_back(model, caplog):
-    """What it is left with, once that is known to be right, and to come with one note."""
+    """Return the fallback model, after checking that it is correct and logged one note."""
     ours = wrapped(model)
     assert generate(ours, PROMPT, 20, AutoDrafter(4)) == its_own_tokens(model, PROMPT, 20)
     assert len(caplog.records) == 1

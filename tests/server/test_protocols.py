@@ -182,9 +182,9 @@ def test_each_route_reports_a_full_context_in_its_own_format(chatml):
 
 
 def test_a_request_to_continue_a_stored_response_is_refused(chatml):
-    with clients(replying(chatml, "a b c"), chatml) as (client, _, _):
-        with pytest.raises(openai.BadRequestError, match="previous_response_id"):
-            client.responses.create(model="", input="a", previous_response_id="resp_1")
+    refusal = pytest.raises(openai.BadRequestError, match="previous_response_id")
+    with clients(replying(chatml, "a b c"), chatml) as (client, _, _), refusal:
+        client.responses.create(model="", input="a", previous_response_id="resp_1")
 
 
 def test_each_route_says_why_a_reply_stopped(chatml):

@@ -99,7 +99,7 @@ def test_an_open_address_without_a_key_and_a_taken_port_are_refused(refused, mon
 
 @pytest.fixture
 def gated(tokenizer, monkeypatch):
-    """A server whose model makes a pass only when it is let, and a list of the jobs submitted."""
+    """A server whose model waits for permission before each pass, and its submitted jobs."""
     gate, jobs, submit = threading.Semaphore(0), [], Engine.enqueue
     monkeypatch.setattr(Engine, "enqueue", lambda e, job: jobs.append(submit(e, job)) or job)
 

@@ -175,7 +175,7 @@ def random_trees(text, random):
 
 
 def generate(model, prompt, limit, drafter=None, sampler=None):
-    """With no drafter, this is plain decoding."""
+    """Return the reply's tokens. With no drafter, this is plain decoding."""
     return list(PromptLookupDecoder(model, drafter or Drafter(), sampler).generate(prompt, limit))
 
 
@@ -205,7 +205,7 @@ def finish(engine):
 
 
 def run_alone(engine, request):
-    """The reply, and its pieces."""
+    """Run one request, and return the reply and its streamed pieces."""
     pieces = []
     reply = engine.submit(request, pieces.append)
     finish(engine)

@@ -201,7 +201,7 @@ def wrapped(model):
 
 @cache
 def runner(family):
-    """Do not change it."""
+    """Return a shared runner for the family. Tests must not change it."""
     return wrapped(random_model(family)[0])
 
 
@@ -213,7 +213,7 @@ def its_own_tokens(model, prompt, n, **options):
 
 
 def write_folder(folder, family, **changes):
-    """With Mistral's tokenizer and chat template."""
+    """Write a model folder with Mistral's tokenizer and chat template."""
     model, config = random_model(family, vocab_size=32768, **changes)
     folder.mkdir(exist_ok=True)
     mx.save_safetensors(str(folder / "model"), dict(tree_flatten(model.parameters())))

@@ -85,7 +85,7 @@ def save(model, folder, tokenizer=V2, **options):
 
 
 def save_native(model, folder, npz=False, **extra):
-    """As Mistral publishes it; or with `npz`, as the old MLX example stored it."""
+    """Save in Mistral's own format or, with `npz`, in that of the old MLX example."""
     c, state = model.config, {k: v.numpy() for k, v in model.state_dict().items()}
     weights = {
         "tok_embeddings.weight": state["model.embed_tokens.weight"],

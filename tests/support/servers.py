@@ -73,7 +73,7 @@ def replying(tokenizer, *parts, **options):
 
 
 def chat(client, messages=HELLO, **options):
-    """The reply, once it is known to be valid, and the same streamed as whole."""
+    """Return the reply, after checking that it is valid and that streaming gives the same one."""
     create = client.chat.completions.create
     whole = ChatCompletion.model_validate(
         create(model="any", messages=messages, **options).to_dict()
