@@ -42,7 +42,7 @@ def test_a_common_spelling_is_understood(arguments, name, value):
         (["-p", "Hello", "there"], "put quotes"),
         (["-f", "a", __file__], "write --file before it"),
         (["serve"], "write --serve"),
-        (["Hi", "--chat-template", "x"], "mlx-lm's"),
+        (["Hi", "--chat-template", "x"], "an mlx-lm flag"),
         (["Hi", "--port", "8080"], "add --serve"),
         (["Hi", "--parallel", "4"], "add --serve or --batch"),
         (["--report", "--temp", "0"], "--report does not use --temp"),

@@ -151,7 +151,7 @@ def test_explain_shows_the_match_the_draft_and_the_verdict_on_stderr(recite):
     assert (
         "pass 1: a match of length 1, ending in ' one'\n"
         "  └ ✓' two'  ✓' three'  ' four'\n"
-        "  kept 2 of 3; the model corrects to ' seven'\n"
+        "  accepted 2 of 3; the model corrects to ' seven'\n"
     ) in result.err
     tree = recite("a b c a d e", "a d", "--explain", "--n-draft=4", "--no-prior").err
     assert re.search(r"├ ✓?' [bd]' \d+%.*\n  [├└] ✓?' [bd]' \d+%", tree)

@@ -33,7 +33,7 @@ def test_only_a_change_to_the_code_counts():
         assert old in source
         return model_code.digest_of(source.replace(old, new)) != model_code.digest_of(source)
 
-    assert not counts("# one kernel, and not two", "# my note")
+    assert not counts("# fuses two kernels into one", "# my note")
     assert not counts("Commit these rows", "Keep those rows")
     assert not counts("        L, H, D = keys.shape\n", "\n        L, H, D = (keys.shape)\n\n")
     assert not counts("\n", "\r\n")

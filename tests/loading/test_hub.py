@@ -160,10 +160,15 @@ def test_a_model_that_cannot_be_fetched_is_refused(refused, monkeypatch, error, 
     def fail(*_, **__):
         raise error
 
-    assert "not a valid repo id" in refused("main", "--model", "owner/a--b", "--prompt", "Hi")
     monkeypatch.setattr(huggingface_hub, "model_info", fail)
     assert cause in refused("main", "--model", "owner/name", "--prompt", "Hi")
-    assert "not found" in refused("main", "--model", "./absent", "--prompt", "Hi")
+
+
+@pytest.mark.parametrize(
+    "name, cause", [("owner/a--b", "valid repo id"), ("./absent", "not found")]
+)
+def test_a_name_that_is_neither_a_folder_nor_a_repo_is_refused(refused, name, cause):
+    assert cause in refused("main", "--model", name, "--prompt", "Hi")
 
 
 @pytest.mark.slow
