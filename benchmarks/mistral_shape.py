@@ -103,12 +103,17 @@ def _table(runs: dict[str, list[Run]], prompt_tokens: int) -> Table:
 
 
 def _chosen_replies(args: Namespace) -> list[Recording]:
-    replies = [reply for reply in read_replies(args.file) if len(reply.tokens) > 1]
+    replies = [reply for reply in read_replies(args.file) if len(reply.tokens) > 2]
     categories = sorted({reply.category for reply in replies})
     if args.category not in (None, *categories):
         raise pl.InputError(f"{args.file} has no {args.category}; use {', '.join(categories)}")
     chosen = [reply for reply in replies if args.category in (None, reply.category)]
-    return [Recording(r.prompt_ids, r.tokens[: args.max_tokens]) for r in chosen[: args.replies]]
+    # The final EOS is dropped, because llama-server fails if it accepts one as a guess under a
+    # grammar. All engines get the same tokens.
+    return [
+        Recording(reply.prompt_ids, reply.tokens[:-1][: args.max_tokens])
+        for reply in chosen[: args.replies]
+    ]
 
 
 def _parse(parser: Parser, arguments: list[str]) -> Namespace:
