@@ -7,7 +7,7 @@ from prompt_lookup.core.sampling import Constraint, Sampler
 from prompt_lookup.core.target import Cache, Target, checked_prompt
 from prompt_lookup.decoder import Drafter, Generation, PromptLookupDecoder, Step
 from prompt_lookup.extensions.ahead import AheadGeneration
-from prompt_lookup.extensions.last_cache import LastCache
+from prompt_lookup.extensions.last_cache import CachedText, LastCache
 
 _Item = TypeVar("_Item")
 
@@ -18,11 +18,13 @@ class ExtendedGeneration(AheadGeneration):
     last_cache: LastCache
 
     def run(self) -> Iterator[Step | None]:
+        # Offering `self` would form a reference cycle, which delays freeing the cache.
+        offer = CachedText(self.cache, self.tokens)
         for step in super().run():
-            self.last_cache.last = self
+            self.last_cache.last = offer
             yield step
             self.last_cache.last = None  # an error or Ctrl-C may now leave the cache half-written
-        self.last_cache.last = self
+        self.last_cache.last = offer
 
 
 class ExtendedDecoder(PromptLookupDecoder):

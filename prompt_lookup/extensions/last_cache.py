@@ -1,10 +1,10 @@
 """The KV cache that one reply of a decoder passes on to the next."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from prompt_lookup.core.caches import Checkpointed
 from prompt_lookup.core.target import Cache, common_prefix
-from prompt_lookup.decoder import Generation
 
 
 def cut_back(cache: Cache, tokens: list[int], prompt: list[int]) -> Cache:
@@ -14,9 +14,14 @@ def cut_back(cache: Cache, tokens: list[int], prompt: list[int]) -> Cache:
     return cache
 
 
+class CachedText(NamedTuple):
+    cache: Cache
+    tokens: list[int]  # the cache holds a prefix of these
+
+
 class LastCache:
     def __init__(self) -> None:
-        self.last: Generation | None = None  # None while a pass is changing its cache
+        self.last: CachedText | None = None  # None while a pass is changing its cache
         self.n_replies = 0
         # For a recurrent or sliding cache: the lengths at which later prompts may diverge.
         self.checkpoints: Sequence[int] = ()

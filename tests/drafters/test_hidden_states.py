@@ -48,7 +48,9 @@ def test_the_states_are_those_of_the_text_in_every_turn(backend):
         assert list(decoder.generate(prompt, 9)) == generate(model, prompt, 9)
         expected = to_numpy(model.hidden_states(drafter.tokens[:-1], model.make_cache()))
         np.testing.assert_allclose(drafter.hidden_states, expected, atol=1e-4)
-    assert decoder.last_cache.last.cached_tokens == 7
+    reused = []
+    list(decoder.steps([*PROMPT[:7], 2], 1, lambda reply: reused.append(reply.cached_tokens)))
+    assert reused == [7]
 
 
 def test_a_model_without_hidden_states_is_refused():
