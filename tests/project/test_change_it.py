@@ -50,7 +50,7 @@ def test_each_pass_is_printed(follow):
 @pytest.mark.slow
 def test_the_changed_rule_guesses_less_and_changes_no_token(follow):
     done = follow("Change the lookup rule")("--explain --logit-bias 1040=100")  # always " the"
-    first = re.search(r"a match of length 1,.*\n.*\n  kept \d+ of (\d+)", done.stderr)
+    first = re.search(r"a match of length 1,.*\n.*\n  accepted \d+ of (\d+)", done.stderr)
     assert first[1] == "3" and "The tokens are the same" in done.stderr
 
 
