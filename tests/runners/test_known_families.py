@@ -1,4 +1,7 @@
-"""Hooks are only for the families that are tested here. Any other keeps mlx-lm's own cache."""
+"""Only the mlx-lm model families that are tested here run with our cache hooks.
+
+Any other family keeps mlx-lm's own cache.
+"""
 
 import io
 import random
