@@ -44,13 +44,13 @@ def test_the_states_are_those_of_the_text_in_every_turn(backend):
     decoder = pl.PromptLookupDecoder(model, pl.Drafter())
     list(decoder.generate(PROMPT, 2))  # this leaves a cached prefix that has no states
     decoder.drafter = drafter
+    generations = []
     for prompt in (PROMPT, PROMPT[:7] + [1, 2, 3]):
-        assert list(decoder.generate(prompt, 9)) == generate(model, prompt, 9)
+        steps = decoder.steps(prompt, 9, on_wait=generations.append)
+        assert [token for step in steps for token in step.tokens] == generate(model, prompt, 9)
         expected = to_numpy(model.hidden_states(drafter.tokens[:-1], model.make_cache()))
         np.testing.assert_allclose(drafter.hidden_states, expected, atol=1e-4)
-    reused = []
-    list(decoder.steps([*PROMPT[:7], 2], 1, lambda reply: reused.append(reply.cached_tokens)))
-    assert reused == [7]
+    assert generations[-1].cached_tokens == 7
 
 
 def test_a_model_without_hidden_states_is_refused():
