@@ -107,7 +107,7 @@ def _draw(speeds: _Speeds, picture: Path) -> None:
 
 
 def _print(speeds: _Speeds) -> None:
-    table = [["clients", "server", "total tokens/s", "per client", "speed-up of the first row"]]
+    table = [["clients", "server", "total tokens/s", "per client", "our speed-up over this row"]]
     for name, n in sorted(speeds, key=lambda key: (key[1], key[0] != _OURS, key[0])):
         in_all, each = zip(*speeds[name, n], strict=True)
         over = [ours.in_all / its for ours, its in zip(speeds[_OURS, n], in_all, strict=True)]

@@ -38,7 +38,13 @@ def tracked():
     def make_model(backend):
         model = tiny(backend)
         make_cache = model.make_cache
-        model.make_cache = lambda: caches.add(cache := make_cache()) or cache
+
+        def make_tracked_cache():
+            cache = make_cache()
+            caches.add(cache)
+            return cache
+
+        model.make_cache = make_tracked_cache
         return model
 
     gc.disable()
@@ -49,7 +55,7 @@ def tracked():
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("name", [*DRAFTERS, "hidden states"])
 @pytest.mark.parametrize("is_abandoned", [False, True])
-def test_a_decoder_s_caches_are_freed_with_it(tracked, backend, name, is_abandoned):
+def test_caches_are_freed_with_their_decoder(tracked, backend, name, is_abandoned):
     make_model, caches = tracked
     drafter = DRAFTERS[name](make_model(backend)) if name in DRAFTERS else HiddenStateDrafter()
     tokens = PromptLookupDecoder(make_model(backend), drafter).generate(PROMPT, 9)
@@ -63,7 +69,7 @@ def test_a_decoder_s_caches_are_freed_with_it(tracked, backend, name, is_abandon
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("name", DRAFTERS)
-def test_an_engine_s_caches_are_freed_with_it_even_if_its_replies_are_kept(tracked, backend, name):
+def test_caches_are_freed_with_their_engine_even_if_the_replies_are_kept(tracked, backend, name):
     make_model, caches = tracked
     small = make_model(backend)
     prompts = [PROMPT, PROMPT[1:]]
