@@ -40,8 +40,12 @@ def failing(tmp_path):
         return model
 
     yield spoil
-    with suppress(RuntimeError):  # a stream keeps its error until it is synchronized
+    # A stream keeps its error until it is synchronized. The error can also reach the default
+    # stream, which waited for the read.
+    with suppress(RuntimeError):
         mx.synchronize(stream)
+    with suppress(RuntimeError):
+        mx.synchronize()
 
 
 @pytest.mark.parametrize("sampler", [Sampler(), Sampler(temp=1.0)])
