@@ -88,10 +88,10 @@ class Instruct:
         merged = [message for message in merged if message.role != "system"]
         if not merged or merged[0].role != "user":  # as mistral-common does
             merged.insert(0, Message("user", [""]))
-        users = [message for message in merged if message.role == "user"]
+        users = [i for i, message in enumerate(merged) if message.role == "user"]
         if system:
             host = users[0 if self._version == 1 else -1]
-            host.parts = [f"{system}\n\n{host.text}"]
+            merged[host] = Message("user", [f"{system}\n\n{merged[host].text}"])
         return merged
 
     def _lay_out(

@@ -9,7 +9,7 @@ from typing import Any
 from prompt_lookup.core.errors import InputError, reading
 
 Conversation = str | Sequence[str | Mapping[str, Any]]
-_ROLES = ("system", "user", "assistant", "tool")
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 @dataclass
@@ -45,12 +45,15 @@ def read_messages(
                 extras["tool_calls"] = [_read_call(call) for call in calls]
         content = "" if calls and turn.get("content") is None else turn.get("content")
         allowed = controls if turn["role"] == "assistant" else ()
-        messages.append(Message(turn["role"], _read_parts(content, allowed, i), extras))
+        role = "system" if turn["role"] == "developer" else turn["role"]  # OpenAI's newer name
+        messages.append(Message(role, _read_parts(content, allowed, i), extras))
     return messages
 
 
 def _read_parts(content: Any, controls: Collection[int], i: int) -> list[str | int]:
     given = content if isinstance(content, list | tuple) else [content]
+    if given and all(isinstance(x, Mapping) and isinstance(x.get("text"), str) for x in given):
+        return ["\n\n".join(part["text"] for part in given)]  # OpenAI's text parts
     if not all(isinstance(x, str) or (isinstance(x, int) and x in controls) for x in given):
         raise InputError(f"the content of message {i} is not text; give a string")
     return with_texts_joined(given)

@@ -14,7 +14,7 @@ from prompt_lookup.chat import order, vocabulary
 from prompt_lookup.chat.codecs import SentencePiece, TokenizerJSON
 from prompt_lookup.chat.formats import TAGGED, Brackets, ChatFormat, borrowed_format, own_format
 from prompt_lookup.chat.instruct import KNOWN_VERSIONS, Instruct
-from prompt_lookup.chat.messages import Conversation, read_messages
+from prompt_lookup.chat.messages import Conversation, Message, read_messages
 from prompt_lookup.chat.template import Template, read_templates
 from prompt_lookup.core.errors import ContextFullError, InputError, foreign_object_error, reading
 from prompt_lookup.system.files import matching, read_json
@@ -123,22 +123,18 @@ class Tokenizer:
         chat template, such as `enable_thinking`.
         """
         format = self.format_of_calls if tools else self.format
-        return self.encode_in_format(turns, system, tools, prefix, options or {}, format)
+        messages = read_messages(turns, system, self.codec.controls)
+        return self.encode_in_format(messages, tools, prefix, options or {}, format)
 
     def encode_in_format(
         self,
-        turns: Conversation,
-        system: str | None,
+        messages: list[Message],
         tools: Sequence[Mapping[str, Any]],
         prefix: str,
         options: Mapping[str, Any],
         format: ChatFormat | None,
     ) -> list[int]:
-        """Like `encode_chat`.
-
-        Without a `format`, the system prompt describes "tagged" tool calls.
-        """
-        messages = read_messages(turns, system, self.codec.controls)
+        """Encode messages. Without a `format`, the system prompt describes "tagged" tool calls."""
         if not format and (tools or any(m.calls or m.role == "tool" for m in messages)):
             messages = order.with_tools_as_text(messages, tools)
             tools = ()

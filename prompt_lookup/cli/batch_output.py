@@ -46,9 +46,10 @@ class Output:
         """Read the file without changing it, and refuse one that does not hold our results."""
         self._name = name
         self._path = Path(os.path.realpath(name))
-        query = given.query
         job = settings.model, settings.adapter_path, given.prompt, settings.system, settings.raw
-        options = query.json_schema, query.chat_template_kwargs, settings.prefill_response
+        off = {"enable_thinking": False, "thinking": False} if settings.no_thinking else {}
+        variables = {**(settings.chat_template_config or {}), **off}
+        options = given.query.json_schema, variables, settings.prefill_response
         self._job_of_version_1 = repr((*job, *options))
         self._job = b""
         self._max_tokens = settings.max_tokens

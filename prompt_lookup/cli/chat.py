@@ -10,7 +10,6 @@ from dataclasses import replace
 from functools import cache
 from importlib.util import find_spec
 
-from prompt_lookup.chat.prompts import Prompt
 from prompt_lookup.cli.command import run_idle_hooks
 from prompt_lookup.cli.conversation import Round, how_many_to_drop, messages_of
 from prompt_lookup.cli.inputs import Inputs, gather
@@ -22,6 +21,7 @@ from prompt_lookup.cli.texts import checked, read_files, read_lines, stdin
 from prompt_lookup.core.errors import ContextFullError, InputError
 from prompt_lookup.core.ranges import MAX_TOKENS
 from prompt_lookup.core.target import checked_prompt
+from prompt_lookup.engine.prompts import Prompt
 from prompt_lookup.system import signals
 
 _COMMANDS = {

@@ -1,14 +1,14 @@
 """The steps of main.py, for a chat or an edit, which repeats them for each reply."""
 
-from prompt_lookup.chat.prompts import Prompt
 from prompt_lookup.cli import from_flags
 from prompt_lookup.cli.inputs import Inputs, load_model
 from prompt_lookup.cli.results import print_results
 from prompt_lookup.cli.screen import Screen
 from prompt_lookup.cli.settings import ReplySettings
+from prompt_lookup.engine.prompts import Prompt, encode
 from prompt_lookup.engine.query import Query
 from prompt_lookup.engine.reply import Reply
-from prompt_lookup.engine.request import build_request, encode
+from prompt_lookup.engine.request import build_request
 from prompt_lookup.extensions.decoder import ExtendedDecoder
 
 

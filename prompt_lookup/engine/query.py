@@ -10,12 +10,15 @@ from numbers import Integral
 from typing import Any
 
 from prompt_lookup.chat.grammars.wrappers import schema_among
-from prompt_lookup.core.errors import SettingError
+from prompt_lookup.core.errors import InputError, SettingError
 from prompt_lookup.core.ranges import BIAS, LOGPROBS, SAMPLING, Range
 
 N_SEEDS = 2**63
 RANGES = {**SAMPLING, "max_tokens": Range(int, 1), "logprobs": LOGPROBS, "top_logprobs": LOGPROBS}
 _ALIASES = {"temperature": "temp", "max_completion_tokens": "max_tokens"}  # OpenAI's names
+_THINKING = ("enable_thinking", "thinking")
+_MOST_STOPS = 1000
+_LONGEST_STOP = 1000  # characters
 _TYPES: dict[str, tuple[Any, str]] = {
     "prompt": (str, "a string"),
     "messages": (list | tuple, 'a list of {"role": ..., "content": ...}'),
@@ -44,12 +47,22 @@ class Query:
     # What the reply must look like.
     json_schema: Any = None
     must_call: bool = False
+    only_tool: str | None = None  # if set, no other tool may be called
+    one_call: bool = False
     stop: Sequence[str] = ()
     max_tokens: int | None = None
     # How its tokens are chosen and scored.
     sampling: Mapping[str, float] = field(default_factory=dict)  # arguments for `Sampler`
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     logprobs: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.prompt is not None and not (self.prompt if self.raw else self.prompt.strip()):
+            raise InputError("the prompt is empty; give it some text")
+        if self.prefill_response and self.is_constrained:
+            raise InputError("a schema cannot continue the assistant's text; drop prefill_response")
+        if self.raw and self.needs_template:
+            raise InputError("messages, system and prefill_response need a chat template; drop raw")
 
     def updated(self, settings: Mapping[str, Any]) -> "Query":
         """Return a copy with these settings validated and applied. A null changes nothing."""
@@ -60,12 +73,13 @@ class Query:
         }
         sampling = {name: changes.pop(name) for name in SAMPLING if name in changes}
         changes["sampling"] = {**self.sampling, **sampling}
-        options = changes.get("chat_template_kwargs", {})
+        options = template_options(changes.get("chat_template_kwargs", {}))
         changes["chat_template_kwargs"] = {**self.chat_template_kwargs, **options}
         if changes.keys() & {"logprobs", "top_logprobs"}:
             n_top = changes.pop("top_logprobs", 0)
             wanted = changes.get("logprobs", True)
-            changes["logprobs"] = n_top or (None if wanted is False else _count(wanted))
+            count = 0 if wanted is True else None if wanted is False else wanted
+            changes["logprobs"] = n_top or count
         changes.pop("response_format", None)
         if (schema := schema_among(settings)) is not None:
             changes["json_schema"] = schema
@@ -76,9 +90,27 @@ class Query:
         """True if a grammar decides the whole answer."""
         return self.json_schema is not None or self.must_call
 
+    @property
+    def needs_template(self) -> bool:
+        return self.messages is not None or bool(self.system or self.prefill_response)
 
-def _count(logprobs: bool | int) -> int:
-    return 0 if logprobs is True else logprobs
+    @property
+    def callable_tools(self) -> dict[str, Any]:
+        """The parameters of each tool that the reply may call, by the tool's name."""
+        functions = (tool["function"] for tool in self.tools)
+        allowed = (each for each in functions if self.only_tool in (None, each["name"]))
+        return {each["name"]: each.get("parameters") for each in allowed}
+
+
+def template_options(options: Mapping[str, Any], *thinks: object) -> dict[str, Any]:
+    """Return the options with the thinking switch under both of the names that templates use.
+
+    `thinks` are a protocol's own fields for that switch. Thinking is off if any setting says so.
+    """
+    stated = [x for x in (*thinks, *map(options.get, _THINKING)) if isinstance(x, bool)]
+    if options.get("reasoning_effort") == "none":
+        stated.append(False)
+    return {**options, **dict.fromkeys(_THINKING if stated else (), all(stated))}
 
 
 def checked(key: str, value: Any) -> Any:
@@ -87,7 +119,10 @@ def checked(key: str, value: Any) -> Any:
     if name in _TYPES and not isinstance(value, _TYPES[name][0]):
         raise SettingError(key, f"{key} cannot be {value!r:.40}; use {_TYPES[name][1]}")
     if name == "stop":
-        return stop_strings(value)
+        value = stop_strings(value)
+        if len(value) > _MOST_STOPS or any(len(text) > _LONGEST_STOP for text in value):
+            most = f"{_MOST_STOPS:,} strings of {_LONGEST_STOP:,} characters"
+            raise SettingError(key, f"stop takes at most {most}; give fewer or shorter ones")
     if name == "logit_bias":
         return _logit_bias(value)
     if name not in RANGES or (name == "logprobs" and isinstance(value, bool)):

@@ -1,18 +1,18 @@
 """A `Request` is a `Query` that has been encoded for one model, and is ready to be decoded."""
 
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from prompt_lookup.chat.prompts import Prompt, chat_prompt, raw_prompt
 from prompt_lookup.chat.replies.constraint import constraint_for
 from prompt_lookup.chat.replies.reply_format import ReplyFormat
 from prompt_lookup.chat.tokenizer import Tokenizer
-from prompt_lookup.core.errors import InputError, SettingError
+from prompt_lookup.core.errors import SettingError
 from prompt_lookup.core.ranges import MAX_TOKENS
 from prompt_lookup.core.sampling import Constraint, Sampler
 from prompt_lookup.core.target import Target, checked_prompt
+from prompt_lookup.engine.prompts import Prompt, encode
 from prompt_lookup.engine.query import N_SEEDS, Query
 
 _BANNED = -1e9  # a bias that no logit can overcome
@@ -65,66 +65,11 @@ def build_request(
         ids,
         query.max_tokens or MAX_TOKENS,
         Sampler(**sampling, bias=tuple(bias.items()), prompt_length=len(ids)),
-        query.stop,
+        # When a grammar constrains the whole answer, a stop string could only cut a call short.
+        () if query.tools and query.is_constrained else query.stop,
         logprobs=query.logprobs,
         continues=prompt.continues,
         reply_format=prompt.reply_format,
         checkpoints=prompt.checkpoints,
     )
     return request if defer_grammar else request.with_grammar(query, tokenizer)
-
-
-def encode(query: Query, model: Target, tokenizer: Tokenizer) -> Prompt:
-    """Encode the query's text, in the chat template unless it is raw or the model has none."""
-    if (query.prompt is None) == (query.messages is None):
-        raise InputError("give either a prompt or messages")
-    if query.prompt is not None and not (query.prompt if query.raw else query.prompt.strip()):
-        raise InputError("the prompt is empty; give it some text")
-    if query.prefill_response and query.is_constrained:
-        raise InputError("a schema cannot continue the assistant's text; drop prefill_response")
-    needs_template = query.prompt is None or query.system or query.prefill_response
-    if needs_template and query.raw:
-        raise InputError("messages, system and prefill_response need the chat template; drop raw")
-    text = followed_by(query.prompt or "", query.instruction)
-    if query.raw or not (needs_template or tokenizer.has_chat_template):
-        return raw_prompt(model, tokenizer, text)
-    return chat_prompt(
-        model,
-        tokenizer,
-        text if query.messages is None else _turns(query.messages, query.instruction),
-        query.system,
-        tools=query.tools,
-        prefix=query.prefill_response,
-        options=query.chat_template_kwargs,
-        holds_calls=bool(query.tools) and query.is_constrained,
-    )
-
-
-def followed_by(text: str, instruction: str) -> str:
-    return f"{text.rstrip()}\n\n{instruction}" if instruction else text
-
-
-def _turns(messages: Sequence[Any], instruction: str) -> list[Any]:
-    turns = [*map(_simplified, messages)]
-    if not (turns and instruction):
-        return turns
-    last = turns[-1]
-    if isinstance(last, str) and len(turns) % 2:
-        last = {"role": "user", "content": last}
-    is_from_user = isinstance(last, dict) and last.get("role") == "user"
-    if is_from_user and isinstance(last.get("content"), str):
-        return [*turns[:-1], last | {"content": followed_by(last["content"], instruction)}]
-    return [*turns, {"role": "user", "content": instruction}]
-
-
-def _simplified(turn: Any) -> Any:
-    """OpenAI's messages may have the role "developer", and may split their text into parts."""
-    if not isinstance(turn, Mapping):
-        return turn
-    turn = {**turn, "role": "system"} if turn.get("role") == "developer" else dict(turn)
-    parts = turn.get("content")
-    if parts and isinstance(parts, list):
-        texts = [part.get("text") if isinstance(part, Mapping) else None for part in parts]
-        if all(isinstance(text, str) for text in texts):
-            turn["content"] = "\n\n".join(map(str, texts))
-    return turn

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple
 
-from prompt_lookup.chat.prompts import reply_format_after
 from prompt_lookup.chat.replies.reply_format import ReplyFormat
 from prompt_lookup.chat.tokenizer import Tokenizer, check_tokenizer
 from prompt_lookup.core.sampling import Constraint, MayBeJson
@@ -13,6 +12,7 @@ from prompt_lookup.core.target import checked_prompt
 from prompt_lookup.decoder import Generation, Step
 from prompt_lookup.engine.answer_mask import AnswerMask
 from prompt_lookup.engine.logprobs import Scored
+from prompt_lookup.engine.prompts import reply_format_after
 from prompt_lookup.engine.query import stop_strings
 from prompt_lookup.extensions.decoder import ExtendedDecoder
 
@@ -191,15 +191,10 @@ class _TextStream:
         texts = {x: whole if x in self._count_anywhere else self._answer for x in self._stops}
         found = {stop: text.index(stop) for stop, text in texts.items() if stop in text}
         self.stopped = min(found, key=found.__getitem__, default=None)
-        ends = list(found.values())
-        if not ends and not final:  # hold back what may turn out to begin a stop string
-            ends = [
-                i
-                for x, text in texts.items()
-                for i in range(len(text) + 1)
-                if x.startswith(text[i:])
-            ]
-        room = min(ends, default=len(whole))
+        room = min(found.values(), default=len(whole))
+        if not found and not final:  # hold back what may turn out to begin a stop string
+            starts = (i for i in range(room) for x in texts if x.startswith(texts[x][i:]))
+            room = next(starts, room)
         ready = []
         while self._held and len(self._held[0].text) <= room:
             ready.append(self._held.pop(0))

@@ -123,7 +123,7 @@ class _Api:
                     log.refused(request, refusal)
                     return _stream(exchange.failing(refusal))
                 raise
-        if plan.has_tools or plan.query.json_schema is not None:
+        if plan.query.tools or plan.query.json_schema is not None:
             async with self._turn(self._compiling, request):
                 await asyncio.to_thread(planner.add_grammar, plan)
         answer = Answer(plan, asyncio.get_running_loop())

@@ -8,7 +8,7 @@ from prompt_lookup import InputError
 from prompt_lookup.chat.messages import as_json
 from prompt_lookup.server.bodies import ChatBody, Json, Turn
 
-_KEPT = {"name", "reasoning_content", "tool_call_id"}
+_KEPT = {"role", "name", "reasoning_content", "tool_call_id"}
 _TEXT_KEYS = {
     "text",
     "refusal",
@@ -46,9 +46,8 @@ def messages_of(request: ChatBody) -> tuple[list[Json], str]:
     turns = [*system, *request.messages]
     for message in turns:
         plain = message.model_dump(include=_KEPT, exclude_none=True)
-        plain["role"] = "system" if message.role == "developer" else message.role
         plain["content"] = _text_of(message.content)
-        if plain["role"] == "system":
+        if message.role in ("system", "developer"):
             plain["content"] = _BILLING.sub("", plain["content"])
             if message.content and not plain["content"] and len(turns) > 1:
                 continue

@@ -1,4 +1,4 @@
-"""Turn the body of an HTTP request into a `Request`. All validation happens here."""
+"""Describe the body of an HTTP request as a `Query`, and build its `Request`."""
 
 import re
 from collections.abc import Iterator
@@ -13,12 +13,12 @@ from prompt_lookup.chat.infill import (
     with_control_tokens,
 )
 from prompt_lookup.chat.lengths import all_text, check_length
-from prompt_lookup.chat.prompts import Prompt
 from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.core.errors import ContextFullError, InputError, SettingError
 from prompt_lookup.core.target import Target
-from prompt_lookup.engine.query import Query, stop_strings
-from prompt_lookup.engine.request import Request, build_request, encode, followed_by
+from prompt_lookup.engine.prompts import Prompt, encode, followed_by
+from prompt_lookup.engine.query import Query, stop_strings, template_options
+from prompt_lookup.engine.request import Request, build_request
 from prompt_lookup.server import history, raw_body
 from prompt_lookup.server.bodies import (
     SETTING_FIELDS,
@@ -29,8 +29,6 @@ from prompt_lookup.server.bodies import (
     TextBody,
 )
 
-_MOST_STOPS = 16
-_LONGEST_STOP = 256
 _MOST_TOOLS = 1000
 
 
@@ -45,10 +43,6 @@ class Plan:
     only_reads: bool = False  # the client wants the prompt in the cache, and no reply
     is_truncated: bool = False  # some of an editor's extra context did not fit
     remarks: list[str] = field(default_factory=list)  # for the log
-
-    @property
-    def has_tools(self) -> bool:
-        return bool(self.request.reply_format and self.request.reply_format.tools)
 
 
 @contextmanager
@@ -104,29 +98,28 @@ class Planner:
         """Return the defaults, updated with the settings that all routes share."""
         settings = body.model_dump(include=SETTING_FIELDS)
         with _blaming("response_format"):
-            stop = [*stop_strings(settings.get("stop") or ()), *(body.stop_sequences or ())]
-            if len(stop) > _MOST_STOPS or any(len(text) > _LONGEST_STOP for text in stop):
-                most = f"{_MOST_STOPS} strings of {_LONGEST_STOP} characters"
-                raise Refusal(f"stop: it takes at most {most}; send fewer or shorter ones", "stop")
             if body.stop_sequences is not None:
-                settings["stop"] = stop
+                settings["stop"] = [*stop_strings(settings.get("stop") or ()), *body.stop_sequences]
             return self.defaults.updated(settings)
 
     def _chat_query(self, body: ChatBody) -> Query:
         query = self._query(body)
         if query.instruction:  # the instruction will be the last turn
             body.continue_final_message = False
+        choice = body.tool_choice
+        named = None if choice is None or isinstance(choice, str) else choice.function.name
         with _blaming("messages"):
             messages, prefix = history.messages_of(body)
-            query = query.updated({"chat_template_kwargs": _template_options(body)})
-        return replace(
-            query,
-            messages=messages,
-            system=None if body.system else query.system,
-            prefill_response=prefix or query.prefill_response,
-            tools=history.tools_of(body),
-            must_call=body.tool_choice not in (None, "auto", "none"),
-        )
+            return replace(
+                query.updated({"chat_template_kwargs": _template_options(body)}),
+                messages=messages,
+                system=None if body.system else query.system,
+                prefill_response=prefix or query.prefill_response,
+                tools=history.tools_of(body),
+                must_call=bool(named) or choice == "required",
+                only_tool=named,
+                one_call=bool(named) or body.parallel_tool_calls is False,
+            )
 
     def plan(self, body: Body) -> Plan:
         if isinstance(body, ChatBody):
@@ -142,27 +135,16 @@ class Planner:
         return self._infill(body)
 
     def _chat(self, body: ChatBody) -> Plan:
-        choice = body.tool_choice
-        named = None if choice is None or isinstance(choice, str) else choice.function.name
-        offered = [] if choice == "none" else body.tools or []
-        functions = [tool.function for tool in offered if named in (None, tool.function.name)]
-        if (named or choice == "required") and not functions:
+        query = self._chat_query(body)
+        if query.must_call and not query.callable_tools:
             raise Refusal("tool_choice asks for a tool that is not in tools; add it", "tool_choice")
-        if len(functions) > _MOST_TOOLS:
+        if len(query.callable_tools) > _MOST_TOOLS:
             raise Refusal(f"tools: there are over {_MOST_TOOLS}; send fewer", "tools")
         with _blaming("messages"):
-            plan = self._plan(body, self._chat_query(body))
+            plan = self._plan(body, query)
         plan.only_reads = body.only_reads is True
         if n_parts := history.n_left_out(body):
             plan.remarks.append(f"parts with no text, such as pictures, left out: {n_parts}")
-        if functions:
-            tools = {function.name: function.parameters for function in functions}
-            one_call = bool(named) or body.parallel_tool_calls is False
-            assert plan.request.reply_format
-            reply_format = replace(plan.request.reply_format, tools=tools, one_call=one_call)
-            # When a grammar constrains the whole answer, a stop string could only cut a call short.
-            stop = () if plan.query.is_constrained else plan.request.stop
-            plan.request = replace(plan.request, reply_format=reply_format, stop=stop)
         return plan
 
     def add_grammar(self, plan: Plan) -> None:
@@ -170,7 +152,7 @@ class Planner:
 
         This can be slow, so it is a separate step, off the engine's thread.
         """
-        with _blaming("tools" if plan.has_tools else "response_format"):
+        with _blaming("tools" if plan.query.tools else "response_format"):
             plan.request = plan.request.with_grammar(plan.query, self._tokenizer)
             if plan.request.grammar:
                 plan.request.grammar.start(self._model)
@@ -250,21 +232,12 @@ class Planner:
         return prediction
 
 
-def _template_options(request: ChatBody) -> dict[str, Any]:
-    """Return the chat template's options, with every thinking setting under the names that
-    templates use.
-    """
-    options = dict(request.chat_template_kwargs or {})
-    reasoning = request.reasoning or {}
-    thinking = request.thinking
-    if effort := request.reasoning_effort or reasoning.get("effort"):
+def _template_options(body: ChatBody) -> dict[str, Any]:
+    """Return the chat template's options, including the protocols' own fields for thinking."""
+    options = dict(body.chat_template_kwargs or {})
+    reasoning = body.reasoning or {}
+    if effort := body.reasoning_effort or reasoning.get("effort"):
         options["reasoning_effort"] = effort
-    wishes = [options.get("enable_thinking"), options.get("thinking"), request.enable_thinking]
-    wishes += [thinking.get("type") != "disabled" if isinstance(thinking, dict) else thinking]
-    wishes += [
-        reasoning.get("enabled"),
-        False if options.get("reasoning_effort") == "none" else None,
-    ]
-    if stated := [wish for wish in wishes if isinstance(wish, bool)]:
-        options["enable_thinking"] = options["thinking"] = all(stated)
-    return options
+    thinking = body.thinking
+    thinks = thinking.get("type") != "disabled" if isinstance(thinking, dict) else thinking
+    return template_options(options, thinks, body.enable_thinking, reasoning.get("enabled"))

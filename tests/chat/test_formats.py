@@ -12,10 +12,11 @@ import prompt_lookup as pl
 from dialects import BORROWED, DIALECTS, Actor, tokenizer_for
 from fakes import Guessing
 from prompt_lookup.chat.formats import nearest_effort
-from prompt_lookup.chat.prompts import chat_prompt
 from prompt_lookup.chat.replies.events import Arguments, Call, End, Text, Thought
 from prompt_lookup.chat.replies.reply_format import ReplyFormat
 from prompt_lookup.chat.replies.splitter import Splitter
+from prompt_lookup.engine.prompts import encode
+from prompt_lookup.engine.query import Query
 from servers import HELLO, chat, quickly_made, serving
 
 TEXT, NUMBER = {"type": "string"}, {"type": "integer"}
@@ -176,7 +177,7 @@ def test_the_events_do_not_depend_on_where_the_text_is_cut(name, tmp_path):
     """Explore random ways to cut a reply with a thought and a tool call into streamed pieces."""
     dialect, draw = DIALECTS[name], random.Random(0)
     tokenizer = tokenizer_for(dialect, tmp_path)
-    reading = chat_prompt(Actor(tokenizer), tokenizer, "Hi").reply_format
+    reading = encode(Query("Hi"), Actor(tokenizer), tokenizer).reply_format
     reading = ReplyFormat(reading.format, reading.open_thought, tools={"read": SCHEMA})
     text = dialect.thought.format("a < b") + dialect.call("read", ARGUMENTS)
     for _ in range(20):

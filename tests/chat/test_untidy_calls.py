@@ -13,11 +13,12 @@ from dialects import DIALECTS, Actor, bare, tokenizer_for
 from prompt_lookup import Tokenizer
 from prompt_lookup.chat.formats import CHANNELS, XML
 from prompt_lookup.chat.infill import after_snippets, encode_infill
-from prompt_lookup.chat.prompts import chat_prompt
 from prompt_lookup.chat.replies.constraint import constraint_for
 from prompt_lookup.chat.replies.events import Arguments, Call, End, Text
 from prompt_lookup.chat.replies.reply_format import ReplyFormat
 from prompt_lookup.chat.replies.splitter import Splitter, thought_and_answer
+from prompt_lookup.engine.prompts import encode
+from prompt_lookup.engine.query import Query
 
 WORDS = ["path", "n", "a_b"]
 KEYS = [*WORDS, "due date", "src/a.py", "été", "x-id", "http://a.test/b", "C:\\tmp", "$top", "a,b"]
@@ -169,7 +170,7 @@ def is_let_through(tokenizer, reply_format, text, must_call):
 def test_random_arguments_and_white_space_come_back_as_they_went_in(name, tmp_path):
     """Explore random arguments, schemas and spacing, which the parser and grammar must accept."""
     tokenizer, draw = tokenizer_for(DIALECTS[name], tmp_path), random.Random(0)
-    begun = chat_prompt(Actor(tokenizer), tokenizer, "Hi").reply_format
+    begun = encode(Query("Hi"), Actor(tokenizer), tokenizer).reply_format
     for i in range(ROUNDS):
         arguments, schema = object_and_schema(draw, KEYS, is_vague=i % 3 == 0)
         reply_format = replace(begun, tools={"f": schema})

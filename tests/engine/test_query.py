@@ -6,6 +6,7 @@ from operator import attrgetter
 import pytest
 
 import prompt_lookup as pl
+from prompt_lookup.chat.messages import read_messages
 from prompt_lookup.engine import reply
 from servers import HELLO, serving
 
@@ -33,6 +34,8 @@ CASES = [
     ({"max_tokens": 0.5}, "", REFUSED),
     ({"stop": [""]}, "stop", ()),
     ({"stop": ["x"]}, "stop", ("x",)),
+    ({"stop": ["x" * 1000] * 17}, "stop", ("x" * 1000,) * 17),
+    ({"stop": ["x" * 1001]}, "", REFUSED),
     ({"json_schema": {"enum": [1]}, "stop": ["x"]}, "has_schema", True),
     ({"json_schema": {"typo": 1}}, "", REFUSED),
 ]
@@ -64,7 +67,7 @@ def front_ends(command, say, tokenizer, monkeypatch):
         for name, value in settings.items():
             for each in value if isinstance(value, list) else [value]:
                 text = each if isinstance(each, str) else json.dumps(each)
-                yield f"--{name.replace('_', '-')}={text}"
+                yield f"--{name.replace('_kwargs', '_config').replace('_', '-')}={text}"
 
     def batch(line):
         command("main", "--batch", "-", stdin=json.dumps(line).encode())
@@ -120,3 +123,28 @@ def test_every_spelling_of_logprobs_has_one_meaning(front_ends):
     for settings, expected in LOGPROB_CASES:
         for name in ("line", "OpenAI line", "generate_many", "chat/completions", "completions"):
             assert front_ends[name](settings)[0].logprobs == expected, (name, settings)
+
+
+@pytest.mark.parametrize(
+    "options", [{"enable_thinking": False}, {"thinking": False}, {"reasoning_effort": "none"}]
+)
+def test_every_spelling_of_the_thinking_switch_reaches_the_template(
+    front_ends, monkeypatch, options
+):
+    seen, encode = [], pl.Tokenizer.encode_in_format
+
+    def noting(self, messages, tools, prefix, options, format):
+        seen.append(options)
+        return encode(self, messages, tools, prefix, options, format)
+
+    monkeypatch.setattr(pl.Tokenizer, "encode_in_format", noting)
+    for name in front_ends.keys() - {"completions"}:
+        assert front_ends[name]({"chat_template_kwargs": options}), name
+        assert seen.pop() == options | {"enable_thinking": False, "thinking": False}, name
+
+
+def test_encoding_does_not_change_the_messages(tokenizer):
+    """They are encoded again to find checkpoints, so a merged system prompt must not stay."""
+    messages = read_messages(HELLO, "Be kind.", ())
+    tokenizer.encode_in_format(messages, (), "", {}, tokenizer.format)
+    assert [message.text for message in messages] == ["Be kind.", "Hello"]

@@ -120,7 +120,7 @@ def test_defaults_and_harmless_fields_pass(client):
         "temperature": "hot",
         "top_p": 2,
         "max_tokens": 0,
-        "stop": ["a"] * 17,
+        "stop": ["a"] * 1001,
         "tool_choice": "required",
         "response_format": {
             "type": "json_schema",

@@ -1,4 +1,4 @@
-"""Encode a user's text as a prompt."""
+"""Encode a query's text or messages as a prompt."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 
 from prompt_lookup.chat.formats import TAGGED
 from prompt_lookup.chat.lengths import check_length
+from prompt_lookup.chat.messages import Message, read_messages
 from prompt_lookup.chat.replies.reply_format import ReplyFormat
 from prompt_lookup.chat.tokenizer import Tokenizer
-from prompt_lookup.core.errors import ContextFullError
+from prompt_lookup.core.errors import ContextFullError, InputError
 from prompt_lookup.core.runner import Runner
 from prompt_lookup.core.target import Target, common_prefix
+from prompt_lookup.engine.query import Query
 
-_ANOTHER_TURN = {"role": "user", "content": "\N{SNOWMAN}"}
+_ANOTHER_TURN = Message("user", ["\N{SNOWMAN}"])
 _SHORTEST_SHARED = 64  # tokens; a shorter system prompt is not worth a checkpoint
 
 
@@ -25,54 +27,56 @@ class Prompt(NamedTuple):
     continues: bool = False  # the reply continues the prompt's text, so a leading space matters
 
 
-def raw_prompt(model: Target, tokenizer: Tokenizer, text: str) -> Prompt:
-    check_length(model, tokenizer, text)
-    return Prompt(tokenizer.encode(text), continues=True)
-
-
-def chat_prompt(
-    model: Target,
-    tokenizer: Tokenizer,
-    turns: str | Sequence[Any],
-    system: str | None = None,
-    *,
-    tools: Sequence[Mapping[str, Any]] = (),
-    prefix: str = "",
-    options: Mapping[str, Any] | None = None,
-    holds_calls: bool = False,
-) -> Prompt:
-    """Encode a conversation. The arguments are those of `Tokenizer.encode_chat`.
-
-    With `holds_calls`, a model whose own call format we cannot enforce is told to use one that we
-    can.
-    """
+def encode(query: Query, model: Target, tokenizer: Tokenizer) -> Prompt:
+    """Encode the query's text, in the chat template unless it is raw or the model has none."""
+    if (query.prompt is None) == (query.messages is None):
+        raise InputError("give either a prompt or messages")
     context = model.args.max_position_embeddings
-    if not isinstance(turns, str) and len(turns) >= context:
+    turns = query.messages or ([] if query.prompt is None else [query.prompt])
+    if len(turns) >= context:
         raise ContextFullError(f"over {len(turns):,}", context)
-    check_length(model, tokenizer, _without_old_thoughts(turns), system, tools, prefix, options)
-    options = dict(options or {})
-    format = tokenizer.format_of_calls if tools else tokenizer.format
-    if holds_calls and format and format.parser:
-        format = None
-    ids = tokenizer.encode_in_format(turns, system, tools, prefix, options, format)
+    others = query.instruction, query.system, query.tools, query.prefill_response
+    check_length(model, tokenizer, _without_old_thoughts(turns), others, query.chat_template_kwargs)
+
+    messages = read_messages(turns, query.system, tokenizer.codec.controls)
+    if query.instruction and messages[-1].role == "user":
+        messages[-1].parts = [followed_by(messages[-1].text, query.instruction)]
+    elif query.instruction:
+        messages.append(Message("user", [query.instruction]))
+    if query.raw or not (query.needs_template or tokenizer.has_chat_template):
+        return Prompt(tokenizer.encode(messages[0].text), continues=True)
+    return _in_template(query, messages, Runner.of(model), tokenizer)
+
+
+def followed_by(text: str, instruction: str) -> str:
+    return f"{text.rstrip()}\n\n{instruction}" if instruction else text
+
+
+def _in_template(
+    query: Query, messages: list[Message], model: Runner, tokenizer: Tokenizer
+) -> Prompt:
+    prefix = query.prefill_response
+    options = query.chat_template_kwargs
+    format = tokenizer.format_of_calls if query.tools else tokenizer.format
+    if query.tools and query.is_constrained and format and format.parser:
+        format = None  # we cannot enforce this format, so the model is told to use one that we can
+    ids = tokenizer.encode_in_format(messages, query.tools, prefix, options, format)
     reply_format = ReplyFormat(format or TAGGED, in_answer=bool(prefix))
+    if query.tools:
+        reply_format = replace(reply_format, tools=query.callable_tools, one_call=query.one_call)
     prompt = _with_thought_settled(tokenizer, ids, reply_format, options.get("enable_thinking"))
     prompt = prompt._replace(continues=bool(prefix))
-    if not Runner.of(model).traits.needs_checkpoints:
+    if not model.traits.needs_checkpoints:
         return prompt
-
-    def shared_with(other: list[Any]) -> int:
-        return common_prefix(
-            ids, tokenizer.encode_in_format(other, system, tools, "", options, format)
-        )
 
     # To find where the system prompt and tools end, compare with another conversation that shares
     # them.
-    roles = [] if isinstance(turns, str) else [*map(_role, turns)]
-    opening = next((i for i, role in enumerate(roles) if role != "system"), 0)
-    places = [shared_with([*turns[:opening], _ANOTHER_TURN])]
-    if "tool" in roles[-1:]:  # the next user turn may drop the thoughts since the previous one
-        places.append(shared_with([*turns, {"role": "assistant", "content": "."}, _ANOTHER_TURN]))
+    opening = next((i for i, message in enumerate(messages) if message.role != "system"), 0)
+    others = [[*messages[:opening], _ANOTHER_TURN]]
+    if messages[-1].role == "tool":  # the next user turn may drop the thoughts since the last one
+        others.append([*messages, Message("assistant", ["."]), _ANOTHER_TURN])
+    encoded = (tokenizer.encode_in_format(x, query.tools, "", options, format) for x in others)
+    places = [common_prefix(ids, other) for other in encoded]
     return prompt._replace(checkpoints=tuple(n for n in places if _SHORTEST_SHARED <= n < len(ids)))
 
 
@@ -112,10 +116,8 @@ def _with_thought_settled(
     return Prompt(ids, (), reply_format, tuple(vocabulary[x] for x in openings if x in vocabulary))
 
 
-def _without_old_thoughts(turns: Any) -> Any:
+def _without_old_thoughts(turns: Sequence[Any]) -> list[Any]:
     """Remove the thoughts before the last user message, as most chat templates do."""
-    if isinstance(turns, str):
-        return turns
     users = [i for i, turn in enumerate(turns) if _role(turn) == "user"]
     return [
         {**turn, "reasoning_content": ""} if users and i < users[-1] and _role(turn) else turn
