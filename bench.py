@@ -12,7 +12,7 @@ import prompt_lookup as pl
 from benchmarks.tables import curve_table, details, run_table, table_of
 from prompt_lookup.cli.command import Parser, command, ranged
 from prompt_lookup.cli.flags import add_flags
-from prompt_lookup.cli.settings import DraftingFlags, ModelFlags
+from prompt_lookup.cli.settings import ModelSettings, SpeedFlags
 from prompt_lookup.cli.tables import Table, print_table
 from prompt_lookup.core.errors import InputError
 from prompt_lookup.core.ranges import SAMPLING, Range
@@ -105,7 +105,7 @@ def _parse() -> Namespace:
     )
     add("--drafter", dest="drafters", action="append", metavar="D", help="as main.py's; repeatable")
     add("--drafters", action="extend", nargs="+", metavar="D", help="several at once")
-    add_flags(replay, DraftingFlags, *_DRAFTING)
+    add_flags(replay, "drafting", SpeedFlags, *_DRAFTING)
     sizes = ranged(Range(int, 0, 256))
     add("--sizes", type=sizes, nargs="+", metavar="N", help="try each as --n-draft")
     ngram = ranged(Range(int, 1, 32))
@@ -138,7 +138,7 @@ def _parse() -> Namespace:
     add("--repeats", type=positive, default=1, metavar="N", help="default: 1")
     usual = ["auto", "lookup", "ngram"]
     add("--drafters", nargs="*", default=usual, metavar="D", help=f"default: {' '.join(usual)}")
-    add_flags(run, DraftingFlags, *_DRAFTING)
+    add_flags(run, "drafting", SpeedFlags, *_DRAFTING)
     add("--temp", type=ranged(SAMPLING["temp"]), default=0.0, metavar="T", help="default: 0")
     add("--seed", type=ranged(SAMPLING["seed"]), default=0, metavar="N", help="default: 0")
     add(
@@ -163,7 +163,7 @@ def _parse() -> Namespace:
         )
         subparser.set_defaults(function=function)
     for subparser in (run, costs):
-        add_flags(subparser, ModelFlags, "model", "dtype", "pure_mlx")
+        add_flags(subparser, "model", ModelSettings, "model", "dtype", "pure_mlx")
     for name, text in _OTHERS.items():
         commands.add_parser(name, help=text)
     return parser.parse_args()

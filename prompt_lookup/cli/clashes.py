@@ -5,48 +5,41 @@ from typing import Any
 
 from prompt_lookup.cli.settings import flag_name
 
-# Each flag on the left needs one of those on the right.
+# Each flag on the left needs one of those on the right. FILE.py:CLASS is a user's own drafter.
 _NEEDS = {
-    "edit": "prompt",
-    "check": "write",
-    "check_timeout": "check",
-    "logprobs": "json batch",
-    "prompt_cache_size": "prompt_cache",
+    "--edit": ["--prompt"],
+    "--check": ["--write"],
+    "--check-timeout": ["--check"],
+    "--logprobs": ["--json", "--batch"],
+    "--prompt-cache-size": ["--prompt-cache"],
+    "--remember": ["--drafter auto"],
+    "--draft-model": ["--drafter auto", "--drafter model"],
+    "--short-tail": ["--drafter lookup", "--drafter FILE.py:CLASS"],
+    "--most-recent": ["--drafter lookup", "--drafter FILE.py:CLASS"],
 }
 # Each entry is a flag, the reason why it excludes other flags, and those flags.
 _EXCLUDES = [
-    ("raw", "uses no chat template", "system no_thinking chat_template_config prefill_response"),
-    ("json_schema", "decides how the reply begins", "prefill_response"),
-    ("distributed", "splits each cache, which then cannot be stored", "prompt_cache"),
-    ("distributed", "needs an adapter merged in, as by mlx_lm.fuse", "adapter_path"),
+    ("--raw", "uses no chat template", ["--system", "--prefill-response"]),
+    ("--raw", "uses no chat template", ["--no-thinking", "--chat-template-config"]),
+    ("--json-schema", "decides how the reply begins", ["--prefill-response"]),
+    ("--drafter model", "looks nothing up", ["--draft-from", "--ngram-max", "--ngram-min"]),
+    ("--distributed", "splits each cache, which then cannot be stored", ["--prompt-cache"]),
+    ("--distributed", "needs an adapter merged in, as by mlx_lm.fuse", ["--adapter-path"]),
 ]
-# The drafters that each flag works with. FILE.py:CLASS stands for a user's own drafter.
-_DRAFTERS = {
-    "draft_model": "auto model",
-    "remember": "auto",
-    "draft_from ngram_max ngram_min": "auto lookup ngram none FILE.py:CLASS",
-    "short_tail most_recent": "lookup FILE.py:CLASS",
-}
 
 
 def first_clash(mode: str, given: Mapping[str, Any]) -> str | None:
     """Return the first problem with the flags that were given, if there is one."""
-
-    def among(names: str) -> str:
-        return ", ".join(flag_name(name) for name in names.split() if name in given)
-
-    for name, reason, others in _EXCLUDES:
-        if among(name) and among(others):
-            return f"{among(name)} {reason}: drop {among(others)}"
-    for name, needed in _NEEDS.items():
-        if among(name) and not among(needed):
-            return f"add {' or '.join(map(flag_name, needed.split()))}, or drop {among(name)}"
     drafter = given.get("drafter", "auto")
     drafter = "FILE.py:CLASS" if ".py:" in drafter else drafter
-    for names, drafters in _DRAFTERS.items():
-        if among(names) and drafter not in drafters.split():
-            return f"use --drafter {' or '.join(drafters.split())}, or drop {among(names)}"
-    if mode == "prompt" and not among("prompt file"):
+    flags = {*map(flag_name, given), f"--drafter {drafter}"}
+    for flag, reason, excluded in _EXCLUDES:
+        if flag in flags and (found := flags.intersection(excluded)):
+            return f"{flag} {reason}: drop {', '.join(sorted(found))}"
+    for flag, needed in _NEEDS.items():
+        if flag in flags and flags.isdisjoint(needed):
+            return f"add {' or '.join(needed)}, or drop {flag}"
+    if mode == "prompt" and flags.isdisjoint(["--prompt", "--file"]):
         return "give --prompt, --file, --chat, --batch, --serve or --report"
     if stdin_readers(given) > 1:
         return "stdin can be read only once, and --chat reads it: drop a -"

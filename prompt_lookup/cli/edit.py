@@ -15,7 +15,7 @@ from typing import Any
 from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.cli import diffs
 from prompt_lookup.cli.edit_input import open_parts
-from prompt_lookup.cli.inputs import Inputs, gather, require_text
+from prompt_lookup.cli.inputs import Inputs, gather
 from prompt_lookup.cli.results import exit_status, print_json
 from prompt_lookup.cli.session import Session
 from prompt_lookup.cli.settings import RETRY_TEMP, EditSettings
@@ -261,7 +261,8 @@ def _unclear(chats: list[_PartChat]) -> _Failure:
 
 def run(args: EditSettings) -> int:
     given = gather(args)
-    require_text(given.prompt)
+    if not given.prompt.strip():
+        raise InputError("the prompt is empty; say what to change")
     parts = open_parts(args)
     session = Session(args, given)
     # Build all the prompts first, so that a part that is too long is refused at once.

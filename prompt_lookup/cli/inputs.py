@@ -15,9 +15,9 @@ import prompt_lookup as pl
 from prompt_lookup.cli import ranks, texts
 from prompt_lookup.cli.clashes import input_paths, stdin_readers
 from prompt_lookup.cli.drafting import find_drafter
-from prompt_lookup.cli.settings import DecodingSettings, DraftingFlags, ModelSettings, flag_name
+from prompt_lookup.cli.settings import DecodingSettings, ModelSettings, flag_name
 from prompt_lookup.cli.stderr import note_later
-from prompt_lookup.core.errors import InputError, writing
+from prompt_lookup.core.errors import writing
 from prompt_lookup.engine.query import Query
 from prompt_lookup.trace.page import refuse_another_kind
 
@@ -61,15 +61,9 @@ def _query(args: DecodingSettings) -> Query:
     if settings.get("json_schema") is not None:
         settings["json_schema"] = texts.read_schema(settings["json_schema"])
     settings["logit_bias"] = {token: x for bias in args.logit_bias for token, x in bias.items()}
-    # Chat templates know the switch for thinking by two names.
-    off = dict.fromkeys(("enable_thinking", "thinking"), False) if args.no_thinking else {}
+    off = {"enable_thinking": False} if args.no_thinking else {}
     settings["chat_template_kwargs"] = {**(args.chat_template_config or {}), **off}
     return Query().updated(settings)
-
-
-def require_text(prompt: str) -> None:
-    if not prompt.strip():
-        raise InputError("the prompt is empty; give it some text")
 
 
 def load_model(args: ModelSettings) -> tuple[Runner, pl.Tokenizer]:
@@ -106,7 +100,7 @@ def _note_surprises(
     unused = ["no_prior"] * (args.drafter != "auto")
     unused += ["n_draft", "ngram_max", "ngram_min", "draft_from"] * (args.drafter == "none")
     for name in unused:
-        if vars(args)[name] != vars(DraftingFlags())[name]:
+        if vars(args)[name] != getattr(DecodingSettings, name):
             note_later(f"{flag_name(name)} has no effect with --drafter {args.drafter}.")
     if args.draft_from and args.drafter != "none" and drafter.add_source is pl.Drafter.add_source:
         note_later(f"--draft-from has no effect, since {drafter.__name__} has no add_source.")

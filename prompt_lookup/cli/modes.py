@@ -32,6 +32,5 @@ def load(args: PromptSettings) -> tuple[inputs.Inputs, Runner, pl.Tokenizer]:
     """Read the inputs of a single prompt, and load the model."""
     _start(args)
     given = inputs.gather(args)
-    inputs.require_text(message := given.after_files(given.prompt))
-    given = replace(given, query=replace(given.query, prompt=message))
-    return given, *inputs.load_model(args)
+    query = given.query.updated({"prompt": given.after_files(given.prompt)})
+    return replace(given, query=query), *inputs.load_model(args)

@@ -1,6 +1,7 @@
-"""Every flag of main.py, in groups, and the groups that each mode takes.
+"""Every flag of main.py. Each mode is a class, which inherits the flags that it shares.
 
-To add a flag, add a line to a group. `args.NAME` then holds its value.
+To add a flag, add a line to a class. `args.NAME` then holds its value. A class's docstring is the
+heading of its flags in --help.
 """
 
 import json
@@ -9,13 +10,14 @@ from argparse import ArgumentTypeError, BooleanOptionalAction
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
-from typing import Any, ClassVar
+from inspect import get_annotations
+from typing import Any
 
 from prompt_lookup.cli.command import ranged
 from prompt_lookup.cli.texts import LIMIT
 from prompt_lookup.core.errors import SettingError
 from prompt_lookup.core.ranges import BIAS, MAX_TOKENS, PARALLEL, Range
-from prompt_lookup.engine.query import RANGES, checked
+from prompt_lookup.engine.query import KEYS, RANGES, checked
 
 RETRY_TEMP = 0.7  # a greedy retry would only repeat the reply
 KEY_VARIABLE = "PROMPT_LOOKUP_API_KEY"
@@ -23,6 +25,11 @@ KEY_VARIABLE = "PROMPT_LOOKUP_API_KEY"
 
 def flag_name(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def declared_in(*groups: type) -> list[str]:
+    """Return the names of the flags that these classes declare, without inherited ones."""
+    return [name for group in groups for name in get_annotations(group)]
 
 
 def flag(default: object, metavar: str | None, help: str, **options: object) -> Any:
@@ -33,8 +40,8 @@ def flag(default: object, metavar: str | None, help: str, **options: object) -> 
     return field(default=default, metadata={"metavar": metavar, "help": help, **options})
 
 
-def switch(help: str) -> Any:
-    return field(default=False, metadata={"help": help})
+def switch(help: str, action: object = "store_true") -> Any:
+    return field(default=False, metadata={"help": help, "action": action})
 
 
 def number(default: float | None, allowed: Range | str, help: str, **options: object) -> Any:
@@ -96,53 +103,15 @@ def _json_object(text: str) -> dict[str, object]:
 
 
 @dataclass(frozen=True)
-class PromptFlags:
-    """input"""
+class Settings:
+    """messages"""
 
-    prompt: str | None = flag(None, "TEXT", "what to ask; - reads stdin", aliases=["-p"])
-    system: str | None = flag(None, "TEXT", "a system prompt", aliases=["-s", "--system-prompt"])
-
-
-@dataclass(frozen=True)
-class FileFlags:
-    """input"""
-
-    file: tuple[str, ...] = flag(
-        (),
-        "PATH",
-        f"a file, PATH:1-20 or PATH::name to put before the prompt; repeatable, {LIMIT} in all",
-        aliases=["-f"],
-    )
+    mode = ""  # the name of the flag that selects the mode
+    quiet: bool = switch("print no statistics, progress or notes")
 
 
 @dataclass(frozen=True)
-class RawFlags:
-    """input"""
-
-    raw: bool = switch("continue the text as it is, with no chat template")
-
-
-@dataclass(frozen=True)
-class TemplateFlags:
-    """input"""
-
-    no_thinking: bool = switch("make a reasoning model answer without thinking first")
-    chat_template_config: dict[str, object] | None = flag(
-        None, "JSON", "variables for the chat template", type=_json_object
-    )
-
-
-@dataclass(frozen=True)
-class ShapeFlags:
-    """the form of the reply"""
-
-    prefill_response: str | None = flag(None, "TEXT", "begin the reply with this text")
-    stop: tuple[str, ...] = flag((), "TEXT", "end the reply before this text; repeatable")
-    json_schema: str | None = flag(None, "PATH|JSON", "constrain the reply to this JSON schema")
-
-
-@dataclass(frozen=True)
-class ModelFlags:
+class ModelSettings(Settings):
     """model"""
 
     model: str | None = flag(
@@ -158,14 +127,6 @@ class ModelFlags:
     adapter_path: str | None = flag(None, "DIR", "a LoRA adapter in mlx-lm's format", type=_path)
     distributed: bool = switch("split the model over the ranks that mlx.launch starts")
     context: int | None = number(None, Range(int, 2), "lower the model's context to N tokens")
-
-
-@dataclass(frozen=True)
-class PromptCacheFlags:
-    """model"""
-
-    prompt_cache: str | None = flag(None, "DIR", "store the KV cache of long prompts", type=_path)
-    prompt_cache_size: float = number(10, Range(float, 0, 100_000), "that folder's limit, in GB")
 
 
 @dataclass(frozen=True)
@@ -198,17 +159,8 @@ class SamplingFlags:
 
 
 @dataclass(frozen=True)
-class LogprobFlags:
-    """output"""
-
-    logprobs: int | None = number(
-        None, "logprobs", "in JSON, score each token and N alternatives", nargs="?", const=0
-    )
-
-
-@dataclass(frozen=True)
-class DraftingFlags:
-    """drafting, which changes the speed and not the reply"""
+class SpeedFlags:
+    """drafting and caching, which change the speed and not the reply"""
 
     drafter: str = flag("auto", "D", "auto (default), lookup, ngram, model, none or FILE.py:CLASS")
     n_draft: int | None = number(
@@ -225,16 +177,78 @@ class DraftingFlags:
     draft_from: tuple[str, ...] = flag((), "PATH", "text to copy from, which the model never sees")
     draft_model: str | None = flag(None, "MODEL", "a small model that drafts new text")
     remember: str | None = flag(None, "PATH", "auto: learn across runs in this file", type=_path)
+    prompt_cache: str | None = flag(None, "DIR", "store the KV cache of long prompts", type=_path)
+    prompt_cache_size: float = number(10, Range(float, 0, 100_000), "that folder's limit, in GB")
 
 
 @dataclass(frozen=True)
-class DisplayFlags:
-    """output"""
+class DecodingSettings(SamplingFlags, SpeedFlags, ModelSettings):
+    """chat template"""
 
-    color: bool = field(
-        default=None,  # type: ignore[assignment]  # until flags.py has looked at the terminal
-        metadata={"help": "show accepted guesses in green", "action": BooleanOptionalAction},
+    no_thinking: bool = switch("make a reasoning model answer without thinking first")
+    chat_template_config: dict[str, object] | None = flag(
+        None, "JSON", "variables for the chat template", type=_json_object
     )
+
+    def deciding(self, only_the_cache: bool = False) -> dict[str, object]:
+        """Return the settings for a fingerprint of stored work.
+
+        Defaults are left out, so that adding a flag does not change an old fingerprint.
+        """
+        exempt = _HASHED_BY_CONTENT + _CHANGE_NO_REPLY
+        if only_the_cache:
+            exempt += _CHANGE_NO_CACHE
+        values = vars(self)
+        stated = (each.name for each in fields(self) if values[each.name] != each.default)
+        return {name: values[name] for name in stated if name not in exempt}
+
+
+@dataclass(frozen=True)
+class PromptFlags:
+    """request"""
+
+    prompt: str | None = flag(None, "TEXT", "what to ask; - reads stdin", aliases=["-p"])
+    system: str | None = flag(None, "TEXT", "a system prompt", aliases=["-s", "--system-prompt"])
+    logprobs: int | None = number(
+        None, "logprobs", "in JSON, score each token and N alternatives", nargs="?", const=0
+    )
+
+
+@dataclass(frozen=True)
+class RawFlags:
+    """raw text"""
+
+    raw: bool = switch("continue the text as it is, with no chat template")
+
+
+@dataclass(frozen=True)
+class ShapeFlags:
+    """the form of the reply"""
+
+    prefill_response: str | None = flag(None, "TEXT", "begin the reply with this text")
+    stop: tuple[str, ...] = flag((), "TEXT", "end the reply before this text; repeatable")
+    json_schema: str | None = flag(None, "PATH|JSON", "constrain the reply to this JSON schema")
+
+
+@dataclass(frozen=True)
+class EngineFlags:
+    """several replies at once"""
+
+    parallel: int = number(4, PARALLEL, "the number of replies that share a pass")
+    cache_memory: float = number(2, Range(float, 0, 10_000), "the memory for KV caches, in GB")
+
+
+@dataclass(frozen=True)
+class ReplySettings(PromptFlags, DecodingSettings):
+    """input and output"""
+
+    file: tuple[str, ...] = flag(
+        (),
+        "PATH",
+        f"a file, PATH:1-20 or PATH::name to put before the prompt; repeatable, {LIMIT} in all",
+        aliases=["-f"],
+    )
+    color: bool = switch("show accepted guesses in green", BooleanOptionalAction)
     explain: bool = switch("show each pass's draft and verdict on stderr")
     trace: str | None = flag(None, "FILE.html", "write a web page of the passes", type=_path)
     compare: bool = switch("also decode without drafts, and compare the speed and the tokens")
@@ -242,17 +256,23 @@ class DisplayFlags:
 
 
 @dataclass(frozen=True)
-class EngineFlags:
-    """batching"""
-
-    parallel: int = number(4, PARALLEL, "the number of replies that share a pass")
-    cache_memory: float = number(2, Range(float, 0, 10_000), "the memory for KV caches, in GB")
+class PromptSettings(RawFlags, ShapeFlags, ReplySettings):
+    mode = "prompt"
 
 
 @dataclass(frozen=True)
-class EditFlags:
+class ChatSettings(ShapeFlags, ReplySettings):
+    """chat"""
+
+    mode = "chat"
+    chat: bool = switch("hold a conversation; /help lists its commands")
+
+
+@dataclass(frozen=True)
+class EditSettings(ReplySettings):
     """editing"""
 
+    mode = "edit"
     edit: tuple[str, ...] = flag(
         (), "PATH", "the file, PATH:40-75 or PATH::name to change; repeatable", type=_path
     )
@@ -265,9 +285,10 @@ class EditFlags:
 
 
 @dataclass(frozen=True)
-class BatchFlags:
-    """batching"""
+class BatchSettings(EngineFlags, PromptFlags, RawFlags, ShapeFlags, DecodingSettings):
+    """batch"""
 
+    mode = "batch"
     batch: str = flag(
         None,
         "FILE",
@@ -281,9 +302,10 @@ class BatchFlags:
 
 
 @dataclass(frozen=True)
-class ServerFlags:
+class ServeSettings(EngineFlags, DecodingSettings):
     """server"""
 
+    mode = "serve"
     serve: bool = switch("answer requests in OpenAI's and Anthropic's protocols")
     host: str = flag("127.0.0.1", "H", "default: 127.0.0.1; any but loopback needs --api-key")
     port: int = number(8080, Range(int, 0, 65535), "the port; 0 takes any free one")
@@ -292,82 +314,6 @@ class ServerFlags:
         (), "URL,...", "web pages that may connect (default: none)", type=_origins, action="extend"
     )
     control_tokens: bool = switch("let a raw prompt spell out control tokens")
-
-
-# These groups never change a reply, so stored work stays valid when they differ.
-_CHANGE_NO_REPLY = DraftingFlags, PromptCacheFlags, DisplayFlags, EngineFlags, BatchFlags
-# These may change a reply, but not the keys and values of a given text.
-_CHANGE_NO_CACHE = PromptFlags, FileFlags, RawFlags, TemplateFlags, ShapeFlags, SamplingFlags
-_HASHED_BY_CONTENT = "model", "adapter_path", "prompt", "json_schema"
-
-
-@dataclass(frozen=True)
-class Settings:
-    """output"""
-
-    mode: ClassVar[str]  # the flag that selects the mode
-    quiet: bool = switch("print no statistics, progress or notes")
-
-
-@dataclass(frozen=True)
-class ModelSettings(ModelFlags, Settings):
-    pass
-
-
-@dataclass(frozen=True)
-class DecodingSettings(
-    DraftingFlags, SamplingFlags, PromptCacheFlags, ModelSettings, TemplateFlags
-):
-    """What all modes that answer prompts have in common."""
-
-    def deciding(self, only_the_cache: bool = False) -> dict[str, object]:
-        """Return the settings for a fingerprint of stored work.
-
-        Defaults are left out, so that adding a flag does not change an old fingerprint.
-        """
-        groups = [Settings, *_CHANGE_NO_REPLY]
-        if only_the_cache:
-            groups += [*_CHANGE_NO_CACHE, LogprobFlags, EditFlags, ServerFlags]
-        exempt = {*_HASHED_BY_CONTENT, *(each.name for group in groups for each in fields(group))}
-        exempt |= {"chat", "context"} if only_the_cache else set()
-        values = vars(self)
-        stated = (each.name for each in fields(self) if values[each.name] != each.default)
-        return {name: values[name] for name in stated if name not in exempt}
-
-
-@dataclass(frozen=True)
-class ReplySettings(DisplayFlags, LogprobFlags, DecodingSettings, FileFlags, PromptFlags):
-    """What the modes that print one reply at a time have in common."""
-
-
-@dataclass(frozen=True)
-class PromptSettings(ShapeFlags, ReplySettings, RawFlags):
-    mode = "prompt"
-
-
-@dataclass(frozen=True)
-class ChatSettings(ShapeFlags, ReplySettings):
-    """chat"""
-
-    mode = "chat"
-    chat: bool = switch("hold a conversation; /help lists its commands")
-
-
-@dataclass(frozen=True)
-class EditSettings(ReplySettings, EditFlags):
-    mode = "edit"
-
-
-@dataclass(frozen=True)
-class BatchSettings(
-    LogprobFlags, ShapeFlags, DecodingSettings, RawFlags, PromptFlags, EngineFlags, BatchFlags
-):
-    mode = "batch"
-
-
-@dataclass(frozen=True)
-class ServeSettings(DecodingSettings, EngineFlags, ServerFlags):
-    mode = "serve"
 
 
 @dataclass(frozen=True)
@@ -401,3 +347,11 @@ MODES = (
     ChatSettings,
     PromptSettings,
 )
+
+# Stored work is reused only under the same settings. A new flag counts unless it is exempted here.
+_HASHED_BY_CONTENT = ["model", "adapter_path", "prompt", "file", "json_schema"]
+_CHANGE_NO_REPLY = ["color", "explain", "trace", "compare", "chat"]
+_CHANGE_NO_REPLY += declared_in(Settings, SpeedFlags, EngineFlags, BatchSettings)
+# These may change a reply, but not the keys and values of a given text.
+_CHANGE_NO_CACHE = [*KEYS, "no_thinking", "chat_template_config", "context"]
+_CHANGE_NO_CACHE += declared_in(EditSettings, ServeSettings)

@@ -19,6 +19,8 @@ from prompt_lookup.cli import flags
         (["-"], "prompt", "-"),
         (["--verbose is what?"], "prompt", "--verbose is what?"),
         (["--", "--verbose"], "prompt", "--verbose"),
+        (["--", "--serve"], "prompt", "--serve"),
+        (["--", "--help"], "prompt", "--help"),
         (["--prompt", "--verbose"], "prompt", "--verbose"),
         (["-p", "--temp=1 means what?"], "prompt", "--temp=1 means what?"),
         (["-p", "--help"], "prompt", "--help"),
@@ -48,6 +50,14 @@ def test_a_common_spelling_is_understood(arguments, name, value):
         (["--report", "--temp", "0"], "--report does not use --temp"),
         (["--undo", "--drafter", "auto"], "--undo does not use --drafter"),
         (["--chat", "--serve"], "--serve does not use --chat"),
+        (["--serve", "Hi"], "--serve does not use --prompt"),
+        (["--batch", "a", "--no-color", "--"], "--batch does not use --no-color"),
+        (["--api-key=a b"], "add --serve"),
+        (["--promt", "--"], "closest one is --prompt"),
+        (["Hi", "--check-timeout", "600", "--edit", "a"], "add --check"),
+        (["Hi", "--short-tail"], "add --drafter lookup"),
+        (["Hi", "--drafter", "model", "--ngram-max", "2"], "drop --ngram-max"),
+        (["Hi", "--raw", "--no-thinking"], "drop --no-thinking"),
     ],
 )
 def test_a_mistake_is_named_even_if_a_flag_has_its_default(refused, arguments, advice):

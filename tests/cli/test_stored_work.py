@@ -3,7 +3,9 @@
 import hashlib
 import json
 import os
+import runpy
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 
@@ -42,6 +44,15 @@ def test_a_new_setting_counts_unless_it_opts_out():
     assert Newer(new_flag=1).deciding() == Newer(new_flag=1).deciding(True) == {"new_flag": 1}
 
 
+@pytest.mark.parametrize("neighbour", ["explain: bool", "top_k: int", "pure_mlx: bool"])
+def test_a_flag_that_a_reader_adds_counts_for_the_prompt_cache(tmp_path, neighbour):
+    source = Path(settings.__file__).read_text()
+    added = f'skip_layer: int = flag(0, "N", "")\n    {neighbour}'
+    (tmp_path / "changed.py").write_text(source.replace(neighbour, added))
+    changed = runpy.run_path(str(tmp_path / "changed.py"))["PromptSettings"]
+    assert changed(skip_layer=3).deciding(only_the_cache=True) == {"skip_layer": 3}
+
+
 @pytest.mark.slow
 def test_a_batch_is_not_resumed_under_other_settings_or_another_model(batch, copy):
     first = batch().output
@@ -63,8 +74,18 @@ def test_a_line_that_failed_is_answered_once_it_is_fixed(batch):
     assert broken.code == 1 and repaired.answered == [1, 2] and repaired.output.startswith(kept)
 
 
-def test_an_output_of_format_version_1_resumes_and_becomes_private(batch, copy, tmp_path):
-    job = repr((str(copy), None, "", None, False, None, {}, None)).encode()
+@pytest.mark.parametrize(
+    "more, options",
+    [
+        ([], {}),
+        (["--no-thinking"], {"enable_thinking": False, "thinking": False}),
+        (["--chat-template-config", '{"thinking": false}'], {"thinking": False}),
+    ],
+)
+def test_an_output_of_format_version_1_resumes_and_becomes_private(
+    batch, copy, tmp_path, more, options
+):
+    job = repr((str(copy), None, "", None, False, None, options, None)).encode()
     line_hash = hashlib.sha256(job + b'{"prompt": "One"}').hexdigest()[:16]
     old = (
         json.dumps({"line": 1, "id": None, "line_hash": line_hash, "text": "Old"}).encode() + b"\n"
@@ -72,7 +93,7 @@ def test_an_output_of_format_version_1_resumes_and_becomes_private(batch, copy, 
     (path := tmp_path / "out.jsonl").write_bytes(old)
     path.chmod(0o644)
     for _ in range(2):
-        done = batch()
+        done = batch(*more)
         assert done.answered == [1, 2] and done.output.startswith(old)
     assert path.stat().st_mode & 0o777 == 0o600 and batch("-p", "Other").code == 1
 
