@@ -22,7 +22,7 @@ def main() -> int:
     # These imports need MLX. They come late so that --help and a mistyped flag answer at once.
     from prompt_lookup.cli import from_flags, results
     from prompt_lookup.cli.screen import Screen
-    from prompt_lookup.engine.request import build_request
+    from prompt_lookup.engine.building import build_request
     from prompt_lookup.extensions.decoder import ExtendedDecoder
 
     # 2. Encode the prompt in the model's chat template, and apply --temp, --max-tokens and so on.

@@ -10,10 +10,10 @@ from uuid import uuid4
 from prompt_lookup.batch.job import Job, Result, described, outcome
 from prompt_lookup.batch.lines import LABELS, LINE_KEYS, check_keys
 from prompt_lookup.core.errors import InputError, require
+from prompt_lookup.engine.building import build_request
 from prompt_lookup.engine.engine import Engine
 from prompt_lookup.engine.query import Query
 from prompt_lookup.engine.reply import Reply
-from prompt_lookup.engine.request import build_request
 
 _MOST_HELD = 256  # no new request starts while this many results wait for an earlier one
 

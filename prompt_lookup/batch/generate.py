@@ -19,10 +19,10 @@ from prompt_lookup.core.target import Target, check_model
 from prompt_lookup.decoder import Drafter
 from prompt_lookup.drafters.factory import BUILT_IN, DrafterFactory, named_arguments
 from prompt_lookup.drafters.memory import Memory
+from prompt_lookup.engine.building import build_request
 from prompt_lookup.engine.engine import Engine
 from prompt_lookup.engine.prefix_cache import PrefixCache
 from prompt_lookup.engine.query import KEYS, Query
-from prompt_lookup.engine.request import build_request
 from prompt_lookup.runners.load import load
 
 _SETTINGS = [key for key in KEYS if key not in ("prompt", "messages")]

@@ -15,13 +15,13 @@ from prompt_lookup.cli.conversation import Round, how_many_to_drop, messages_of
 from prompt_lookup.cli.inputs import Inputs, gather
 from prompt_lookup.cli.results import exit_status
 from prompt_lookup.cli.session import Session
-from prompt_lookup.cli.settings import RETRY_TEMP, ChatSettings
+from prompt_lookup.cli.settings import ChatSettings
 from prompt_lookup.cli.stderr import note, say, to_stderr
 from prompt_lookup.cli.texts import checked, read_files, read_lines, stdin
 from prompt_lookup.core.errors import ContextFullError, InputError
 from prompt_lookup.core.ranges import MAX_TOKENS
-from prompt_lookup.core.target import checked_prompt
-from prompt_lookup.engine.prompts import Prompt
+from prompt_lookup.engine.query import Query
+from prompt_lookup.engine.request import Request
 from prompt_lookup.system import signals
 
 _COMMANDS = {
@@ -46,12 +46,9 @@ class _Conversation:
     def send(self, line: str, is_retry: bool = False) -> None:
         if not checked(line).strip():
             return
-        prompt = self._prompt([*self._rounds, Round(self._files, line)])
-        query = self._query
-        if is_retry:
-            temp = query.sampling["temp"] or RETRY_TEMP
-            query = query.updated({"temp": temp, "seed": secrets.randbelow(10**6)})
-        reply = self._session.answer(query, prompt)
+        query = self._query.for_retry(secrets.randbelow(10**6)) if is_retry else self._query
+        request = self._request(query, [*self._rounds, Round(self._files, line)])
+        reply = self._session.answer(request)
         if exit_status(reply) == 1:
             self.status = 1
         if reply.picks:
@@ -63,30 +60,28 @@ class _Conversation:
         run_idle_hooks()
         signals.check()  # last, because the next line of input may never come
 
-    def _prompt(self, rounds: list[Round]) -> Prompt:
-        """Return the prompt.
+    def _request(self, query: Query, rounds: list[Round]) -> Request:
+        """Return the request for the last round's reply.
 
         Old rounds are dropped to make room, unless the last round would not fit even then.
         """
-        model = self._session.model
-        context = model.args.max_position_embeddings
+        context = self._session.model.args.max_position_embeddings
 
         @cache
-        def without(n_first: int) -> Prompt:
-            return self._session.encode(replace(self._query, messages=messages_of(rounds, n_first)))
+        def without(n_first: int) -> Request:
+            return self._session.request(replace(query, messages=messages_of(rounds, n_first)))
 
         def length(n_first: int) -> int:
             try:
-                return len(without(n_first).ids)
+                return len(without(n_first).prompt_ids)
             except ContextFullError:
                 return context
 
         most = len(rounds) - 1
         before = min(self._n_dropped, most)  # /undo and /clear remove rounds
-        n = how_many_to_drop(length, before, most, context, self._query.max_tokens or MAX_TOKENS)
+        n = how_many_to_drop(length, before, most, context, query.max_tokens or MAX_TOKENS)
         try:
-            prompt = without(n)
-            checked_prompt(prompt.ids, model)
+            request = without(n)
         except ContextFullError as error:
             if any(each.files for each in rounds):
                 raise InputError(
@@ -99,7 +94,7 @@ class _Conversation:
                 f"{len(rounds):,} messages, or their replies. Any system prompt and files stay."
             )
         self._n_dropped = n
-        return prompt
+        return request
 
     def _retry(self) -> None:
         """Answer the last message again. If no new reply begins, the old one is kept."""

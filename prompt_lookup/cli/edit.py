@@ -18,7 +18,7 @@ from prompt_lookup.cli.edit_input import open_parts
 from prompt_lookup.cli.inputs import Inputs, gather
 from prompt_lookup.cli.results import exit_status, print_json
 from prompt_lookup.cli.session import Session
-from prompt_lookup.cli.settings import RETRY_TEMP, EditSettings
+from prompt_lookup.cli.settings import EditSettings
 from prompt_lookup.cli.stderr import note, say
 from prompt_lookup.core.errors import ContextFullError, InputError
 from prompt_lookup.editing import backups, checking, guards, saving
@@ -27,6 +27,7 @@ from prompt_lookup.editing.ending import new_lines
 from prompt_lookup.editing.guards import Findings
 from prompt_lookup.editing.parts import Part
 from prompt_lookup.editing.wording import again, wording_for
+from prompt_lookup.engine.query import Query
 from prompt_lookup.engine.reply import Reply
 from prompt_lookup.system import signals
 
@@ -56,28 +57,27 @@ class _PartChat:
         self._wording = wording = wording_for(part, given.prompt)
         self._size = len(session.tokenizer.encode("\n".join(part.margin.shown)))
         limit = given.query.max_tokens or _GROWTH * self._size + _SPARE
-        self._query = replace(
+        query = replace(
             given.query, max_tokens=limit, stop=wording.stop, prefill_response=wording.opening
         )
-        self._turns: list[str] = []
-        if not self._add(given.after_files(wording.message)):
+        if not self._add(query, given.after_files(wording.message)):
             raise too_long
 
-    def _add(self, *turns: str) -> bool:
-        """Append the turns. Return False if no reply would fit."""
-        model = self._session.model
+    def _add(self, query: Query, *turns: str) -> bool:
+        """Make the next request from the query and more turns. Return False if no reply fits."""
+        query = replace(query, messages=[*(query.messages or ()), *turns])
         try:
-            prompt = self._session.encode(replace(self._query, messages=[*self._turns, *turns]))
+            request = self._session.request(query)
         except ContextFullError:
             return False
-        if len(prompt.ids) + self._size >= model.args.max_position_embeddings:
+        if len(request.prompt_ids) + self._size >= self._session.model.args.max_position_embeddings:
             return False
-        self._turns += turns
-        self._prompt = prompt
+        self._query = query
+        self._request = request
         return True
 
     def ask(self) -> Reply:
-        self.reply = reply = self._session.answer(self._query, self._prompt)
+        self.reply = reply = self._session.answer(self._request)
         self._text = reply.text + (reply.stop_string or "")
         ran_out = reply.finish_reason == "length"
         self.lines = new_lines(self._text, self.part, self._wording.fence, ran_out)
@@ -86,12 +86,9 @@ class _PartChat:
     def complain(self, cause: str) -> bool:
         """Tell the model what was wrong. Return False if there is no room for another try."""
         said = self._wording.opening + self._text.rstrip()
-        if has_room := self._add(said, again(self.part, self._given.prompt, cause)):
+        retry = self._query.for_retry(self._request.sampler.seed + 1)
+        if has_room := self._add(retry, said, again(self.part, self._given.prompt, cause)):
             self.reply = None
-            # A greedy model gives the same wrong reply again, so a retry samples.
-            sampling = self._query.sampling
-            retry = {"temp": sampling["temp"] or RETRY_TEMP, "seed": sampling["seed"] + 1}
-            self._query = self._query.updated(retry)
         return has_room
 
 

@@ -19,7 +19,6 @@ from prompt_lookup.measuring.timing import load_mlx_lm
 from prompt_lookup.runners.load import load_draft_model, locate_any
 from prompt_lookup.system import machine
 
-_LIMIT = 64  # tokens in a reply, unless --max-tokens says otherwise
 _SHOWN = (1, 2, 3, 4, 6, 8, 9, 12, 16, 17, 24, 32)  # row counts in the table of costs
 
 
@@ -33,20 +32,19 @@ def run(args: ReportSettings) -> int:
         "back_end": model.traits.back_end,
         "features": model.features,
     }
-    limit = args.max_tokens or _LIMIT
     peers = _peers(args)
     draft_model = None
     if args.draft_model:
         draft_model = load_draft_model(args.draft_model, tokenizer, args.dtype, args.pure_mlx)
         report["draft_model"] = _public_name(args.draft_model)
-    report |= measure(model, tokenizer, limit, peers, draft_model)
+    report |= measure(model, tokenizer, args.max_tokens, peers, draft_model)
     if args.json:
         print(json.dumps(report))
     else:
         _print_setup(report)
         _print_checks(report)
         _print_costs(report)
-        _print_gains(report, limit)
+        _print_gains(report, args.max_tokens)
     if not report["passed"]:
         say("error: a check failed, so drafts may change replies here; please report this page")
     return 0 if report["passed"] else 1

@@ -5,10 +5,10 @@ from prompt_lookup.cli.inputs import Inputs, load_model
 from prompt_lookup.cli.results import print_results
 from prompt_lookup.cli.screen import Screen
 from prompt_lookup.cli.settings import ReplySettings
-from prompt_lookup.engine.prompts import Prompt, encode
+from prompt_lookup.engine.building import build_request
 from prompt_lookup.engine.query import Query
 from prompt_lookup.engine.reply import Reply
-from prompt_lookup.engine.request import build_request
+from prompt_lookup.engine.request import Request
 from prompt_lookup.extensions.decoder import ExtendedDecoder
 
 
@@ -22,18 +22,17 @@ class Session:
         self._decoder = ExtendedDecoder(self.model, drafter)
         self._decoder.last_cache = from_flags.prompt_cache(args, self.model)
 
-    def encode(self, query: Query) -> Prompt:
-        return encode(query, self.model, self.tokenizer)
+    def request(self, query: Query) -> Request:
+        return build_request(query, self.model, self.tokenizer)
 
-    def answer(self, query: Query, prompt: Prompt) -> Reply:
-        """Decode and print a reply to the encoded prompt, with the query's settings."""
-        request = build_request(query, self.model, self.tokenizer, prompt)
+    def answer(self, request: Request) -> Reply:
+        """Decode and print the reply to a request."""
         decoder = self._decoder
         decoder.sampler = request.sampler
         decoder.grammar = request.grammar
         decoder.last_cache.checkpoints = request.checkpoints
         with Screen(self._args, self.model, self.tokenizer, request) as screen:
-            for step in decoder.steps(prompt.ids, request.max_tokens, screen.on_wait):
+            for step in decoder.steps(request.prompt_ids, request.max_tokens, screen.on_wait):
                 screen.show(step)
                 if screen.reply.stop_string:
                     break

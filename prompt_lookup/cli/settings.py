@@ -4,22 +4,21 @@ To add a flag, add a line to a class. `args.NAME` then holds its value. A class'
 heading of its flags in --help.
 """
 
-import json
 import re
 from argparse import ArgumentTypeError, BooleanOptionalAction
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
+from functools import partial
 from inspect import get_annotations
 from typing import Any
 
+from prompt_lookup.chat.messages import parsed
 from prompt_lookup.cli.command import ranged
 from prompt_lookup.cli.texts import LIMIT
 from prompt_lookup.core.errors import SettingError
 from prompt_lookup.core.ranges import BIAS, MAX_TOKENS, PARALLEL, Range
 from prompt_lookup.engine.query import KEYS, RANGES, checked
 
-RETRY_TEMP = 0.7  # a greedy retry would only repeat the reply
 KEY_VARIABLE = "PROMPT_LOOKUP_API_KEY"
 
 
@@ -50,19 +49,20 @@ def number(default: float | None, allowed: Range | str, help: str, **options: ob
     `allowed` is a range, or the name of the `Query` setting that validates the value.
     """
     help += f" (default: {default:g})" if default else ""
-    parse = _setting(allowed) if isinstance(allowed, str) else ranged(allowed)
+    parse = partial(_setting, allowed) if isinstance(allowed, str) else ranged(allowed)
     return flag(default, "N", help, type=parse, **options)
 
 
-def _setting(name: str) -> Callable[[str], float]:
-    def number(text: str) -> float:
-        is_integer = RANGES[name].kind is int and text.lstrip("-").isdecimal()
-        try:
-            return checked(name, int(text) if is_integer else float(text))
-        except SettingError:
-            raise ArgumentTypeError(f"{text} is out of range: use {RANGES[name]}") from None
-
-    return number
+def _setting(name: str, text: str) -> Any:
+    """Parse a number or JSON, and validate it as the `Query` setting `name`."""
+    value = parsed(text)
+    if name in RANGES and not (RANGES[name].kind is int and isinstance(value, int)):
+        with suppress(ValueError):
+            value = float(text)
+    try:
+        return checked(name, value)
+    except SettingError as error:
+        raise ArgumentTypeError(str(error)) from None
 
 
 def _filled(text: str) -> str:
@@ -79,9 +79,9 @@ def _path(text: str) -> str:
 
 def _bias(text: str) -> dict[str, float]:
     """Parse ID=AMOUNT, or a JSON object of ids and amounts as the server accepts."""
-    with suppress(ValueError, AttributeError, RecursionError):
+    with suppress(ValueError):
         token, _, amount = text.partition("=")
-        bias = json.loads(text) if text.lstrip().startswith("{") else {token: float(amount)}
+        bias = parsed(text) if text.lstrip().startswith("{") else {token: float(amount)}
         checked("logit_bias", bias)
         return bias
     raise ArgumentTypeError(f"give a token's id and {BIAS}, as in 42=-100")
@@ -93,13 +93,6 @@ def _origins(text: str) -> list[str]:
     if not all(re.fullmatch(r"\*|[a-z][a-z+.-]*://[^/\s*]+", each) for each in origins):
         raise ArgumentTypeError("give each as http://localhost:3000, with no path")
     return origins
-
-
-def _json_object(text: str) -> dict[str, object]:
-    with suppress(ValueError, RecursionError):
-        if isinstance(value := json.loads(text), dict):
-            return value
-    raise ArgumentTypeError("""give a JSON object, as in '{"enable_thinking": false}'""")
 
 
 @dataclass(frozen=True)
@@ -187,7 +180,10 @@ class DecodingSettings(SamplingFlags, SpeedFlags, ModelSettings):
 
     no_thinking: bool = switch("make a reasoning model answer without thinking first")
     chat_template_config: dict[str, object] | None = flag(
-        None, "JSON", "variables for the chat template", type=_json_object
+        None,
+        "JSON",
+        "variables for the chat template",
+        type=partial(_setting, "chat_template_kwargs"),
     )
 
     def deciding(self, only_the_cache: bool = False) -> dict[str, object]:
@@ -322,9 +318,7 @@ class ReportSettings(ModelSettings):
 
     mode = "report"
     report: bool = switch("check and time this machine, and print one page")
-    max_tokens: int | None = number(
-        None, "max_tokens", "of each reply (default: 64)", aliases=["-m"]
-    )
+    max_tokens: int = number(64, "max_tokens", "the longest reply", aliases=["-m"])
     draft_model: str | None = flag(None, "MODEL", "also time auto with this draft model")
     json: bool = switch("print JSON instead of text")
 

@@ -17,6 +17,7 @@ N_SEEDS = 2**63
 RANGES = {**SAMPLING, "max_tokens": Range(int, 1), "logprobs": LOGPROBS, "top_logprobs": LOGPROBS}
 _ALIASES = {"temperature": "temp", "max_completion_tokens": "max_tokens"}  # OpenAI's names
 _THINKING = ("enable_thinking", "thinking")
+_RETRY_TEMP = 0.7
 _MOST_STOPS = 1000
 _LONGEST_STOP = 1000  # characters
 _TYPES: dict[str, tuple[Any, str]] = {
@@ -84,6 +85,10 @@ class Query:
         if (schema := schema_among(settings)) is not None:
             changes["json_schema"] = schema
         return replace(self, **changes)
+
+    def for_retry(self, seed: int) -> "Query":
+        """Return a copy that samples with a new seed, since a greedy retry repeats the reply."""
+        return self.updated({"temp": self.sampling.get("temp") or _RETRY_TEMP, "seed": seed})
 
     @property
     def is_constrained(self) -> bool:

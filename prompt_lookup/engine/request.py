@@ -1,21 +1,14 @@
 """A `Request` is a `Query` that has been encoded for one model, and is ready to be decoded."""
 
-import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from prompt_lookup.chat.replies.constraint import constraint_for
 from prompt_lookup.chat.replies.reply_format import ReplyFormat
 from prompt_lookup.chat.tokenizer import Tokenizer
-from prompt_lookup.core.errors import SettingError
 from prompt_lookup.core.ranges import MAX_TOKENS
 from prompt_lookup.core.sampling import Constraint, Sampler
-from prompt_lookup.core.target import Target, checked_prompt
-from prompt_lookup.engine.prompts import Prompt, encode
 from prompt_lookup.engine.query import N_SEEDS, Query
-
-_BANNED = -1e9  # a bias that no logit can overcome
 
 
 @dataclass(frozen=True)
@@ -46,30 +39,3 @@ class Request:
         """Return a copy whose seed is higher by `step`."""
         seed = (self.sampler.seed + step) % N_SEEDS
         return replace(self, sampler=replace(self.sampler, seed=seed))
-
-
-def build_request(
-    query: Query,
-    model: Target,
-    tokenizer: Tokenizer,
-    prompt: Prompt | None = None,  # if the caller has encoded it already
-    defer_grammar: bool = False,  # if the caller will call `with_grammar`, which may be slow
-) -> Request:
-    prompt = prompt or encode(query, model, tokenizer)
-    ids = checked_prompt(prompt.ids, model)
-    if not all(0 <= token < model.args.vocab_size for token in query.logit_bias):
-        raise SettingError("logit_bias", "logit_bias has an id that the model lacks; remove it")
-    bias = {**dict.fromkeys(prompt.banned, _BANNED), **query.logit_bias}
-    sampling: dict[str, Any] = {"seed": secrets.randbelow(10**6), **query.sampling}
-    request = Request(
-        ids,
-        query.max_tokens or MAX_TOKENS,
-        Sampler(**sampling, bias=tuple(bias.items()), prompt_length=len(ids)),
-        # When a grammar constrains the whole answer, a stop string could only cut a call short.
-        () if query.tools and query.is_constrained else query.stop,
-        logprobs=query.logprobs,
-        continues=prompt.continues,
-        reply_format=prompt.reply_format,
-        checkpoints=prompt.checkpoints,
-    )
-    return request if defer_grammar else request.with_grammar(query, tokenizer)

@@ -11,8 +11,8 @@ from prompt_lookup.core.sampling import Constraint, MayBeJson
 from prompt_lookup.core.target import checked_prompt
 from prompt_lookup.decoder import Generation, Step
 from prompt_lookup.engine.answer_mask import AnswerMask
+from prompt_lookup.engine.building import reply_format_after
 from prompt_lookup.engine.logprobs import Scored
-from prompt_lookup.engine.prompts import reply_format_after
 from prompt_lookup.engine.query import stop_strings
 from prompt_lookup.extensions.decoder import ExtendedDecoder
 

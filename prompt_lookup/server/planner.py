@@ -16,9 +16,9 @@ from prompt_lookup.chat.lengths import all_text, check_length
 from prompt_lookup.chat.tokenizer import Tokenizer
 from prompt_lookup.core.errors import ContextFullError, InputError, SettingError
 from prompt_lookup.core.target import Target
-from prompt_lookup.engine.prompts import Prompt, encode, followed_by
+from prompt_lookup.engine.building import build_request, encode, followed_by
 from prompt_lookup.engine.query import Query, stop_strings, template_options
-from prompt_lookup.engine.request import Request, build_request
+from prompt_lookup.engine.request import Request
 from prompt_lookup.server import history, raw_body
 from prompt_lookup.server.bodies import (
     SETTING_FIELDS,
@@ -84,23 +84,23 @@ class Planner:
             raw_body.check_size(body, self.context)
         return raw_body.with_whole_characters(body)
 
+    @_blaming("messages")
     def count(self, body: ChatBody) -> int:
         """Count the prompt's tokens. Far past the context, the count is a close estimate."""
         query = self._chat_query(body)
-        with _blaming("messages"):
-            try:
-                return len(encode(query, self._model, self._tokenizer).ids)
-            except ContextFullError:
-                text = all_text([query.messages, query.tools, query.prefill_response])
-                return len(body.messages) + sum(map(len, self._tokenizer.stretches(text)))
+        try:
+            return len(encode(query, self._model, self._tokenizer).prompt_ids)
+        except ContextFullError:
+            text = all_text([query.messages, query.tools, query.prefill_response])
+            return len(body.messages) + sum(map(len, self._tokenizer.stretches(text)))
 
+    @_blaming("response_format")
     def _query(self, body: Body) -> Query:
         """Return the defaults, updated with the settings that all routes share."""
         settings = body.model_dump(include=SETTING_FIELDS)
-        with _blaming("response_format"):
-            if body.stop_sequences is not None:
-                settings["stop"] = [*stop_strings(settings.get("stop") or ()), *body.stop_sequences]
-            return self.defaults.updated(settings)
+        if body.stop_sequences is not None:
+            settings["stop"] = [*stop_strings(settings.get("stop") or ()), *body.stop_sequences]
+        return self.defaults.updated(settings)
 
     def _chat_query(self, body: ChatBody) -> Query:
         query = self._query(body)
@@ -108,18 +108,17 @@ class Planner:
             body.continue_final_message = False
         choice = body.tool_choice
         named = None if choice is None or isinstance(choice, str) else choice.function.name
-        with _blaming("messages"):
-            messages, prefix = history.messages_of(body)
-            return replace(
-                query.updated({"chat_template_kwargs": _template_options(body)}),
-                messages=messages,
-                system=None if body.system else query.system,
-                prefill_response=prefix or query.prefill_response,
-                tools=history.tools_of(body),
-                must_call=bool(named) or choice == "required",
-                only_tool=named,
-                one_call=bool(named) or body.parallel_tool_calls is False,
-            )
+        messages, prefix = history.messages_of(body)
+        return replace(
+            query.updated({"chat_template_kwargs": _template_options(body)}),
+            messages=messages,
+            system=None if body.system else query.system,
+            prefill_response=prefix or query.prefill_response,
+            tools=history.tools_of(body),
+            must_call=bool(named) or choice == "required",
+            only_tool=named,
+            one_call=bool(named) or body.parallel_tool_calls is False,
+        )
 
     def plan(self, body: Body) -> Plan:
         if isinstance(body, ChatBody):
@@ -134,14 +133,14 @@ class Planner:
         assert isinstance(body, InfillBody)
         return self._infill(body)
 
+    @_blaming("messages")
     def _chat(self, body: ChatBody) -> Plan:
         query = self._chat_query(body)
         if query.must_call and not query.callable_tools:
             raise Refusal("tool_choice asks for a tool that is not in tools; add it", "tool_choice")
         if len(query.callable_tools) > _MOST_TOOLS:
             raise Refusal(f"tools: there are over {_MOST_TOOLS}; send fewer", "tools")
-        with _blaming("messages"):
-            plan = self._plan(body, query)
+        plan = self._plan(body, query)
         plan.only_reads = body.only_reads is True
         if n_parts := history.n_left_out(body):
             plan.remarks.append(f"parts with no text, such as pictures, left out: {n_parts}")
@@ -157,66 +156,62 @@ class Planner:
             if plan.request.grammar:
                 plan.request.grammar.start(self._model)
 
-    def _text(self, request: TextBody) -> Plan:
-        prompt: Any = request.prompt
+    @_blaming("prompt")
+    def _text(self, body: TextBody) -> Plan:
+        prompt: Any = body.prompt
         if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int):
             if len(prompt) > 1:
-                raise Refusal("prompt: several at once are not supported; send one", "prompt")
+                raise InputError("several at once are not supported; send one")
             prompt = prompt[0]
-        with _blaming("prompt"):
-            if not (prompt or request.suffix or request.fills_in):
-                raise InputError("it is empty; give it some text")
-            if isinstance(prompt, str):
-                prompt = followed_by(prompt, self.defaults.instruction)
-                check_length(self._model, self._tokenizer, prompt, request.suffix)
-        if request.suffix or request.fills_in:
+        fills_in = body.suffix or body.fills_in
+        if not (prompt or fills_in):
+            raise InputError("it is empty; give it some text")
+        if not isinstance(prompt, str):
+            if fills_in:
+                raise Refusal("suffix cannot follow token ids; send the prompt as text", "suffix")
+            return self._raw(body, prompt)
+
+        tokenizer = self._tokenizer
+        prompt = followed_by(prompt, self.defaults.instruction)
+        check_length(self._model, tokenizer, prompt, body.suffix)
+        if fills_in:
             with _blaming("suffix"):
-                if not isinstance(prompt, str):
-                    raise InputError("it cannot be used with token ids; send the prompt as text")
-                ids, ends = encode_infill(self._tokenizer, prompt, request.suffix or "")
-            return self._keystroke(request, ids, ends)
-        with _blaming("prompt"):
-            spells = isinstance(prompt, str) and self._tokenizer.codec.control_names.search(prompt)
-            if spells and self._control_tokens:
-                ids = with_control_tokens(self._tokenizer, prompt)
-                if ends := infill_ends(self._tokenizer, ids):
-                    return self._keystroke(request, ids, ends)
-            else:
-                ids = self._tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
-            plan = self._plan(request, self._query(request), Prompt(ids, continues=True))
-        if spells and not self._control_tokens:
+                ids, ends = encode_infill(tokenizer, prompt, body.suffix or "")
+            return self._raw(body, ids, ends)
+        spells = tokenizer.codec.control_names.search(prompt)
+        if spells and self._control_tokens:
+            ids = with_control_tokens(tokenizer, prompt)
+            return self._raw(body, ids, infill_ends(tokenizer, ids) or None)
+        plan = self._raw(body, tokenizer.encode(prompt))
+        if spells:
             plan.remarks.append("its prompt spells control tokens, which needs --control-tokens")
         return plan
 
+    @_blaming("input_prefix")
     def _infill(self, body: InfillBody) -> Plan:
-        """Plan an infill.
-
-        The oldest extra snippets are dropped until the rest fit in the context.
-        """
+        """Plan an infill. The oldest extra snippets are dropped until the rest fit."""
         prefix = body.input_prefix + body.prompt
-        tokenizer = self._tokenizer
         limit = body.max_tokens and self._query(body).max_tokens
-        with _blaming("input_prefix"):
-            check_length(self._model, tokenizer, prefix, body.input_suffix)
-            ids, ends = encode_infill(tokenizer, prefix, body.input_suffix)
-            room = self.context - len(ids) - min(limit or 256, self.context // 4)
-            snippets = [(each.filename or "", each.text) for each in body.input_extra or ()]
-            ids, n_kept = after_snippets(tokenizer, ids, snippets, room)
-        plan = self._keystroke(body, ids, ends)
+        check_length(self._model, self._tokenizer, prefix, body.input_suffix)
+        ids, ends = encode_infill(self._tokenizer, prefix, body.input_suffix)
+        room = self.context - len(ids) - min(limit or 256, self.context // 4)
+        snippets = [(each.filename or "", each.text) for each in body.input_extra or ()]
+        ids, n_kept = after_snippets(self._tokenizer, ids, snippets, room)
+        plan = self._raw(body, ids, ends)
         plan.only_reads = body.n_predict == 0
         plan.is_truncated = n_kept < len(snippets)
         if plan.is_truncated:
             plan.remarks.append(f"{len(snippets) - n_kept} of its extra snippets did not fit")
         return plan
 
-    def _keystroke(self, body: Body, ids: list[int], ends: list[str]) -> Plan:
-        with _blaming("prompt"):
-            plan = self._plan(body, self._query(body), Prompt(ids, continues=True))
-        plan.request = replace(plan.request, stop=[*plan.request.stop, *ends], is_keystroke=True)
-        return plan
+    def _raw(self, body: Body, ids: list[int], ends: list[str] | None = None) -> Plan:
+        """Plan a reply that continues these ids. For an infill, `ends` lists its end markers."""
+        query = self._query(body)
+        query = replace(query, stop=(*query.stop, *(ends or ())))
+        return self._plan(body, query, Request(ids, continues=True, is_keystroke=ends is not None))
 
-    def _plan(self, body: Body, query: Query, prompt: Prompt | None = None) -> Plan:
-        request = build_request(query, self._model, self._tokenizer, prompt, defer_grammar=True)
+    def _plan(self, body: Body, query: Query, encoded: Request | None = None) -> Plan:
+        request = build_request(query, self._model, self._tokenizer, encoded, defer_grammar=True)
         request = replace(request, prediction=self._prediction(body))
         return Plan(query, request, self.context, body.n or 1)
 

@@ -15,7 +15,7 @@ from prompt_lookup.chat.formats import nearest_effort
 from prompt_lookup.chat.replies.events import Arguments, Call, End, Text, Thought
 from prompt_lookup.chat.replies.reply_format import ReplyFormat
 from prompt_lookup.chat.replies.splitter import Splitter
-from prompt_lookup.engine.prompts import encode
+from prompt_lookup.engine.building import encode
 from prompt_lookup.engine.query import Query
 from servers import HELLO, chat, quickly_made, serving
 

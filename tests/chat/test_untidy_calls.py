@@ -17,7 +17,7 @@ from prompt_lookup.chat.replies.constraint import constraint_for
 from prompt_lookup.chat.replies.events import Arguments, Call, End, Text
 from prompt_lookup.chat.replies.reply_format import ReplyFormat
 from prompt_lookup.chat.replies.splitter import Splitter, thought_and_answer
-from prompt_lookup.engine.prompts import encode
+from prompt_lookup.engine.building import encode
 from prompt_lookup.engine.query import Query
 
 WORDS = ["path", "n", "a_b"]
