@@ -5,6 +5,7 @@ stretch of text is encoded separately, and the ids are joined.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -91,7 +92,7 @@ class Instruct:
         users = [i for i, message in enumerate(merged) if message.role == "user"]
         if system:
             host = users[0 if self._version == 1 else -1]
-            merged[host] = Message("user", [f"{system}\n\n{merged[host].text}"])
+            merged[host] = replace(merged[host], parts=[f"{system}\n\n{merged[host].text}"])
         return merged
 
     def _lay_out(

@@ -87,7 +87,8 @@ def _in_template(
     ids = tokenizer.encode_in_format(messages, query.tools, prefix, options, format)
     reply_format = ReplyFormat(format or TAGGED, in_answer=bool(prefix))
     if query.tools:
-        reply_format = replace(reply_format, tools=query.callable_tools, one_call=query.one_call)
+        schemas = {each["name"]: each.get("parameters") for each in query.callable_tools}
+        reply_format = replace(reply_format, tools=schemas, one_call=query.one_call)
     request = _with_thought_settled(tokenizer, ids, reply_format, options.get("enable_thinking"))
     request = replace(request, continues=bool(prefix))
     if not model.traits.needs_checkpoints:

@@ -100,11 +100,10 @@ class Query:
         return self.messages is not None or bool(self.system or self.prefill_response)
 
     @property
-    def callable_tools(self) -> dict[str, Any]:
-        """The parameters of each tool that the reply may call, by the tool's name."""
+    def callable_tools(self) -> list[Mapping[str, Any]]:
+        """The definition of each function that the reply may call."""
         functions = (tool["function"] for tool in self.tools)
-        allowed = (each for each in functions if self.only_tool in (None, each["name"]))
-        return {each["name"]: each.get("parameters") for each in allowed}
+        return [each for each in functions if self.only_tool in (None, each["name"])]
 
 
 def template_options(options: Mapping[str, Any], *thinks: object) -> dict[str, Any]:

@@ -122,6 +122,7 @@ def test_defaults_and_harmless_fields_pass(client):
         "max_tokens": 0,
         "stop": ["a"] * 1001,
         "tool_choice": "required",
+        "tools": [{"type": "function", "function": {"name": "f"}}] * 1001,
         "response_format": {
             "type": "json_schema",
             "json_schema": {"schema": {"not": {"enum": [1]}}},
