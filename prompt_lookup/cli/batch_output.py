@@ -47,6 +47,7 @@ class Output:
         self._name = name
         self._path = Path(os.path.realpath(name))
         job = settings.model, settings.adapter_path, given.prompt, settings.system, settings.raw
+        # Format 1 hashed these variables as the flags gave them, so the query's cannot be used.
         off = {"enable_thinking": False, "thinking": False} if settings.no_thinking else {}
         variables = {**(settings.chat_template_config or {}), **off}
         options = given.query.json_schema, variables, settings.prefill_response

@@ -51,7 +51,8 @@ def add_flags(parser: ArgumentParser, title: str | None, kind: type, *names: str
         options = {"default": field.default, **field.metadata}
         if field.default == ():
             options = {"action": "append", **options, "default": []}
-        options["default"] = parser.argument_default or options["default"]
+        if parser.argument_default == SUPPRESS:  # the result must hold only the given flags
+            del options["default"]
         section.add_argument(flag_name(field.name), *options.pop("aliases", ()), **options)
 
 

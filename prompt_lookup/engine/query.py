@@ -49,7 +49,7 @@ class Query:
     json_schema: Any = None
     must_call: bool = False
     only_tool: str | None = None  # if set, no other tool may be called
-    one_call: bool = False
+    one_call: bool = False  # the reply may make at most one call
     stop: Sequence[str] = ()
     max_tokens: int | None = None
     # How its tokens are chosen and scored.
@@ -79,8 +79,7 @@ class Query:
         if changes.keys() & {"logprobs", "top_logprobs"}:
             n_top = changes.pop("top_logprobs", 0)
             wanted = changes.get("logprobs", True)
-            count = 0 if wanted is True else None if wanted is False else wanted
-            changes["logprobs"] = n_top or count
+            changes["logprobs"] = n_top or _n_alternatives(wanted)
         changes.pop("response_format", None)
         if (schema := schema_among(settings)) is not None:
             changes["json_schema"] = schema
@@ -106,6 +105,13 @@ class Query:
         return [each for each in functions if self.only_tool in (None, each["name"])]
 
 
+def _n_alternatives(logprobs: bool | int) -> int | None:
+    """Return how many alternatives to score for each token, or None to score nothing."""
+    if isinstance(logprobs, bool):
+        return 0 if logprobs else None
+    return logprobs
+
+
 def template_options(options: Mapping[str, Any], *thinks: object) -> dict[str, Any]:
     """Return the options with the thinking switch under both of the names that templates use.
 
@@ -114,7 +120,8 @@ def template_options(options: Mapping[str, Any], *thinks: object) -> dict[str, A
     stated = [x for x in (*thinks, *map(options.get, _THINKING)) if isinstance(x, bool)]
     if options.get("reasoning_effort") == "none":
         stated.append(False)
-    return {**options, **dict.fromkeys(_THINKING if stated else (), all(stated))}
+    switches = dict.fromkeys(_THINKING, all(stated)) if stated else {}
+    return {**options, **switches}
 
 
 def checked(key: str, value: Any) -> Any:

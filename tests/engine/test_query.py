@@ -144,7 +144,7 @@ def test_every_spelling_of_the_thinking_switch_reaches_the_template(
 
 
 def test_encoding_does_not_change_the_messages(tokenizer):
-    """They are encoded again to find checkpoints, so a merged system prompt must not stay."""
+    """Finding checkpoints encodes the same messages again, so encoding must leave them intact."""
     messages = read_messages(HELLO, "Be kind.", ())
     tokenizer.encode_in_format(messages, (), "", {}, tokenizer.format)
     assert [message.text for message in messages] == ["Be kind.", "Hello"]
